@@ -1,0 +1,45 @@
+// What a data layer reads from: an endless sequence of batches, prepared on other threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "caffe/proto/caffe.pb.h"
+#include "core/shape.h"
+
+namespace doppio {
+
+// Row-major values.
+struct HostArray {
+  Shape shape;
+  DType type = DType::kFloat;
+  std::vector<std::byte> bytes;
+};
+
+using Batch = std::vector<HostArray>;
+
+// A batch is a function of its number and the seed alone, so those two resume a source exactly.
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  // Batch `number`, valid until the next call. Asking for the same or the next number is quick;
+  // any other seeks. An error met while reading ahead is thrown when its batch is asked for.
+  virtual const Batch& Read(int64_t number, uint64_t seed) = 0;
+};
+
+// The arrays of a batch of images. The source crops, and the Transform op does the rest.
+enum ImageArray {
+  kPixels,      // [N, C, H, W], bytes or floats: cropped, but not mirrored.
+  kLabels,      // [N] floats.
+  kPlacements,  // [N, 3] ints: the top row and left column of the crop, and 1 to mirror it.
+};
+
+// The source of a Data layer. `mean_shape` is the [C, H, W] that every image must have because
+// of the layer's mean_file, or empty.
+std::unique_ptr<Source> OpenDatabaseSource(const caffe::LayerParameter& layer, caffe::Phase phase,
+                                           const Shape& mean_shape);
+
+}  // namespace doppio

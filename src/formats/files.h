@@ -1,0 +1,50 @@
+// Reading and writing Caffe's files. Every failure is a caffe::Error that names the file.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "caffe/proto/caffe.pb.h"
+#include "core/shape.h"
+
+namespace doppio {
+
+// A net's definition in today's format, and where each part of it was written.
+struct NetDefinition {
+  caffe::NetParameter param;
+  std::string file;        // Empty for a net that a program built.
+  std::vector<int> lines;  // Of each layer, from 1. Empty if they are not known.
+
+  // "train.prototxt:57: ", or as much of it as is known.
+  std::string Place(int layer) const;
+};
+
+struct SolverDefinition {
+  caffe::SolverParameter param;
+  std::string file;
+  std::map<std::string, int> lines;  // Of each top-level field that is written, by name.
+  // The nets that are written inside the solver, in the order of their fields.
+  std::vector<NetDefinition> net_param, train_net_param, test_net_param;
+
+  // "solver.prototxt:9: ", or as much of it as is known.
+  std::string Place(const std::string& field) const;
+};
+
+NetDefinition ReadNet(const std::string& path);
+NetDefinition DefineNet(const caffe::NetParameter& param);
+SolverDefinition ReadSolver(const std::string& path);
+SolverDefinition DefineSolver(const caffe::SolverParameter& param);
+
+// A .caffemodel, in today's format.
+caffe::NetParameter ReadWeights(const std::string& path);
+caffe::SolverState ReadSolverState(const std::string& path);
+caffe::BlobProto ReadBlob(const std::string& path);
+
+// The file appears under its name whole or not at all.
+void WriteBinary(const google::protobuf::Message& message, const std::string& path);
+
+// Fails unless a file could be written at `path` now. Leaves nothing behind.
+void RequireWritable(const std::string& path);
+
+}  // namespace doppio
