@@ -1,0 +1,87 @@
+cmake_minimum_required(VERSION 3.22)
+project(Doppio LANGUAGES C CXX)
+
+include(cmake/Flags.cmake)
+include(cmake/Compiler.cmake)
+include(cmake/Libraries.cmake)
+include(cmake/Cuda.cmake)
+
+# Sets `variable` to the files that match, so that a new file needs no edit here.
+macro(find_sources variable)
+  file(GLOB ${variable} CONFIGURE_DEPENDS ${ARGN})
+endmacro()
+
+# libcaffe
+
+set(generated ${PROJECT_BINARY_DIR}/include)
+configure_file(cmake/config.hpp.in ${generated}/caffe/config.hpp)
+file(MAKE_DIRECTORY ${generated}/caffe/proto)
+set(proto_sources ${generated}/caffe/proto/caffe.pb.cc ${generated}/caffe/proto/caffe.pb.h)
+add_custom_command(
+  OUTPUT ${proto_sources}
+  COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR}/proto --cpp_out=${generated}/caffe/proto
+          caffe.proto
+  DEPENDS proto/caffe.proto)
+
+find_sources(sources src/core/*.cpp src/formats/*.cpp src/data/*.cpp src/ops/*.cpp src/plan/*.cpp
+             src/layers/*.cpp src/net/*.cpp src/solver/*.cpp src/engines/*.cpp)
+find_sources(kernels src/engines/plain/*.cpp src/engines/cpu/*.cpp)
+set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+
+add_library(caffe SHARED ${sources} ${kernels} ${proto_sources})
+target_include_directories(caffe PUBLIC include src)
+target_include_directories(caffe SYSTEM PUBLIC ${generated})
+target_link_libraries(caffe
+  PUBLIC protobuf::libprotobuf glog::glog Threads::Threads
+  PRIVATE PkgConfig::OpenBLAS PkgConfig::Highway ${CMAKE_DL_LIBS})
+add_custom_target(programs DEPENDS caffe)
+
+foreach(database lmdb leveldb)
+  string(TOUPPER ${database} name)
+  find_sources(backend src/data/backends/${database}.cpp)
+  if(USE_${name})
+    target_sources(caffe PRIVATE ${backend})
+    target_link_libraries(caffe PRIVATE ${name})
+  endif()
+endforeach()
+
+# Modules: libcaffe loads each when it is first needed, since their libraries are slow to load.
+
+add_custom_target(modules)
+function(add_module name wanted sources)
+  if(wanted AND sources)
+    add_library(${name} MODULE ${sources})
+    target_link_libraries(${name} PRIVATE caffe ${ARGN})
+    add_dependencies(modules ${name})
+  else()
+    file(REMOVE ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/lib${name}.so)
+  endif()
+endfunction()
+
+find_sources(opencv_sources src/data/backends/opencv.cpp)
+add_module(doppio_opencv ${USE_OPENCV} "${opencv_sources}" OPENCV)
+find_sources(hdf5_sources src/formats/backends/hdf5.cpp)
+add_module(doppio_hdf5 ${USE_HDF5} "${hdf5_sources}" HDF5)
+
+find_sources(gpu_sources src/engines/cuda/*.cu src/engines/cuda/*.cpp)
+if(USE_CUDNN AND gpu_sources)
+  find_sources(cudnn_sources src/engines/cudnn/*.cpp)
+  list(APPEND gpu_sources ${cudnn_sources})
+endif()
+add_module(doppio_gpu ${USE_CUDA} "${gpu_sources}" GPU)
+
+# Programs
+
+find_sources(tools tools/*.cpp)
+foreach(source ${tools})
+  cmake_path(GET source STEM name)
+  string(REGEX REPLACE "^caffe$" caffe_tool target ${name})
+  add_executable(${target} ${source})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY tools)
+  target_link_libraries(${target} PRIVATE caffe gflags ZLIB::ZLIB)
+  add_dependencies(programs ${target})
+endforeach()
+add_dependencies(programs modules)
+
+include(cmake/Tests.cmake)
+print_summary()

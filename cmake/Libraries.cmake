@@ -1,0 +1,40 @@
+# The system's libraries. `make packages` installs them on Debian and Ubuntu.
+
+find_package(Threads REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(gflags REQUIRED)
+find_package(glog REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+pkg_check_modules(Highway REQUIRED IMPORTED_TARGET libhwy)
+
+# Makes the target `name`, and sets `name`_FOUND to its first library's path if all is there.
+function(find_optional name)
+  cmake_parse_arguments(arg "" "HEADER" "LIBRARIES;FOLDERS;HINTS" ${ARGN})
+  set(places HINTS ${arg_HINTS} PATH_SUFFIXES ${arg_FOLDERS})
+  find_path(${name}_INCLUDE_DIR ${arg_HEADER} ${places})
+  set(libraries)
+  foreach(library ${arg_LIBRARIES})
+    find_library(${library}_LIBRARY ${library} ${places})
+    list(APPEND libraries ${${library}_LIBRARY})
+  endforeach()
+  if(${name}_INCLUDE_DIR AND NOT libraries MATCHES NOTFOUND)
+    add_library(${name} INTERFACE IMPORTED)
+    target_include_directories(${name} INTERFACE ${${name}_INCLUDE_DIR})
+    target_link_libraries(${name} INTERFACE ${libraries})
+    list(GET libraries 0 first)
+    set(${name}_FOUND ${first} PARENT_SCOPE)
+  endif()
+endfunction()
+
+# OpenCV's own CMake files come only with all of OpenCV.
+find_optional(OPENCV HEADER opencv2/imgcodecs.hpp FOLDERS opencv4
+              LIBRARIES opencv_imgcodecs opencv_imgproc opencv_core)
+choose_library(USE_OPENCV OPENCV_FOUND "OpenCV was not found; install libopencv-imgcodecs-dev")
+find_optional(LMDB HEADER lmdb.h LIBRARIES lmdb)
+choose_library(USE_LMDB LMDB_FOUND "LMDB was not found; install liblmdb-dev")
+find_optional(LEVELDB HEADER leveldb/db.h LIBRARIES leveldb)
+choose_library(USE_LEVELDB LEVELDB_FOUND "LevelDB was not found; install libleveldb-dev")
+find_optional(HDF5 HEADER hdf5.h FOLDERS hdf5/serial LIBRARIES hdf5)
+choose_library(USE_HDF5 HDF5_FOUND "HDF5 was not found; install libhdf5-dev")

@@ -1,0 +1,121 @@
+#include "core/os.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <thread>
+#include <vector>
+
+#include "core/error.h"
+#include "core/inline.h"
+
+namespace doppio {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kSignalNumbers{SIGINT, SIGHUP, SIGTERM};  // In the order of Signal.
+std::array<std::atomic<bool>, NSIG> caught;
+
+// The folders whose limits bind this process: its cgroup of either version, and those above.
+std::vector<fs::path> CgroupFolders(const std::string& controller) {
+  std::vector<fs::path> folders;
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string id, names, group; std::getline(groups, id, ':') &&
+                                     std::getline(groups, names, ':') &&
+                                     std::getline(groups, group);) {
+    if (!names.empty() && Str(',', names, ',').find(Str(',', controller, ',')) == std::string::npos)
+      continue;
+    fs::path folder = fs::path("/sys/fs/cgroup") / names;
+    folders.push_back(folder);
+    for (const fs::path& part : fs::path(group).relative_path()) folders.push_back(folder /= part);
+  }
+  return folders;
+}
+
+// The number at `position` in a file, or 0 if there is none, as in "max".
+int64_t NumberIn(const fs::path& path, int position = 0) {
+  std::ifstream file(path);
+  int64_t number = 0;
+  for (int i = 0; i <= position; ++i) file >> number;
+  return file ? std::max<int64_t>(number, 0) : 0;
+}
+
+// Found while the working directory is still the one that a relative library path starts from.
+const fs::path kLibraryFolder = [] {
+  Dl_info self{};
+  dladdr(&caught, &self);
+  std::error_code ignored;
+  return fs::absolute(self.dli_fname, ignored).parent_path();
+}();
+
+}  // namespace
+
+void* LoadFunction(const std::string& module, const char* name) {
+  const fs::path path = kLibraryFolder / ("lib" + module + ".so");
+  void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  void* function = library != nullptr ? dlsym(library, name) : nullptr;
+  if (function == nullptr) Fail(dlerror());
+  return function;
+}
+
+int UsableCores() {
+  cpu_set_t allowed;
+  int64_t cores = std::thread::hardware_concurrency();
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
+  const auto limit = [&](int64_t quota, int64_t period) {
+    if (quota > 0 && period > 0) cores = std::min(cores, CeilDiv(quota, period));
+  };
+  for (const fs::path& folder : CgroupFolders("cpu")) {
+    limit(NumberIn(folder / "cpu.max"), NumberIn(folder / "cpu.max", 1));
+    limit(NumberIn(folder / "cpu.cfs_quota_us"), NumberIn(folder / "cpu.cfs_period_us"));
+  }
+  return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+int64_t UsableMemory() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const auto limit = [&](int64_t most) {
+    if (most > 0) bytes = std::min(bytes, most);
+  };
+  for (const fs::path& folder : CgroupFolders("memory")) {
+    limit(NumberIn(folder / "memory.max"));
+    limit(NumberIn(folder / "memory.limit_in_bytes"));
+  }
+  rlimit space{};
+  if (getrlimit(RLIMIT_AS, &space) == 0) limit(static_cast<int64_t>(space.rlim_cur));
+  return bytes;
+}
+
+void CatchSignal(Signal signal) {
+  struct sigaction action {};
+  action.sa_handler = [](int number) { caught[number] = true; };
+  action.sa_flags = SA_RESTART;
+  Require(sigaction(kSignalNumbers.at(static_cast<size_t>(signal)), &action, nullptr) == 0,
+          "cannot catch a signal");
+}
+
+bool TakeSignal(Signal signal) {
+  return caught[kSignalNumbers.at(static_cast<size_t>(signal))].exchange(false);
+}
+
+bool SyncToDisk(const std::string& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return false;
+  const bool synced = fsync(file) == 0 || errno == EINVAL;  // Some file systems cannot.
+  return close(file) == 0 && synced;
+}
+
+int ProcessId() { return getpid(); }
+
+}  // namespace doppio

@@ -1,0 +1,30 @@
+// Everything that depends on the operating system.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace doppio {
+
+// A function of the module lib<module>.so in libcaffe's own folder, which then stays loaded.
+// Fails with the loader's reason.
+void* LoadFunction(const std::string& module, const char* name);
+
+// The cores and bytes that this process may use, within its affinity, rlimits and cgroup.
+int UsableCores();
+int64_t UsableMemory();
+
+enum class Signal : uint8_t { kInterrupt, kHangUp, kTerminate };
+
+// From now on the signal does not end the process, but is kept for TakeSignal.
+void CatchSignal(Signal signal);
+
+// Whether the signal has come since the last call. Cheap enough for every iteration.
+bool TakeSignal(Signal signal);
+
+// Waits until a file's bytes, or a folder's names, are on the disk. False, with errno, if not.
+bool SyncToDisk(const std::string& path);
+
+int ProcessId();
+
+}  // namespace doppio

@@ -1,0 +1,62 @@
+// What every program does first and last.
+#pragma once
+
+#include <gflags/gflags.h>
+#include <glog/logging.h>
+
+#include <csignal>
+#include <exception>
+#include <iostream>
+#include <new>
+#include <string>
+#include <vector>
+
+#include "caffe/error.hpp"
+
+namespace doppio {
+
+// The words of the command line that are not flags, less the program's name.
+using Arguments = std::vector<std::string>;
+
+// Fails, with the usage, unless there are `least` to `most` arguments.
+inline void RequireArguments(const Arguments& arguments, size_t least, size_t most) {
+  if (arguments.size() >= least && arguments.size() <= most) return;
+  throw caffe::Error((arguments.size() < least ? "too few arguments\n" : "too many arguments\n") +
+                     std::string(gflags::ProgramUsage()));
+}
+
+// Prints the usage and the program's own flags.
+inline void PrintHelp() {
+  std::cout << gflags::ProgramUsage() << "\n\n";
+  std::vector<gflags::CommandLineFlagInfo> flags;
+  gflags::GetAllFlags(&flags);
+  for (const auto& flag : flags) {
+    if (flag.filename.find("tools/") != std::string::npos) std::cout << DescribeOneFlag(flag);
+  }
+}
+
+// Parses the flags, starts the log, and returns run's status, or 1 after logging what it throws.
+inline int Main(int argc, char** argv, const char* usage, int (*run)(const Arguments&)) {
+  gflags::SetUsageMessage(usage);
+  gflags::SetVersionString("1.0.0");  // The Caffe whose files and flags these programs take.
+  gflags::SetCommandLineOptionWithMode("alsologtostderr", "1", gflags::SET_FLAGS_DEFAULT);
+  gflags::SetCommandLineOptionWithMode("log_year_in_prefix", "0", gflags::SET_FLAGS_DEFAULT);
+  gflags::ParseCommandLineNonHelpFlags(&argc, &argv, /*remove_flags=*/true);
+  if (gflags::GetCommandLineFlagInfoOrDie("help").current_value == "true") {
+    PrintHelp();
+    return 0;
+  }
+  gflags::HandleCommandLineHelpFlags();
+  google::InitGoogleLogging(argv[0]);
+  std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails like one to a full disk.
+  try {
+    return run({argv + 1, argv + argc});
+  } catch (const std::bad_alloc&) {
+    LOG(ERROR) << "out of memory";
+  } catch (const std::exception& error) {
+    LOG(ERROR) << error.what();
+  }
+  return 1;
+}
+
+}  // namespace doppio
