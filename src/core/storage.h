@@ -1,0 +1,95 @@
+// Memory on the host and on GPUs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+
+namespace doppio {
+
+// The memory of one GPU. Its work happens in the order of the calls, kernels included.
+// Wherever a Device* is taken, null means the host.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Aligned to 256 bytes. Throws if there is not enough.
+  virtual void* Allocate(size_t bytes) = 0;
+  virtual void Free(void* memory) noexcept = 0;
+  virtual void Fill(void* memory, uint8_t byte, size_t bytes) = 0;
+  virtual void Copy(void* to, const void* from, size_t bytes) = 0;
+  // Returns once `from` may be reused, and does not wait for earlier kernels.
+  virtual void Upload(void* to, const void* from, size_t bytes) = 0;
+  // Waits for earlier kernels.
+  virtual void Download(void* to, const void* from, size_t bytes) = 0;
+};
+
+// Owns uninitialised memory, aligned to kAlignment.
+class Buffer {
+ public:
+  static constexpr size_t kAlignment = 256;
+
+  Buffer() = default;
+  Buffer(size_t bytes, Device* device);
+
+  std::byte* data() const { return memory_.get(); }
+  size_t bytes() const { return memory_ ? bytes_ : 0; }
+  Device* device() const { return memory_.get_deleter().device; }
+  void Fill(uint8_t byte) const;
+
+ private:
+  struct Release {
+    Device* device;
+    void operator()(std::byte* memory) const;
+  };
+  std::unique_ptr<std::byte, Release> memory_{nullptr, Release{nullptr}};
+  size_t bytes_ = 0;
+};
+
+// Bytes that are brought to wherever they are asked for. Fresh ones read as zero.
+class Storage {
+ public:
+  // The contents as they were at Remember(). They are copied only if the storage is then written.
+  struct Memento {
+    std::shared_ptr<Storage> copy;
+  };
+
+  explicit Storage(size_t bytes = 0) : bytes_(bytes) {}
+
+  size_t bytes() const { return bytes_; }
+  // Rises with every access that may write.
+  uint64_t version() const { return version_; }
+
+  // Growing loses the contents. Pointers stay valid until then.
+  void Reserve(size_t bytes);
+
+  const void* Read(Device* device);
+  void* Modify(Device* device);
+  // For a caller that writes every byte that matters.
+  void* Overwrite(Device* device);
+  // Reserves `bytes` and overwrites them from host memory.
+  void Assign(const void* from, size_t bytes, Device* device);
+
+  std::shared_ptr<const Memento> Remember();
+  // What was last written, on the side where it is.
+  std::shared_ptr<Storage> Clone();
+
+ private:
+  struct Side {
+    Buffer buffer;
+    bool current = false;
+  };
+
+  std::byte* Reach(Device* device, bool with_contents);
+  std::byte* Write(Device* device, bool with_contents);
+  void BeginChange();
+
+  std::recursive_mutex mutex_;  // Nets on different threads read shared weights.
+  size_t bytes_;
+  uint64_t version_ = 0;
+  Side host_, gpu_;
+  std::weak_ptr<Memento> memento_;
+};
+
+}  // namespace doppio

@@ -1,0 +1,35 @@
+// The one place that knows which engines there are.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/engine.h"
+
+namespace doppio {
+
+// `name` is "auto" or an engine's, and `gpu` is a device's number or -1 for the CPU. Throws, with
+// the cause, if that engine cannot be used.
+Engine& GetEngine(const std::string& name, int gpu, Precision precision);
+
+// What the GPU module offers.
+class GpuModule {
+ public:
+  virtual ~GpuModule() = default;
+  // These throw with the cause and the fix: no driver, a driver too old, no such device.
+  virtual int DeviceCount() = 0;
+  virtual std::vector<std::string> DescribeDevice(int gpu) = 0;  // The lines of device_query.
+  // `name` is "auto", "cuda" or "cudnn". Engines on one GPU share their Device.
+  virtual std::unique_ptr<Engine> NewEngine(const std::string& name, int gpu,
+                                            Precision precision) = 0;
+};
+
+// Loads the module at the first call.
+GpuModule& Gpus();
+
+std::unique_ptr<Engine> NewBlasEngine();
+std::unique_ptr<Engine> NewCpuEngine();
+
+}  // namespace doppio
+
+extern "C" doppio::GpuModule* DoppioGpuModule();
