@@ -1,0 +1,248 @@
+#include "core/threads.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <exception>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#ifdef __SSE2__
+#include <xmmintrin.h>
+#endif
+
+#include "core/error.h"
+#include "core/os.h"
+
+namespace doppio {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+#if defined(__SSE2__)
+constexpr uint64_t kFlushBits = 0x8040;  // Flush to zero, and denormals are zero.
+uint64_t FloatMode() { return _mm_getcsr(); }
+void SetFloatMode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+void Pause() { _mm_pause(); }
+#elif defined(__aarch64__)
+constexpr uint64_t kFlushBits = 1 << 24;
+uint64_t FloatMode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void SetFloatMode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+void Pause() { asm volatile("yield"); }
+#else
+constexpr uint64_t kFlushBits = 0;
+uint64_t FloatMode() { return 0; }
+void SetFloatMode(uint64_t /*mode*/) {}
+void Pause() {}
+#endif
+
+thread_local int current_thread = -1;  // Negative outside a task.
+
+// Marks a thread as running tasks, for which denormals count as zero: they are slow.
+class TaskScope {
+ public:
+  explicit TaskScope(int thread) : outer_(std::exchange(current_thread, thread)) {
+    SetFloatMode(mode_ | kFlushBits);
+  }
+  TaskScope(const TaskScope&) = delete;
+  TaskScope& operator=(const TaskScope&) = delete;
+  ~TaskScope() {
+    SetFloatMode(mode_);
+    current_thread = outer_;
+  }
+
+ private:
+  int outer_;
+  uint64_t mode_ = FloatMode();
+};
+
+// Whether `ready` came true soon. Ops follow one another faster than a sleeping thread wakes.
+template <class Ready>
+bool SpinUntil(const Ready& ready) {
+  constexpr auto kPatience = std::chrono::microseconds(500);
+  std::chrono::steady_clock::time_point deadline;
+  for (int round = 0;; ++round) {
+    for (int spin = 0; spin < 512; ++spin) {
+      if (ready()) return true;
+      Pause();
+    }
+    const auto now = std::chrono::steady_clock::now();
+    if (round == 0) deadline = now + kPatience;
+    if (now > deadline) return false;
+  }
+}
+
+// Each thread starts on its own share of the tasks, so that from op to op it meets the data that
+// it has in cache, and then helps the others. A worker that is late is not waited for.
+class Pool {
+ public:
+  explicit Pool(int threads) : seats_(threads) {
+    try {
+      for (int thread = 1; thread < threads; ++thread) {
+        workers_.emplace_back([this, thread] { Serve(thread); });
+      }
+    } catch (const std::system_error& error) {
+      Dismiss();
+      Fail("cannot start ", threads, " threads (", error.what(), "); ask for fewer with --threads");
+    }
+  }
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  ~Pool() { Dismiss(); }
+
+  int threads() const { return static_cast<int>(seats_.size()); }
+
+  void Run(int64_t count, void (*task)(const void*, int64_t, int), const void* closure) {
+    const int team = static_cast<int>(std::min<int64_t>(count, threads()));
+    for (int thread = 0; thread < team; ++thread) {
+      Seat& seat = seats_[thread];
+      seat.job = {task, closure, team};
+      seat.next.store(count * thread / team, std::memory_order_relaxed);
+      seat.end = count * (thread + 1) / team;
+    }
+    for (int thread = 1; thread < team; ++thread) Tell(thread, kOffered);
+    Work(0);
+    for (int thread = 1; thread < team; ++thread) {
+      std::atomic<State>& state = seats_[thread].state;
+      State offered = kOffered;
+      if (state.compare_exchange_strong(offered, kIdle)) continue;
+      while (!SpinUntil([&] { return state != kWorking; })) std::this_thread::yield();
+    }
+    if (failed_) {
+      failed_ = false;
+      std::rethrow_exception(std::exchange(error_, nullptr));
+    }
+  }
+
+ private:
+  enum State : int { kIdle, kAsleep, kOffered, kWorking, kDismissed };
+
+  struct Job {
+    void (*task)(const void*, int64_t, int);
+    const void* closure;
+    int team;
+  };
+
+  struct alignas(128) Seat {
+    std::atomic<State> state = kIdle;
+    std::atomic<int64_t> next = 0;
+    int64_t end = 0;
+    Job job{};
+  };
+
+  void Tell(int thread, State state) {
+    if (seats_[thread].state.exchange(state) == kAsleep) seats_[thread].state.notify_one();
+  }
+
+  void Dismiss() {
+    for (int thread = 1; thread < threads(); ++thread) Tell(thread, kDismissed);
+    for (std::thread& worker : workers_) worker.join();
+  }
+
+  void Serve(int thread) {
+    std::atomic<State>& state = seats_[thread].state;
+    while (state != kDismissed) {
+      const bool called = SpinUntil([&] { return state != kIdle; });
+      State expected = called ? kOffered : kIdle;
+      if (!state.compare_exchange_strong(expected, called ? kWorking : kAsleep)) continue;
+      if (called) {
+        Work(thread);
+        state.store(kIdle, std::memory_order_release);
+      } else {
+        state.wait(kAsleep);
+      }
+    }
+  }
+
+  void Work(int thread) {
+    const TaskScope scope(thread);
+    const Job job = seats_[thread].job;
+    try {
+      for (int turn = 0; turn < job.team; ++turn) {
+        Seat& seat = seats_[(thread + turn) % job.team];
+        while (seat.next.load(std::memory_order_relaxed) < seat.end) {
+          const int64_t index = seat.next.fetch_add(1, std::memory_order_relaxed);
+          if (index < seat.end) job.task(job.closure, index, thread);
+        }
+      }
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+
+  std::vector<Seat> seats_;
+  std::vector<std::thread> workers_;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr error_;
+};
+
+std::atomic<int> thread_count = 0;  // 0 until it is set or first asked for.
+std::atomic<bool> pool_in_use = false;
+Pool* pool = nullptr;  // Never destroyed at exit, when a host's thread may still be using it.
+
+// The workers do not exist in the child of a fork, which starts its own.
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
+  pool = nullptr;
+  pool_in_use = false;
+});
+
+// The pool serves one caller at a time. The others work alone rather than wait.
+class PoolLease {
+ public:
+  PoolLease() = default;
+  PoolLease(const PoolLease&) = delete;
+  PoolLease& operator=(const PoolLease&) = delete;
+  ~PoolLease() {
+    if (held_) pool_in_use.store(false, std::memory_order_release);
+  }
+
+  bool held() const { return held_; }
+
+ private:
+  bool held_ = !pool_in_use.exchange(true, std::memory_order_acquire);
+};
+
+}  // namespace
+
+int ThreadCount() {
+  if (thread_count == 0) {
+    const char* setting = std::getenv("OMP_NUM_THREADS");
+    const int64_t asked = setting != nullptr ? std::strtol(setting, nullptr, 10) : 0;
+    const int64_t cores = std::min(UsableCores(), kMaxThreads);
+    thread_count = static_cast<int>(asked > 0 ? std::min(asked, cores) : cores);
+  }
+  return thread_count;
+}
+
+void SetThreadCount(int count) {
+  Require(count >= 1 && count <= kMaxThreads, "the number of threads is ", count,
+          "; choose one from 1 to ", kMaxThreads);
+  thread_count = count;
+}
+
+void RunTasks(int64_t count, void (*task)(const void*, int64_t, int), const void* closure) {
+  const int threads = ThreadCount();
+  if (count > 1 && threads > 1 && current_thread < 0) {
+    if (const PoolLease lease; lease.held()) {
+      if (pool == nullptr || pool->threads() != threads) {
+        delete std::exchange(pool, nullptr);
+        pool = new Pool(threads);
+      }
+      pool->Run(count, task, closure);
+      return;
+    }
+  }
+  const int thread = std::max(current_thread, 0);
+  const TaskScope scope(thread);
+  for (int64_t index = 0; index < count; ++index) task(closure, index, thread);
+}
+
+}  // namespace doppio
