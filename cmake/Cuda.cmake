@@ -57,6 +57,7 @@ set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)  # Unknown to CMake before 3.25.2.
 
+list(APPEND CMAKE_BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})  # CMake takes it for a system folder.
 add_library(GPU INTERFACE IMPORTED)
 target_compile_options(GPU INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 target_link_libraries(GPU INTERFACE CUDA::cudart_static CUDA::cublas CUDA::cublasLt)

@@ -16,7 +16,6 @@
 #include <thread>
 #include <vector>
 
-#include "core/error.h"
 #include "core/inline.h"
 
 namespace doppio {
@@ -115,7 +114,5 @@ bool SyncToDisk(const std::string& path) {
   const bool synced = fsync(file) == 0 || errno == EINVAL;  // Some file systems cannot.
   return close(file) == 0 && synced;
 }
-
-int ProcessId() { return getpid(); }
 
 }  // namespace doppio

@@ -4,11 +4,24 @@
 #include <cstdint>
 #include <string>
 
+#include "core/error.h"
+
 namespace doppio {
 
 // A function of the module lib<module>.so in libcaffe's own folder, which then stays loaded.
 // Fails with the loader's reason.
 void* LoadFunction(const std::string& module, const char* name);
+
+// The same for a module that the build flag `flag` can leave out, and that `file` needs.
+template <class Function>
+Function* LoadOptional(const char* module, const char* name, const std::string& file,
+                       const char* flag) {
+  try {
+    return reinterpret_cast<Function*>(LoadFunction(module, name));
+  } catch (const caffe::Error& error) {
+    Fail(file, " needs a build with ", flag, "=1 (", error.what(), ")");
+  }
+}
 
 // The cores and bytes that this process may use, within its affinity, rlimits and cgroup.
 int UsableCores();
@@ -24,7 +37,5 @@ bool TakeSignal(Signal signal);
 
 // Waits until a file's bytes, or a folder's names, are on the disk. False, with errno, if not.
 bool SyncToDisk(const std::string& path);
-
-int ProcessId();
 
 }  // namespace doppio

@@ -36,10 +36,13 @@ NetDefinition DefineNet(const caffe::NetParameter& param);
 SolverDefinition ReadSolver(const std::string& path);
 SolverDefinition DefineSolver(const caffe::SolverParameter& param);
 
-// A .caffemodel, in today's format.
+// A .caffemodel, in today's format. These two also read HDF5; formats/hdf5.h writes it.
 caffe::NetParameter ReadWeights(const std::string& path);
 caffe::SolverState ReadSolverState(const std::string& path);
 caffe::BlobProto ReadBlob(const std::string& path);
+
+// Any message, as it is stored.
+void ReadBinary(const std::string& path, google::protobuf::Message& message);
 
 // The file appears under its name whole or not at all.
 void WriteBinary(const google::protobuf::Message& message, const std::string& path);

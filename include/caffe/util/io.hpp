@@ -1,0 +1,68 @@
+// Reading and writing messages and images.
+//
+// A function that returns bool logs why it failed; the others throw caffe::Error, and so do all
+// for a message's file that does not exist. A file that is written appears whole or not at all.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "caffe/error.hpp"
+#include "caffe/proto/caffe.pb.h"
+
+namespace caffe {
+
+using ::google::protobuf::Message;
+
+bool ReadProtoFromTextFile(const std::string& path, Message* proto);
+void ReadProtoFromTextFileOrDie(const std::string& path, Message* proto);
+void WriteProtoToTextFile(const Message& proto, const std::string& path);
+
+bool ReadProtoFromBinaryFile(const std::string& path, Message* proto);
+void ReadProtoFromBinaryFileOrDie(const std::string& path, Message* proto);
+void WriteProtoToBinaryFile(const Message& proto, const std::string& path);
+
+// Reads an image as B, G, R or grey planes, resized if both sizes are positive. With an `encoding`
+// such as "png", the Datum holds an image file of that format instead.
+bool ReadImageToDatum(const std::string& path, int label, int height, int width, bool is_color,
+                      const std::string& encoding, Datum* datum);
+
+inline bool ReadImageToDatum(const std::string& path, int label, int height, int width,
+                             bool is_color, Datum* datum) {
+  return ReadImageToDatum(path, label, height, width, is_color, "", datum);
+}
+inline bool ReadImageToDatum(const std::string& path, int label, int height, int width,
+                             Datum* datum) {
+  return ReadImageToDatum(path, label, height, width, true, datum);
+}
+inline bool ReadImageToDatum(const std::string& path, int label, bool is_color, Datum* datum) {
+  return ReadImageToDatum(path, label, 0, 0, is_color, datum);
+}
+inline bool ReadImageToDatum(const std::string& path, int label, Datum* datum) {
+  return ReadImageToDatum(path, label, true, datum);
+}
+
+// Stores an image file as it is.
+bool ReadFileToDatum(const std::string& path, int label, Datum* datum);
+
+// Turn an encoded Datum into planes, and return whether it was encoded.
+bool DecodeDatumNative(Datum* datum);
+bool DecodeDatum(Datum* datum, bool is_color);
+
+// Parses a database's record into planes of bytes or floats, decoding it if need be, and checks
+// that it is whole. `channels` is 1 or 3 to force that on an encoded image, or 0.
+void ParseRecord(std::string_view record, int channels, Datum* datum);
+
+struct ListedImage {
+  std::string name;  // As the list has it.
+  std::string path;  // With the root folder.
+  int label = 0;
+  int line = 0;
+  bool exists = false;
+};
+
+// Reads lines of "path label". If no line has a label, all are 0.
+std::vector<ListedImage> ReadImageList(const std::string& list, const std::string& root_folder);
+
+}  // namespace caffe

@@ -1,0 +1,98 @@
+// Weights, solver states and single blobs.
+#include <fstream>
+
+#include "core/error.h"
+#include "formats/disk.h"
+#include "formats/files.h"
+#include "formats/hdf5.h"
+#include "formats/upgrade.h"
+
+namespace doppio {
+namespace {
+
+// Protobuf skips fields that it does not expect, so one kind of file often parses as another.
+bool Parse(const std::string& bytes, caffe::NetParameter& net) {
+  return net.ParsePartialFromString(bytes) && net.layer_size() + net.layers_size() > 0;
+}
+
+bool Parse(const std::string& bytes, caffe::SolverState& state) {
+  return state.ParsePartialFromString(bytes) && state.has_iter() &&
+         (state.has_learned_net() || !state.history().empty());
+}
+
+bool Parse(const std::string& bytes, caffe::BlobProto& blob) {
+  return blob.ParsePartialFromString(bytes) && blob.data_size() + blob.double_data_size() > 0;
+}
+
+template <class Message>
+bool Holds(const std::string& bytes) {
+  Message message;
+  return Parse(bytes, message);
+}
+
+// Says what the file holds instead of `wanted`.
+[[noreturn]] void Explain(const std::string& path, const std::string& bytes,
+                          const std::string& wanted) {
+  RefuseStandIn(path, bytes);
+  const auto refuse_if = [&](bool found, const char* what) {
+    Require(!found, path, " should hold ", wanted, ", but ", what);
+  };
+  refuse_if(bytes.empty(), "is empty; copy or download it again");
+  refuse_if(Holds<caffe::SolverState>(bytes), "is a solver state, which goes with --snapshot");
+  refuse_if(Holds<caffe::NetParameter>(bytes), "holds a net's weights, which go with --weights");
+  refuse_if(Holds<caffe::BlobProto>(bytes), "holds a single blob, such as a mean image");
+  refuse_if(bytes.starts_with("\x93NUMPY"), "is a NumPy array; convert it to a BlobProto");
+  refuse_if(IsText(bytes), "is a text file; are two arguments swapped?");
+  Fail(path, " should hold ", wanted, ", but its ", bytes.size(),
+       " bytes are cut short, damaged or of another format; copy or download it again");
+}
+
+template <class Message>
+Message Read(const std::string& path, const char* wanted) {
+  const std::string bytes = ReadFile(path);
+  Message message;
+  if (!Parse(bytes, message)) Explain(path, bytes, wanted);
+  return message;
+}
+
+}  // namespace
+
+void ReadBinary(const std::string& path, google::protobuf::Message& message) {
+  const std::string bytes = ReadFile(path);
+  if (!message.ParsePartialFromString(bytes)) Explain(path, bytes, "a " + message.GetTypeName());
+}
+
+caffe::NetParameter ReadWeights(const std::string& path) {
+  if (IsHdf5(path)) return ReadHdf5Weights(path);
+  NetDefinition net{Read<caffe::NetParameter>(path, "weights (a .caffemodel)"), path, {}};
+  UpgradeLayers(net);
+  return std::move(net.param);
+}
+
+caffe::SolverState ReadSolverState(const std::string& path) {
+  if (IsHdf5(path)) return ReadHdf5State(path);
+  return Read<caffe::SolverState>(path, "a solver state (a .solverstate)");
+}
+
+caffe::BlobProto ReadBlob(const std::string& path) {
+  return Read<caffe::BlobProto>(path, "a blob (a .binaryproto)");
+}
+
+void WriteBinary(const google::protobuf::Message& message, const std::string& path) {
+  const size_t size = message.ByteSizeLong();
+  Require(size <= kMaxBinaryBytes, "cannot write ", Quoted(path), ": it would take ",
+          ByteSize(size), ", and protobuf's limit is 2 GiB; use snapshot_format: HDF5");
+  WriteFile(path, [&](std::ostream& file) {
+    if (!message.SerializePartialToOstream(&file)) FailToWrite(path);
+  });
+}
+
+void RequireWritable(const std::string& path) {
+  const Draft draft(path);
+  std::error_code ignored;
+  Require(!std::filesystem::is_directory(path, ignored), "cannot write ", Quoted(path),
+          ": it is a folder");
+  if (!std::ofstream(draft.path())) FailToWrite(path);
+}
+
+}  // namespace doppio

@@ -1,0 +1,246 @@
+#include "formats/upgrade.h"
+
+#include <glog/logging.h>
+#include <google/protobuf/text_format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <unordered_map>
+
+#include "core/error.h"
+
+namespace doppio {
+namespace {
+
+namespace pb = google::protobuf;
+using V1 = caffe::V1LayerParameter;
+
+struct V0Type {
+  std::string_view name;
+  V1::LayerType type;
+  const char* block = "";  // Where its settings go.
+};
+
+constexpr V0Type kV0Types[] = {
+    {"accuracy", V1::ACCURACY},
+    {"bnll", V1::BNLL},
+    {"concat", V1::CONCAT, "concat_param"},
+    {"conv", V1::CONVOLUTION, "convolution_param"},
+    {"data", V1::DATA, "data_param"},
+    {"dropout", V1::DROPOUT, "dropout_param"},
+    {"euclidean_loss", V1::EUCLIDEAN_LOSS},
+    {"flatten", V1::FLATTEN},
+    {"hdf5_data", V1::HDF5_DATA, "hdf5_data_param"},
+    {"hdf5_output", V1::HDF5_OUTPUT},
+    {"im2col", V1::IM2COL, "convolution_param"},
+    {"images", V1::IMAGE_DATA, "image_data_param"},
+    {"infogain_loss", V1::INFOGAIN_LOSS, "infogain_loss_param"},
+    {"innerproduct", V1::INNER_PRODUCT, "inner_product_param"},
+    {"lrn", V1::LRN, "lrn_param"},
+    {"multinomial_logistic_loss", V1::MULTINOMIAL_LOGISTIC_LOSS},
+    {"pool", V1::POOLING, "pooling_param"},
+    {"relu", V1::RELU},
+    {"sigmoid", V1::SIGMOID},
+    {"softmax", V1::SOFTMAX},
+    {"softmax_loss", V1::SOFTMAX_LOSS},
+    {"split", V1::SPLIT},
+    {"tanh", V1::TANH},
+    {"window_data", V1::WINDOW_DATA, "window_data_param"},
+};
+
+// Today's name for a V0 field or a V1 type, where no rule gives it.
+const std::unordered_map<std::string, std::string> kRenamed = {
+    {"batchsize", "batch_size"},
+    {"biasterm", "bias_term"},
+    {"cropsize", "crop_size"},
+    {"kernelsize", "kernel_size"},
+    {"meanfile", "mean_file"},
+    {"shuffle_images", "shuffle"},
+    {"ABSVAL", "AbsVal"},
+    {"ARGMAX", "ArgMax"},
+    {"BNLL", "BNLL"},
+    {"HDF5_DATA", "HDF5Data"},
+    {"HDF5_OUTPUT", "HDF5Output"},
+    {"LRN", "LRN"},
+    {"MVN", "MVN"},
+    {"NONE", ""},
+    {"RELU", "ReLU"},
+    {"SOFTMAX_LOSS", "SoftmaxWithLoss"},
+    {"TANH", "TanH"},
+};
+
+std::vector<const pb::FieldDescriptor*> SetFields(const pb::Message& message) {
+  std::vector<const pb::FieldDescriptor*> fields;
+  message.GetReflection()->ListFields(message, &fields);
+  return fields;
+}
+
+// Moves a field to the one of `to` that has `name`, if there is one. Going by way of text matches
+// enums by their names, and lets a single value become a list.
+bool MoveField(pb::Message& from, const pb::FieldDescriptor* field, pb::Message& to,
+               const std::string& name) {
+  if (to.GetDescriptor()->FindFieldByName(name) == nullptr) return false;
+  const int count = field->is_repeated() ? from.GetReflection()->FieldSize(from, field) : 1;
+  for (int i = 0; i < count; ++i) {
+    std::string value;
+    pb::TextFormat::Printer printer;
+    printer.SetHideUnknownFields(true);
+    printer.PrintFieldValueToString(from, field, field->is_repeated() ? i : -1, &value);
+    if (field->message_type() != nullptr) value = Str("{", value, "}");
+    if (!pb::TextFormat::MergeFromString(Str(name, ":", value), &to)) return false;
+  }
+  from.GetReflection()->ClearField(&from, field);
+  return true;
+}
+
+// A V0 padding layer disappears into the convolution or pooling that reads it.
+void FoldPadding(NetDefinition& net) {
+  std::unordered_map<std::string, V1> padded;  // By the name of the padding's top.
+  auto& layers = *net.param.mutable_layers();
+  int kept = 0;
+  for (int i = 0; i < layers.size(); ++i) {
+    V1& layer = layers[i];
+    const std::string& type = layer.layer().type();
+    for (std::string& bottom : *layer.mutable_bottom()) {
+      const auto padding = padded.find(bottom);
+      if (padding == padded.end()) continue;
+      Require(type == "conv" || type == "pool", net.Place(i), "layer ",
+              Quoted(layer.layer().name()), " reads a padding layer, as only conv and pool can");
+      layer.mutable_layer()->set_pad(padding->second.layer().pad());
+      bottom = padding->second.bottom(0);
+    }
+    for (const std::string& top : layer.top()) padded.erase(top);
+    if (type == "padding") {
+      Require(layer.bottom_size() == 1 && layer.top_size() == 1, net.Place(i), "padding layer ",
+              Quoted(layer.layer().name()), " needs one bottom and one top");
+      padded[layer.top(0)] = layer;
+      continue;
+    }
+    if (!net.lines.empty()) net.lines[kept] = net.lines[i];
+    layers.SwapElements(kept++, i);
+  }
+  layers.DeleteSubrange(kept, layers.size() - kept);
+  if (!net.lines.empty()) net.lines.resize(kept);
+}
+
+void UpgradeV0(V1& layer, const std::string& place) {
+  caffe::V0LayerParameter old = std::move(*layer.mutable_layer());
+  layer.clear_layer();
+  const std::string who = Str(place, "layer ", Quoted(old.name()), ": ");
+  const auto* type = std::ranges::find(kV0Types, old.type(), &V0Type::name);
+  Require(type != std::end(kV0Types), who, "the V0 format has no type ", Quoted(old.type()));
+  layer.set_type(type->type);
+  old.clear_type();
+  layer.mutable_blobs()->Swap(old.mutable_blobs());
+
+  const pb::FieldDescriptor* block = V1::descriptor()->FindFieldByName(type->block);
+  for (const pb::FieldDescriptor* field : SetFields(old)) {
+    std::string name = field->name().substr(field->name().starts_with("det_") ? 4 : 0);
+    if (kRenamed.contains(name)) name = kRenamed.at(name);
+    const bool moved =
+        MoveField(old, field, layer, name) ||
+        (block != nullptr &&
+         MoveField(old, field, *V1::GetReflection()->MutableMessage(&layer, block), name));
+    LOG_IF(WARNING, !moved) << who << field->name() << " does not suit its type, and is dropped";
+  }
+}
+
+// INNER_PRODUCT becomes InnerProduct.
+std::string TypeName(V1::LayerType type) {
+  const std::string& old = V1::LayerType_Name(type);
+  if (kRenamed.contains(old)) return kRenamed.at(old);
+  std::string name;
+  for (size_t i = 0; i < old.size(); ++i) {
+    const bool starts_word = i == 0 || old[i - 1] == '_';
+    if (old[i] != '_') name += starts_word ? old[i] : static_cast<char>(std::tolower(old[i]));
+  }
+  return name;
+}
+
+void MoveTransform(pb::Message& block, V1& layer) {
+  for (const pb::FieldDescriptor* field : SetFields(block)) {
+    // WindowData reads its scale from its own block. Caffe moves it, and so loses it.
+    if (layer.type() == V1::WINDOW_DATA && field->name() == "scale") continue;
+    if (caffe::TransformationParameter::descriptor()->FindFieldByName(field->name()) == nullptr)
+      continue;
+    MoveField(block, field, *layer.mutable_transform_param(), field->name());
+  }
+}
+
+void UpgradeV1(V1& old, caffe::LayerParameter& layer) {
+  if (old.type() == V1::DATA) MoveTransform(*old.mutable_data_param(), old);
+  if (old.type() == V1::IMAGE_DATA) MoveTransform(*old.mutable_image_data_param(), old);
+  if (old.type() == V1::WINDOW_DATA) MoveTransform(*old.mutable_window_data_param(), old);
+  if (old.has_type()) layer.set_type(TypeName(old.type()));
+  layer.mutable_blobs()->Swap(old.mutable_blobs());
+
+  const auto spec = [&](int index) {
+    while (layer.param_size() <= index) layer.add_param();
+    return layer.mutable_param(index);
+  };
+  for (int i = 0; i < old.param_size(); ++i) spec(i)->set_name(old.param(i));
+  for (int i = 0; i < old.blobs_lr_size(); ++i) spec(i)->set_lr_mult(old.blobs_lr(i));
+  for (int i = 0; i < old.weight_decay_size(); ++i) spec(i)->set_decay_mult(old.weight_decay(i));
+  for (int i = 0; i < old.blob_share_mode_size(); ++i) {
+    spec(i)->set_share_mode(static_cast<caffe::ParamSpec::DimCheckMode>(old.blob_share_mode(i)));
+  }
+  old.clear_type();
+  old.clear_param();
+  for (const pb::FieldDescriptor* field : SetFields(old))
+    MoveField(old, field, layer, field->name());
+}
+
+void UpgradeInputs(NetDefinition& net, int line) {
+  caffe::NetParameter& param = net.param;
+  const int inputs = param.input_size();
+  const int shapes = param.input_shape_size();
+  const int dims = param.input_dim_size();
+  if (inputs > 0 && shapes + dims > 0) {
+    if (!net.lines.empty() || line > 0) net.lines.insert(net.lines.begin(), line);
+    Require(dims == 0 ? shapes == inputs || shapes == 1 : shapes == 0 && dims == 4 * inputs,
+            net.Place(0), "there are ", inputs, " input, ", shapes, " input_shape and ", dims,
+            " input_dim; give each input either one input_shape or four input_dim");
+    caffe::LayerParameter& layer = *param.add_layer();
+    layer.set_name("input");
+    layer.set_type("Input");
+    *layer.mutable_top() = param.input();
+    auto& shape = *layer.mutable_input_param()->mutable_shape();
+    shape = param.input_shape();
+    for (int i = 0; i < dims; ++i)
+      (i % 4 == 0 ? *shape.Add() : shape[i / 4]).add_dim(param.input_dim(i));
+    auto& layers = *param.mutable_layer();
+    std::rotate(layers.pointer_begin(), layers.pointer_end() - 1, layers.pointer_end());
+  }
+  param.clear_input();
+  param.clear_input_shape();
+  param.clear_input_dim();
+}
+
+}  // namespace
+
+void UpgradeLayers(NetDefinition& net) {
+  if (net.param.layers().empty()) return;
+  Require(net.param.layer().empty(), net.Place(0),
+          "the net mixes the old \"layers\" with \"layer\"; write all of them one way");
+  FoldPadding(net);
+  for (int i = 0; i < net.param.layers_size(); ++i) {
+    V1& old = *net.param.mutable_layers(i);
+    if (old.has_layer()) UpgradeV0(old, net.Place(i));
+    UpgradeV1(old, *net.param.add_layer());
+  }
+  net.param.clear_layers();
+}
+
+void UpgradeNet(NetDefinition& net, int input_line) {
+  UpgradeLayers(net);
+  UpgradeInputs(net, input_line);
+  for (caffe::LayerParameter& layer : *net.param.mutable_layer()) {
+    if (layer.type() != "BatchNorm" || layer.param_size() != 3) continue;
+    for (caffe::ParamSpec& spec : *layer.mutable_param()) {
+      spec.set_lr_mult(0);
+      spec.set_decay_mult(0);
+    }
+  }
+}
+
+}  // namespace doppio
