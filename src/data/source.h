@@ -42,4 +42,11 @@ enum ImageArray {
 std::unique_ptr<Source> OpenDatabaseSource(const caffe::LayerParameter& layer, caffe::Phase phase,
                                            const Shape& mean_shape);
 
+// The source of an ImageData layer, likewise.
+std::unique_ptr<Source> OpenImageListSource(const caffe::LayerParameter& layer, caffe::Phase phase,
+                                            const Shape& mean_shape);
+
+// The source of an HDF5Data layer: an array of floats for each top.
+std::unique_ptr<Source> OpenHdf5Source(const caffe::LayerParameter& layer);
+
 }  // namespace doppio

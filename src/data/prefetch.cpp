@@ -1,0 +1,145 @@
+#include "data/prefetch.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <numeric>
+#include <thread>
+
+#include "core/error.h"
+#include "core/os.h"
+
+namespace doppio {
+namespace {
+
+class Prefetcher final : public Source {
+ public:
+  Prefetcher(std::unique_ptr<Reader> reader, int64_t depth)
+      : reader_(std::move(reader)), asked_depth_(depth) {}
+
+  ~Prefetcher() override {
+    std::unique_lock lock(mutex_);
+    stop_ = true;
+    lock.unlock();
+    room_.notify_one();
+    thread_.join();
+  }
+
+  const Batch& Read(int64_t number, uint64_t seed) override {
+    if (number != current_.number || seed != current_.seed) Take(number, seed);
+    if (current_.error) std::rethrow_exception(current_.error);
+    return current_.batch;
+  }
+
+ private:
+  struct Slot {
+    int64_t number = -1;
+    uint64_t seed = 0;
+    Batch batch;
+    std::exception_ptr error;
+  };
+
+  void Take(int64_t number, uint64_t seed) {
+    std::unique_lock lock(mutex_);
+    if (number != current_.number + 1 || seed != current_.seed || seeks_ == 0) {
+      ready_.clear();
+      next_ = number;
+      seed_ = seed;
+      ++seeks_;
+    }
+    spare_.push_back(std::move(current_.batch));
+    // Waking the thread is a system call, so it is left asleep until half the queue is free.
+    if (2 * (std::ssize(ready_) - 1) <= depth_) room_.notify_one();
+    filled_.wait(lock, [&] { return !ready_.empty(); });
+    current_ = std::move(ready_.front());
+    ready_.pop_front();
+    if (ready_.empty()) room_.notify_one();
+  }
+
+  void Work() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      room_.wait(lock, [&] { return stop_ || (seeks_ > 0 && std::ssize(ready_) < depth_); });
+      if (stop_) return;
+      const int64_t seeks = seeks_;
+      Slot slot{next_++, seed_};
+      if (!spare_.empty()) {
+        slot.batch = std::move(spare_.back());
+        spare_.pop_back();
+      }
+      lock.unlock();
+      try {
+        reader_->Fill(slot.number, slot.seed, slot.batch);
+      } catch (...) {
+        slot.error = std::current_exception();
+      }
+      lock.lock();
+      if (seeks != seeks_) continue;
+      depth_ = slot.error ? 1 : DepthFor(slot.batch);
+      ready_.push_back(std::move(slot));
+      filled_.notify_one();
+    }
+  }
+
+  // Small batches are used up faster than a sleeping thread wakes, so more of them are kept.
+  int64_t DepthFor(const Batch& batch) const {
+    constexpr int64_t kSmallBytes = 1 << 20;
+    constexpr int64_t kDeepest = 32;
+    int64_t bytes = 1;
+    for (const HostArray& array : batch) bytes += std::ssize(array.bytes);
+    return std::clamp<int64_t>(std::max(asked_depth_, kSmallBytes / bytes), 1, kDeepest);
+  }
+
+  const std::unique_ptr<Reader> reader_;
+  const int64_t asked_depth_;
+  Slot current_;  // The caller's alone.
+
+  std::mutex mutex_;
+  std::condition_variable room_, filled_;
+  std::deque<Slot> ready_;
+  std::vector<Batch> spare_;
+  int64_t depth_ = 1, next_ = 0, seeks_ = 0;
+  uint64_t seed_ = 0;
+  bool stop_ = false;
+
+  std::thread thread_{[this] { Work(); }};
+};
+
+}  // namespace
+
+std::unique_ptr<Source> Prefetch(std::unique_ptr<Reader> reader, int64_t depth) {
+  return std::make_unique<Prefetcher>(std::move(reader), depth);
+}
+
+void Resize(HostArray& array, const Shape& shape, DType type) {
+  static const int64_t kMemory = UsableMemory();
+  constexpr int kCopies = 8;  // The batches that are read ahead, and the net's own.
+  const int64_t count = shape.Count();
+  Require(count <= kMaxCount && count * SizeOf(type) <= kMemory / kCopies, "a batch of the shape ",
+          shape, " is too large for a blob or for memory; lower batch_size");
+  array.shape = shape;
+  array.type = type;
+  array.bytes.resize(count * SizeOf(type));
+}
+
+int64_t BatchSize(uint32_t batch_size) {
+  Require(batch_size > 0, "batch_size is 0 or missing; set it to at least 1");
+  return batch_size;
+}
+
+int64_t Shuffle::At(int64_t index, int64_t count, uint64_t seed, int64_t pass, uint32_t stream) {
+  if (std::ssize(order_) != count || made_for_ != std::tuple(seed, pass, stream)) {
+    made_for_ = {seed, pass, stream};
+    order_.resize(count);
+    std::iota(order_.begin(), order_.end(), 0);
+    for (uint32_t i = 1; i < count; ++i) {  // Fisher and Yates.
+      const uint32_t word =
+          Philox(seed, i, static_cast<uint32_t>(pass), stream, kShuffleDraws).word[0];
+      std::swap(order_[i], order_[Below(word, i + 1)]);
+    }
+  }
+  return order_[index];
+}
+
+}  // namespace doppio
