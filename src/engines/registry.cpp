@@ -1,0 +1,54 @@
+#include "engines/registry.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "caffe/config.hpp"
+#include "core/error.h"
+#include "core/os.h"
+
+namespace doppio {
+namespace {
+
+std::unique_ptr<Engine> NewEngine(const std::string& name, int gpu, Precision precision) {
+  const std::vector<std::string> names{"auto", "blas", "cpu", "cuda", "cudnn"};
+  Require(std::ranges::count(names, name) > 0, "there is no engine ", Quoted(name),
+          "; choose one of ", Joined(names), DidYouMean(name, names));
+  const bool needs_gpu = name == "cuda" || name == "cudnn";
+  if (gpu >= 0) {
+    Require(needs_gpu || name == "auto", "the ", name, " engine runs on the CPU, but GPU ", gpu,
+            " was asked for; choose the cuda or cudnn engine, or the CPU");
+    return Gpus().NewEngine(name, gpu, precision);
+  }
+  Require(!needs_gpu, "the ", name, " engine needs a GPU; choose one, as with --gpu=0");
+  Require(precision == Precision::kFp32,
+          "the CPU computes in fp32 only; leave the precision out, or choose a GPU");
+  return name == "blas" ? NewBlasEngine() : NewCpuEngine();
+}
+
+}  // namespace
+
+Engine& GetEngine(const std::string& name, int gpu, Precision precision) {
+  // Never destroyed: a static Net of the host program may outlive any destructor here.
+  static auto& engines =
+      *new std::map<std::tuple<std::string, int, Precision>, std::unique_ptr<Engine>>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  std::unique_ptr<Engine>& engine = engines[{name, gpu, precision}];
+  if (!engine) engine = NewEngine(name, gpu, precision);
+  return *engine;
+}
+
+GpuModule& Gpus() {
+#ifdef CPU_ONLY
+  Fail("a GPU was asked for, but this build is CPU_ONLY; build again with CUDA, or use the CPU");
+#else
+  static GpuModule* const module =
+      reinterpret_cast<decltype(&DoppioGpuModule)>(LoadFunction("doppio_gpu", "DoppioGpuModule"))();
+  return *module;
+#endif
+}
+
+}  // namespace doppio
