@@ -3,6 +3,8 @@
 #   make              the library and the programs, in build/tools
 #   make quickstart   also trains LeNet on Fashion-MNIST
 #   make test         builds and runs the tests
+#   make sanitize     runs them under the address, undefined-behaviour and thread sanitizers
+#   make fuzz         feeds the readers mangled files for FUZZ_SECONDS
 #   make clean
 
 -include Makefile.config
@@ -11,6 +13,7 @@ BUILD_DIR ?= build
 JOBS ?= $(shell nproc)
 INSTALL_PACKAGES ?= 1
 TARGETS ?= programs
+FUZZ_SECONDS ?= 600
 
 FLAGS := CPU_ONLY CUDA_ARCH USE_CUDNN USE_OPENCV USE_LMDB USE_LEVELDB USE_HDF5 SANITIZE
 OPTIONS := $(foreach flag,$(FLAGS),"-D$(flag)=$(strip $($(flag)))") $(CMAKE_OPTIONS)
@@ -21,7 +24,7 @@ PACKAGES := g++ cmake ninja-build pkg-config protobuf-compiler libprotobuf-dev l
   $(call unless_off,USE_OPENCV,libopencv-imgcodecs-dev) $(call unless_off,USE_LMDB,liblmdb-dev) \
   $(call unless_off,USE_LEVELDB,libleveldb-dev) $(call unless_off,USE_HDF5,libhdf5-dev)
 
-.PHONY: all packages configure quickstart test runtest clean
+.PHONY: all packages configure quickstart test runtest sanitize fuzz clean
 .NOTPARALLEL:
 
 all: configure
@@ -45,6 +48,16 @@ quickstart: all
 test runtest: configure
 	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target tests
 	@ctest --test-dir "$(BUILD_DIR)" --parallel $(JOBS) --output-on-failure --no-tests=error
+
+sanitize:
+	@$(MAKE) test BUILD_DIR="$(BUILD_DIR)/address" CPU_ONLY=1 SANITIZE=address,undefined
+	@$(MAKE) test BUILD_DIR="$(BUILD_DIR)/thread" CPU_ONLY=1 SANITIZE=thread
+
+fuzz:
+	@CC=clang CXX=clang++ $(MAKE) BUILD_DIR="$(BUILD_DIR)/fuzz" CPU_ONLY=1 TARGETS=fuzz_inputs \
+	  SANITIZE=fuzzer-no-link,address,undefined MORE_PACKAGES="clang libclang-rt-dev"
+	@cd "$(BUILD_DIR)/fuzz" && mkdir -p corpus && tests/fuzz_inputs -max_total_time=$(FUZZ_SECONDS) \
+	  -max_len=8192 -timeout=20 -close_fd_mask=2 corpus "$(CURDIR)/tests/fuzz/seeds"
 
 # Removes only a folder that CMake made.
 clean:

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <deque>
-#include <filesystem>
 #include <future>
 #include <optional>
 #include <random>
+#include <regex>
 #include <span>
 #include <thread>
 
@@ -31,8 +31,8 @@ struct Converted {
 Converted Convert(const caffe::ListedImage& image) {
   std::string encoding = FLAGS_encode_type;
   if (FLAGS_encoded && encoding.empty()) {
-    encoding = std::filesystem::path(image.name).extension();
-    if (encoding.empty()) encoding = "png";
+    static const std::regex kJpegName(R"(\.jpe?g$)", std::regex::icase);
+    encoding = std::regex_search(image.name, kJpegName) ? "jpg" : "png";
   }
   caffe::Datum datum;
   if (!caffe::ReadImageToDatum(image.path, image.label, FLAGS_resize_height, FLAGS_resize_width,
