@@ -1,0 +1,44 @@
+// Where the CPU kernels put their results.
+#pragma once
+
+#include <cstdint>
+
+namespace doppio::cpu {
+
+// The floats in a vector of the best instruction set that this machine has.
+int Lanes();
+
+// A matrix whose rows are `pitch` apart: the pixels of a channels-last image. It may be absent.
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  int64_t pitch = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  T* operator[](int64_t row) const { return data + row * pitch; }
+  Matrix From(int64_t row, int64_t column) const {
+    return {data != nullptr ? (*this)[row] + column : nullptr, pitch};
+  }
+};
+using Source = Matrix<const float>;
+
+// An output with its Epilogue. The residual may be y itself.
+struct Sink {
+  Matrix<float> y;
+  const float* bias = nullptr;
+  Source residual, gate;
+  float slope = 1;
+
+  Sink From(int64_t row, int64_t column) const {
+    return {y.From(row, column), bias != nullptr ? bias + column : nullptr,
+            residual.From(row, column), gate.From(row, column), slope};
+  }
+
+  // For one term of a sum that gathers in y.
+  Sink Term(bool first, bool last) const {
+    return {y, first ? bias : nullptr, first ? residual : Source{y.data, y.pitch},
+            last ? gate : Source{}, last ? slope : 1};
+  }
+};
+
+}  // namespace doppio::cpu

@@ -1,0 +1,44 @@
+// Windows that keep channels apart: depthwise convolution and pooling, with their gradients.
+#pragma once
+
+#include <cstdint>
+
+#include "engines/cpu/sink.h"
+
+namespace doppio::cpu {
+
+// Evenly spaced pixels of a result's row that use the same taps, all within the source.
+struct PixelRun {
+  struct Tap {
+    int pixel;  // For the run's first result, counted from Stencil::source_pixel.
+    int index;
+    float weight;
+  };
+  int first, step, count, source_step;
+  const Tap* taps;
+  int tap_count;
+};
+
+// One row of a result.
+struct Stencil {
+  enum Kind : uint8_t {
+    kFilter,      // The sum of x * filter[tap.index].
+    kAverage,     // The sum of x * tap.weight.
+    kMax,         // With its tap.index in argmax[result's pixel], if there is an argmax.
+    kUnpool,      // The sum of the x whose argmax[source's pixel] is tap.index.
+    kFilterGrad,  // sink.y[tap.index] += the sum of x * dy[result's pixel]
+  };
+  Kind kind = kFilter;
+  int channels = 0;
+  Source x, filter, dy;  // The rows of a filter are padded to whole vectors.
+  Matrix<uint8_t> argmax;
+  Sink sink;
+
+  const PixelRun* runs = nullptr;
+  int run_count = 0;
+  int64_t source_pixel = 0, result_pixel = 0;
+
+  void Run() const;
+};
+
+}  // namespace doppio::cpu

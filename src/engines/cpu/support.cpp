@@ -1,0 +1,100 @@
+#include "engines/cpu/support.h"
+
+#include "core/storage.h"
+
+namespace doppio::cpu {
+
+int TaskCount(double cycles) {
+  // A thread's help costs about 2,000 cycles. More tasks than threads make up for a slow one.
+  constexpr double kWorthAThread = 6e3, kWorthSplitting = 2e5, kMaxPerThread = 8;
+  const int threads = ThreadCount();
+  if (cycles < kWorthAThread * threads) return Max(static_cast<int>(cycles / kWorthAThread), 1);
+  if (threads == 1) return 1;
+  return threads *
+         static_cast<int>(std::clamp(cycles / threads / kWorthSplitting, 1.0, kMaxPerThread));
+}
+
+Grid Grid::For(int tasks, Side rows, Side columns) {
+  int down = Cut::AtMost(rows.size, rows.longest, rows.unit).parts();
+  int across = Cut::AtMost(columns.size, columns.longest, columns.unit).parts();
+  const int threads = Min(tasks, ThreadCount());
+  const auto is_uneven = [&] {
+    return down * across % threads != 0 && down * across < 8 * threads;
+  };
+  while (down * across < tasks || is_uneven()) {
+    const bool rows_can = down < rows.size / rows.unit;
+    const bool columns_can = across < columns.size / columns.unit;
+    if (!rows_can && !columns_can) break;
+    const bool is_wide = columns.size / across > rows.size / down;
+    ++(columns_can && (is_wide || !rows_can) ? across : down);
+  }
+  return {{rows.size, down, rows.unit}, {columns.size, across, columns.unit}};
+}
+
+std::pair<Range, Range> Grid::operator[](int64_t block) const {
+  if (rows[rows.parts() - 1].end() >= columns[columns.parts() - 1].end()) {
+    return {rows[block / columns.parts()], columns[block % columns.parts()]};
+  }
+  return {rows[block % rows.parts()], columns[block / rows.parts()]};
+}
+
+double ProductCycles(int rows, int columns, int depth) {
+  return 0.5 * rows * CeilDiv(columns, Lanes()) * (depth + 4.0);
+}
+
+Grid ProductGrid(int rows, int columns, int depth, int groups, int row_unit) {
+  const int tasks = TaskCount(groups * ProductCycles(Max(rows, 8), columns, depth));
+  // A block of a stays in the second-level cache, but must be tall enough to pay for loading b.
+  const int tallest = Max(128, (48 << 10) / Max(depth, 48));
+  const int wanted = Min(tasks, ThreadCount() * Max(1, rows * CeilDiv(columns, 3 * WideColumns()) /
+                                                           128 / ThreadCount()));
+  return Grid::For(CeilDiv(wanted, groups), {rows, Max(row_unit, 1), tallest},
+                   {columns, WideColumns(), RoundUp(columns, WideColumns())});
+}
+
+void* ThreadMemory(size_t bytes) {
+  thread_local Buffer memory;
+  if (memory.bytes() < bytes) {
+    memory = {};
+    memory = Buffer(bytes, nullptr);
+  }
+  return memory.data();
+}
+
+std::vector<int> Multiples(int count, int64_t step) {
+  std::vector<int> multiples(count);
+  for (int i = 0; i < count; ++i) multiples[i] = Int(i * step);
+  return multiples;
+}
+
+bool AreImages(std::initializer_list<Value> values, const Epilogue& epilogue) {
+  const auto fits = [](Value value) {
+    return value == nullptr ||
+           (value->type == DType::kFloat && value->count() > 0 && value->IsChannelsLast());
+  };
+  return std::ranges::all_of(values, fits) && fits(epilogue.residual) && fits(epilogue.gate);
+}
+
+bool IsConstant(Value value) {
+  constexpr int kMaxOps = 64;  // Weights come from parameters in a few steps, if at all.
+  std::vector<Value> pending{value};
+  for (int steps = 0; !pending.empty(); ++steps) {
+    Value next = pending.back();
+    pending.pop_back();
+    if (next->producer == nullptr && next->constant) continue;
+    if (next->producer == nullptr || steps > kMaxOps) return false;
+    for (const Operand& operand : next->producer->operands()) {
+      if (operand.access != Access::kWrite) pending.push_back(operand.value());
+    }
+  }
+  return true;
+}
+
+Value Packed(Graph& graph, Value w, int64_t floats,
+             std::function<void(const float*, float*)> pack) {
+  Value packed = graph.NewTensor({floats});
+  graph.Add(PackWeights{std::move(pack), w, packed});
+  return packed;
+}
+
+}  // namespace doppio::cpu

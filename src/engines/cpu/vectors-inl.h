@@ -1,0 +1,140 @@
+// What all the *_simd.cpp files share, once for each instruction set.
+#if defined(DOPPIO_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef DOPPIO_VECTORS_INL_H
+#undef DOPPIO_VECTORS_INL_H
+#else
+#define DOPPIO_VECTORS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "core/inline.h"
+#include "engines/cpu/sink.h"
+
+// Loops over arrays of vectors must vanish for those to live in registers.
+#define DOPPIO_UNROLL _Pragma("GCC unroll 16")
+// Lambdas do not inherit the instruction set, nor the need to be inlined.
+#define DOPPIO_BODY HWY_ATTR __attribute__((always_inline))
+
+HWY_BEFORE_NAMESPACE();
+namespace doppio::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+constexpr int kLanes = static_cast<int>(hn::MaxLanes(Floats()));
+
+HWY_INLINE Vector Splat(float value) { return hn::Set(Floats(), value); }
+HWY_INLINE Vector Zeros() { return hn::Zero(Floats()); }
+HWY_INLINE Vector Load(const float* from) { return hn::LoadU(Floats(), from); }
+HWY_INLINE void Store(Vector v, float* to) { hn::StoreU(v, Floats(), to); }
+
+// The first `count` lanes, fewer than all, without touching the memory of the others.
+template <class D>
+HWY_INLINE hn::Vec<D> LoadFirst(D d, const hn::TFromD<D>* from, int count) {
+  constexpr int kHalf = static_cast<int>(hn::MaxLanes(D())) / 2;
+  if constexpr (kHalf == 0) {
+    return hn::Zero(d);
+  } else if constexpr (!HWY_MEM_OPS_MIGHT_FAULT) {
+    return hn::MaskedLoad(hn::FirstN(d, count), d, from);
+  } else {
+    const hn::Half<D> half;
+    if (count < kHalf) return Combine(d, hn::Zero(half), LoadFirst(half, from, count));
+    return Combine(d, LoadFirst(half, from + kHalf, count - kHalf), hn::LoadU(half, from));
+  }
+}
+
+template <class D>
+HWY_INLINE void StoreFirst(hn::Vec<D> v, D d, hn::TFromD<D>* to, int count) {
+  constexpr int kHalf = static_cast<int>(hn::MaxLanes(D())) / 2;
+  if constexpr (!HWY_MEM_OPS_MIGHT_FAULT) {
+    hn::BlendedStore(v, hn::FirstN(d, count), d, to);
+  } else if constexpr (kHalf > 0) {
+    const hn::Half<D> half;
+    if (count < kHalf) return StoreFirst(hn::LowerHalf(half, v), half, to, count);
+    hn::StoreU(hn::LowerHalf(half, v), half, to);
+    StoreFirst(UpperHalf(half, v), half, to + kHalf, count - kHalf);
+  }
+}
+
+// Two ways to reach a row's channels: a whole vector of them, or the few at its end.
+struct Whole {
+  template <class T>
+  HWY_INLINE auto Load(const T* from) const {
+    return hn::LoadU(hn::Rebind<T, Floats>(), from);
+  }
+  template <class V, class T>
+  HWY_INLINE void Store(V v, T* to) const {
+    hn::StoreU(v, hn::Rebind<T, Floats>(), to);
+  }
+};
+
+struct Rest {
+  int count;
+
+  template <class T>
+  HWY_INLINE auto Load(const T* from) const {
+    return LoadFirst(hn::Rebind<T, Floats>(), from, count);
+  }
+  template <class V, class T>
+  HWY_INLINE void Store(V v, T* to) const {
+    StoreFirst(v, hn::Rebind<T, Floats>(), to, count);
+  }
+};
+
+// Calls body(Whole or Rest, channel) to cover [first, last).
+template <class Body>
+HWY_INLINE void ForVectors(int first, int last, const Body& body) {
+  for (; first + kLanes <= last; first += kLanes) body(Whole(), first);
+  if (first < last) body(Rest{last - first}, first);
+}
+
+// Like fn::Relu, it keeps a NaN and makes no negative zero.
+HWY_INLINE Vector Activated(Vector v, Vector slope) {
+  return hn::IfThenElse(hn::Lt(v, Zeros()), hn::MulAdd(v, slope, Zeros()), v);
+}
+
+HWY_INLINE Vector Gated(Vector v, Vector gate, Vector slope) {
+  return hn::IfThenElse(hn::Gt(gate, Zeros()), v, hn::Mul(v, slope));
+}
+
+// Applies the epilogue to v[i][j], and stores it in row row_of(i) at `column` + j vectors.
+template <int kRows, int kVectors, class RowOf, class Part = Whole>
+HWY_INLINE void Finish(const Sink& sink, Vector (&v)[kRows][kVectors], const RowOf& row_of,
+                       int column, Part part = {}) {
+  const auto each = [&](const auto& body) DOPPIO_BODY {
+    DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) {
+      const int64_t row = row_of(i);
+      DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) body(v[i][j], row, j * kLanes);
+    }
+  };
+  if (const float* bias = sink.bias) {
+    each([&](Vector& x, int64_t, int at)
+             DOPPIO_BODY { x = hn::Add(x, part.Load(bias + column + at)); });
+  }
+  if (const Source residual = sink.residual) {
+    each([&](Vector& x, int64_t row, int at)
+             DOPPIO_BODY { x = hn::Add(x, part.Load(residual[row] + column + at)); });
+  }
+  if (const Source gate = sink.gate) {
+    each([&](Vector& x, int64_t row, int at)
+             DOPPIO_BODY { x = Gated(x, part.Load(gate[row] + column + at), Splat(sink.slope)); });
+  } else if (sink.slope != 1) {
+    each([&](Vector& x, int64_t, int) DOPPIO_BODY { x = Activated(x, Splat(sink.slope)); });
+  }
+  const Matrix<float> y = sink.y;
+  each([&](Vector& x, int64_t row, int at) DOPPIO_BODY { part.Store(x, y[row] + column + at); });
+}
+
+template <class Part>
+HWY_INLINE void Finish(const Sink& sink, Vector v, int64_t row, int column, Part part) {
+  Vector one[1][1] = {{v}};
+  Finish(
+      sink, one, [row](int) { return row; }, column, part);
+}
+
+}  // namespace doppio::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,356 @@
+// The tuned CPU kernels against the plain ones, op by op and on every instruction set at hand, at
+// the sizes that small random nets do not reach.
+#include <gmock/gmock.h>
+#include <hwy/targets.h>
+
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include "core/storage.h"
+#include "core/threads.h"
+#include "engines/cpu/tiles.h"
+#include "engines/registry.h"
+#include "ops/views.h"
+
+namespace doppio {
+namespace {
+
+using ::testing::Contains;
+
+// Builds a graph by hand and runs it. Images have a pitch and an odd start, amid NaNs.
+class Bench {
+ public:
+  Graph graph;
+  std::vector<std::string> kernels;
+
+  Value Plain(const Shape& shape) { return Allocate(graph.NewTensor(shape)); }
+
+  Value Image(const Shape& shape) {
+    Value image = graph.NewTensor(shape);
+    image->strides = DenseStrides(shape.With(1, shape[1] + 3), Layout::kChannelsLast);
+    return Allocate(image);
+  }
+
+  // Uniform in [-1, 1], and then no lower than `floor`.
+  Value Filled(Value value, float floor = -1) {
+    std::uniform_real_distribution<float> uniform(-1, 1);
+    ForEach(value, [&](float& element) { element = std::max(uniform(random_), floor); });
+    return value;
+  }
+
+  Value Weights(const Shape& shape, bool constant) {
+    Value weights = Filled(Plain(shape));
+    weights->constant = constant;
+    return weights;
+  }
+
+  std::vector<float> Run(Engine& engine, Value result) {
+    engine.Rewrite(graph, Engine::Moment::kBeforeLayout);
+    for (const Op* op : graph.ops()) {
+      for (const auto& [slot, access, role] : op->operands()) {
+        if ((*slot)->data != nullptr) continue;
+        if (role == Role::kImage)
+          (*slot)->strides = DenseStrides((*slot)->shape, Layout::kChannelsLast);
+        Allocate(*slot);
+      }
+      const Task task = engine.Select(*op, false);
+      kernels.push_back(task.name);
+      const Buffer scratch(task.kernel.scratch_bytes, nullptr);
+      scratch.Fill(0xFF);
+      task.kernel.run({.scratch = scratch.data()});
+    }
+    std::vector<float> values;
+    ForEach(result, [&](float element) { values.push_back(element); });
+    const auto written = std::count_if(result->As(), result->As() + result->ExtentBytes() / 4,
+                                       [](float element) { return !std::isnan(element); });
+    EXPECT_EQ(written, result->count());
+    return values;
+  }
+
+ private:
+  Value Allocate(Value value) {
+    value->data = memory_.emplace_back(value->ExtentBytes() / sizeof(float) + 2, NAN).data() + 2;
+    if (value->type == DType::kByte) value->data = memory_.emplace_back(value->count()).data();
+    return value;
+  }
+
+  template <class Visit>
+  static void ForEach(Value value, const Visit& visit) {
+    const ImageView view(value);
+    float* data = value->As();
+    for (int i = 0; i < view.count(); ++i) visit(data[view.Offset(view.PlainAt(i))]);
+  }
+
+  std::deque<std::vector<float>> memory_;
+  std::mt19937 random_{1};
+};
+
+// `build` adds ops and returns their result. The error is relative to its largest value.
+void ExpectAgreement(const std::function<Value(Bench&)>& build, const std::string& kernel,
+                     double tolerance) {
+  Bench plain;
+  const std::vector<float> expected = plain.Run(*NewBlasEngine(), build(plain));
+  const double largest = std::max(std::ranges::max(expected), -std::ranges::min(expected));
+  const int usual_threads = ThreadCount();
+  for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_NEON}) {
+    if ((hwy::SupportedTargets() & target) == 0) continue;
+    hwy::SetSupportedTargetsForTest(target);
+    for (const int threads : {1, 5}) {
+      SCOPED_TRACE(testing::Message()
+                   << hwy::TargetName(target) << " on " << threads << " threads");
+      SetThreadCount(threads);
+      Bench tuned, again;
+      const std::vector<float> found = tuned.Run(*NewCpuEngine(), build(tuned));
+      EXPECT_THAT(tuned.kernels, Contains(kernel));
+      double error = 0;
+      for (size_t i = 0; i < found.size(); ++i) {
+        error = std::max<double>(error, std::abs(found[i] - expected[i]));
+      }
+      EXPECT_LE(error, tolerance * largest);
+      if (threads > 1) {
+        EXPECT_TRUE(again.Run(*NewCpuEngine(), build(again)) == found);
+      }
+    }
+    hwy::SetSupportedTargetsForTest(0);
+  }
+  SetThreadCount(usual_threads);
+}
+
+constexpr double kRounding = 5e-6;
+constexpr double kWinogradError = 1e-4;
+
+const auto kCaseName = [](const auto& info) { return info.param.name; };
+
+struct ConvCase {
+  std::string name;
+  Shape x;
+  int outputs;
+  WindowAxis axis;
+  int groups;
+  std::string forward, backward, weight_gradient;  // The kernels that are to run.
+
+  Window window() const { return {2, {axis, axis}}; }
+  Shape w() const { return {outputs, x[1] / groups, axis.kernel, axis.kernel}; }
+  Shape y() const {
+    const int64_t lost = (axis.kernel - 1) * axis.dilation + 1 - 2 * axis.pad;
+    return {x[0], outputs, (x[2] - lost) / axis.stride + 1, (x[3] - lost) / axis.stride + 1};
+  }
+};
+
+const std::string kDirect = "direct", kWinograd = "winograd", kDepthwise = "depthwise";
+
+// The axis is {kernel, stride, pad, dilation}.
+const ConvCase kConvCases[] = {
+    {"PointwiseSkipsZeros", {2, 150, 13, 11}, 275, {1}, 1, kDirect, kDirect, kDirect},
+    {"PointwiseDeeperThanASlice", {1, 1100, 4, 5}, 130, {1}, 1, kDirect, kDirect, kDirect},
+    {"PointwiseWithStride", {2, 40, 9, 10}, 19, {1, 2}, 1, kDirect, kDirect, kDirect},
+    {"StridedWithPadding", {1, 64, 7, 8}, 128, {3, 2, 1}, 1, kDirect, kDirect, kDirect},
+    {"StridedDilatedGroups", {2, 36, 15, 12}, 10, {3, 3, 4, 2}, 2, kDirect, kDirect, kDirect},
+    {"OneChannel", {3, 1, 20, 21}, 5, {2}, 1, kDirect, kDirect, kDirect},
+    {"ManyTiles", {3, 20, 42, 41}, 35, {3, 1, 1}, 1, kWinograd, kWinograd, kWinograd},
+    {"FewTiles", {2, 100, 10, 13}, 140, {3, 1, 1}, 1, kWinograd, kWinograd, kWinograd},
+    {"PaddedBeyondTheKernel", {2, 32, 12, 12}, 32, {3, 1, 3}, 1, kWinograd, kWinograd, kWinograd},
+    {"FiveByFiveInGroups", {2, 52, 19, 23}, 70, {5, 1, 2}, 2, kWinograd, kWinograd, kWinograd},
+    {"Dilated", {1, 32, 25, 27}, 32, {3, 1, 2, 2}, 1, kWinograd, kWinograd, kWinograd},
+    {"FirstLayerStrideTwo", {2, 3, 48, 47}, 64, {7, 2, 3}, 1, kWinograd, kDirect, kWinograd},
+    {"FirstLayerStrideFour", {2, 3, 59, 63}, 48, {11, 4}, 1, kWinograd, kDirect, kWinograd},
+    {"Depthwise", {2, 75, 9, 40}, 75, {3, 1, 1}, 75, kDepthwise, kDepthwise, kDepthwise},
+    {"DepthwiseStrided", {2, 67, 12, 11}, 67, {3, 2, 1}, 67, kDepthwise, kDepthwise, kDepthwise},
+    {"DepthwiseDilated", {1, 5, 12, 11}, 5, {5, 3, 7, 2}, 5, kDepthwise, kDepthwise, kDepthwise},
+};
+
+double ToleranceOf(const std::string& kernel) {
+  return kernel == kWinograd ? kWinogradError : kRounding;
+}
+
+using ConvTest = testing::TestWithParam<ConvCase>;
+
+TEST_P(ConvTest, Forward) {
+  const ConvCase& c = GetParam();
+  for (const bool constant : {false, true}) {
+    const auto build = [&](Bench& b) {
+      Value y = b.Image(c.y());
+      const Epilogue epilogue{b.Filled(b.Plain({c.outputs})), b.Filled(b.Image(c.y())), {0.25F}};
+      b.graph.Add(Conv{c.window(), c.groups, b.Filled(b.Image(c.x), 0), b.Weights(c.w(), constant),
+                       y, epilogue});
+      return y;
+    };
+    ExpectAgreement(build, c.forward, ToleranceOf(c.forward));
+  }
+}
+
+TEST_P(ConvTest, DataGradient) {
+  const ConvCase& c = GetParam();
+  const auto build = [&](Bench& b) {
+    Value dx = b.Image(c.x);
+    const Epilogue epilogue{nullptr, b.Filled(b.Image(c.x)), {0}, b.Filled(b.Image(c.x))};
+    b.graph.Add(ConvDataGrad{c.window(), c.groups, b.Filled(b.Image(c.y())),
+                             b.Weights(c.w(), false), dx, epilogue});
+    return dx;
+  };
+  ExpectAgreement(build, c.backward, ToleranceOf(c.backward));
+}
+
+TEST_P(ConvTest, WeightGradient) {
+  const ConvCase& c = GetParam();
+  const auto build = [&](Bench& b) {
+    Value dw = b.Plain(c.w());
+    b.graph.Add(ConvWeightGrad{c.window(), c.groups, b.Filled(b.Image(c.x), 0),
+                               b.Filled(b.Image(c.y())), dw});
+    return dw;
+  };
+  ExpectAgreement(build, c.weight_gradient + " weight gradient", ToleranceOf(c.weight_gradient));
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, ConvTest, testing::ValuesIn(kConvCases), kCaseName);
+
+TEST(CpuEngine, FusesDepthwiseIntoPointwise) {
+  const auto build = [](Bench& b) {
+    Value between = b.graph.NewTensor({2, 70, 15, 9}), y = b.Image({2, 133, 15, 9});
+    const WindowAxis axis{3, 2, 1};
+    b.graph.Add(Conv{{2, {axis, axis}},
+                     70,
+                     b.Filled(b.Image({2, 70, 30, 17})),
+                     b.Weights({70, 1, 3, 3}, true),
+                     between,
+                     {.activation = {0}}});
+    b.graph.Add(Conv{{}, 1, between, b.Weights({133, 70, 1, 1}, true), y});
+    return y;
+  };
+  ExpectAgreement(build, "separable", kRounding);
+}
+
+struct MatMulCase {
+  std::string name;
+  int64_t rows, columns, depth;
+  bool transpose_a, transpose_b, constant;
+};
+
+const MatMulCase kMatMulCases[] = {
+    {"OneRow", 1, 4300, 77, false, true, true},
+    {"OneRowUntransposed", 1, 21, 300, false, false, true},
+    {"Inference", 37, 270, 1100, false, true, true},
+    {"Forward", 37, 270, 700, false, true, false},
+    {"DataGradient", 9, 1100, 150, false, false, false},
+    {"WeightGradient", 300, 1100, 70, true, false, false},
+    {"BothTransposed", 5, 3, 2, true, true, false},
+};
+
+using MatMulTest = testing::TestWithParam<MatMulCase>;
+
+TEST_P(MatMulTest, Agrees) {
+  const MatMulCase& c = GetParam();
+  const auto build = [&](Bench& b) {
+    Value y = b.Plain({c.rows, c.columns});
+    const Shape a = c.transpose_a ? Shape{c.depth, c.rows} : Shape{c.rows, c.depth};
+    const Shape w = c.transpose_b ? Shape{c.columns, c.depth} : Shape{c.depth, c.columns};
+    const Epilogue epilogue{b.Filled(b.Plain({c.columns})), b.Filled(b.Plain(y->shape)), {0}};
+    b.graph.Add(MatMul{b.Filled(b.Plain(a), 0), b.Weights(w, c.constant), y, c.transpose_a,
+                       c.transpose_b, epilogue});
+    return y;
+  };
+  ExpectAgreement(build, c.constant ? "packed product" : "blocked product", kRounding);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, MatMulTest, testing::ValuesIn(kMatMulCases), kCaseName);
+
+const Shape kImage{3, 77, 31, 29};
+
+TEST(CpuEngine, PoolsBothWays) {
+  for (const PoolMethod method : {PoolMethod::kMax, PoolMethod::kAverage}) {
+    const auto build = [&](Bench& b) {
+      const Window window{2, {{3, 2, 1}, {4, 3, 2}}};
+      Value y = b.Image({3, 77, 16, 11}), dx = b.Image(kImage), argmax = nullptr;
+      if (method == PoolMethod::kMax) {
+        argmax = b.graph.NewTensor(y->shape, DType::kByte);
+        argmax->strides = DenseStrides(y->shape, Layout::kChannelsLast);
+      }
+      b.graph.Add(Pool{method, window, b.Filled(b.Image(kImage), 0.5F), y, argmax});
+      b.graph.Add(PoolGrad{method, window, y, argmax, dx});
+      return dx;
+    };
+    ExpectAgreement(build, "pool gradient", kRounding);
+  }
+}
+
+TEST(CpuEngine, NormalizesAcrossChannelsBothWays) {
+  for (const float beta : {0.75F, 0.6F}) {
+    const auto build = [&](Bench& b) {
+      Value x = b.Filled(b.Image(kImage)), y = b.Image(kImage), dx = b.Image(kImage);
+      b.graph.Add(Lrn{{5, 2, beta, 1}, x, y});
+      b.graph.Add(LrnGrad{{5, 2, beta, 1}, x, y, dx});
+      return dx;
+    };
+    ExpectAgreement(build, "lrn gradient", kRounding);
+  }
+}
+
+TEST(CpuEngine, FindsTheVarianceBesideALargeMean) {
+  const auto build = [](Bench& b) {
+    Value x = b.Image(kImage), variance = b.Plain({77});
+    b.graph.Add(Map{fn::Affine{1, 1024}, {b.Filled(b.Image(kImage))}, x});
+    b.graph.Add(Moments{x, b.Plain({77}), variance});
+    return variance;
+  };
+  ExpectAgreement(build, "moments", kRounding);
+}
+
+TEST(CpuEngine, NormalizesABatchBothWays) {
+  const auto build = [](Bench& b) {
+    const Normalization norm{b.Filled(b.Image(kImage)), b.Plain({77}),           b.Plain({77}),
+                             b.Filled(b.Plain({77})),   b.Filled(b.Plain({77})), 1e-5F};
+    Value y = b.Image(kImage), dx = b.Image(kImage), sum = b.Plain({77}), dot = b.Plain({77});
+    b.graph.Add(Moments{norm.x, norm.mean, norm.variance});
+    b.graph.Add(Normalize{norm, y, {.activation = {0.5F}}});
+    b.graph.Add(NormalizeSums{norm, {0.5F}, y, sum, dot});
+    b.graph.Add(NormalizeGrad{norm, {0.5F}, y, sum, dot, dx, {.residual = norm.x}});
+    return dx;
+  };
+  ExpectAgreement(build, "normalize gradient", kRounding);
+}
+
+// One tile through each shape's transforms, against the sums in doubles.
+TEST(CpuEngine, BoundsTheErrorOfEveryWinogradTile) {
+  constexpr int kChannels = 256;
+  for (const cpu::TileShape shape : cpu::kTileShapes) {
+    const int size = shape.size(), m = shape.m, r = shape.r;
+    Bench b;
+    const auto matrix = [&](int rows) {
+      return cpu::Matrix<float>{b.Filled(b.Plain({rows, kChannels}))->As(), kChannels};
+    };
+    const auto x = matrix(size * size), w = matrix(r * r), y = matrix(m * m),
+               u = matrix(size * size), v = matrix(size * size);
+    std::vector<int> taps(int64_t{r} * r);
+    std::iota(taps.begin(), taps.end(), 0);
+    const cpu::Tile tile{};
+    cpu::FilterTransform{false, shape, 1, kChannels, taps.data(), w, {u.data, kChannels}}.Run();
+    cpu::TileTransform transform{.shape = shape,
+                                 .tiles = &tile,
+                                 .count = 1,
+                                 .channels = kChannels,
+                                 .image = {1, size, size},
+                                 .source = {x.data, kChannels},
+                                 .sink = {y},
+                                 .spectrum = {v.data, kChannels}};
+    transform.Run();
+    std::transform(v[0], v[shape.points()], u[0], v[0], std::multiplies());
+    transform.kind = cpu::TileTransform::kResult;
+    transform.image = {1, m, m};
+    transform.Run();
+    double error = 0, largest = 0;
+    for (int pixel = 0; pixel < m * m; ++pixel) {
+      for (int c = 0; c < kChannels; ++c) {
+        double sum = 0;
+        for (const int tap : taps)
+          sum += double{w[tap][c]} * x[(pixel / m + tap / r) * size + pixel % m + tap % r][c];
+        error = std::max(error, std::abs(sum - y[pixel][c]));
+        largest = std::max(largest, std::abs(sum));
+      }
+    }
+    EXPECT_LE(error, kWinogradError / 2 * largest) << "F(" << m << ", " << r << ")";
+  }
+}
+
+}  // namespace
+}  // namespace doppio
