@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <thread>
@@ -94,6 +96,29 @@ int64_t UsableMemory() {
   rlimit space{};
   if (getrlimit(RLIMIT_AS, &space) == 0) limit(static_cast<int64_t>(space.rlim_cur));
   return bytes;
+}
+
+int CurrentCore() { return sched_getcpu(); }
+
+// A refusal leaves the thread where it is, which is only slower.
+void LeaveCurrentCore() {
+  cpu_set_t allowed;
+  const int core = CurrentCore();
+  if (core < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) {
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  }
+}
+
+void* AllocateAligned(size_t bytes, size_t alignment) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  const bool is_large = bytes >= kHugePage;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, is_large ? kHugePage : alignment, bytes) != 0) return nullptr;
+  if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);  // Only advice, so it may fail.
+  return memory;
 }
 
 void CatchSignal(Signal signal) {

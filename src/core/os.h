@@ -1,6 +1,7 @@
 // Everything that depends on the operating system.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -26,6 +27,14 @@ Function* LoadOptional(const char* module, const char* name, const std::string& 
 // The cores and bytes that this process may use, within its affinity, rlimits and cgroup.
 int UsableCores();
 int64_t UsableMemory();
+
+// The core that runs the calling thread now, or -1.
+int CurrentCore();
+// Moves the calling thread to another core, if it may use one, without binding it there.
+void LeaveCurrentCore();
+
+// Memory for std::free, or null. Large blocks get huge pages where the system grants them.
+void* AllocateAligned(size_t bytes, size_t alignment);
 
 enum class Signal : uint8_t { kInterrupt, kHangUp, kTerminate };
 

@@ -1,17 +1,17 @@
 #include "core/storage.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
-#include <new>
 
 #include "core/error.h"
+#include "core/os.h"
 
 namespace doppio {
 
 Buffer::Buffer(size_t bytes, Device* device) : bytes_(bytes) {
   const size_t padded = std::max(bytes, kAlignment);
-  void* memory = device != nullptr ? device->Allocate(padded) :
-                                   operator new(padded, std::align_val_t(kAlignment), std::nothrow);
+  void* memory = device != nullptr ? device->Allocate(padded) : AllocateAligned(padded, kAlignment);
   Require(memory != nullptr, "out of memory: cannot allocate ",
           ByteSize(static_cast<double>(bytes)), "; try a smaller batch_size");
   memory_ = {static_cast<std::byte*>(memory), Release{device}};
@@ -29,7 +29,7 @@ void Buffer::Release::operator()(std::byte* memory) const {
   if (device != nullptr) {
     device->Free(memory);
   } else {
-    operator delete(memory, std::align_val_t(kAlignment));
+    std::free(memory);
   }
 }
 

@@ -102,9 +102,10 @@ class Pool {
 
   void Run(int64_t count, void (*task)(const void*, int64_t, int), const void* closure) {
     const int team = static_cast<int>(std::min<int64_t>(count, threads()));
+    const int core = has_a_core_each_ ? CurrentCore() : -1;
     for (int thread = 0; thread < team; ++thread) {
       Seat& seat = seats_[thread];
-      seat.job = {task, closure, team};
+      seat.job = {task, closure, team, core};
       seat.next.store(count * thread / team, std::memory_order_relaxed);
       seat.end = count * (thread + 1) / team;
     }
@@ -129,6 +130,7 @@ class Pool {
     void (*task)(const void*, int64_t, int);
     const void* closure;
     int team;
+    int callers_core;
   };
 
   struct alignas(128) Seat {
@@ -154,6 +156,9 @@ class Pool {
       State expected = called ? kOffered : kIdle;
       if (!state.compare_exchange_strong(expected, called ? kWorking : kAsleep)) continue;
       if (called) {
+        // Linux may wake a worker on its caller's core, and leave both there for a second.
+        const int taken = seats_[thread].job.callers_core;
+        if (taken >= 0 && taken == CurrentCore()) LeaveCurrentCore();
         Work(thread);
         state.store(kIdle, std::memory_order_release);
       } else {
@@ -179,6 +184,7 @@ class Pool {
   }
 
   std::vector<Seat> seats_;
+  bool has_a_core_each_ = threads() <= UsableCores();
   std::vector<std::thread> workers_;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
