@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "core/error.h"
 #include "core/os.h"
@@ -39,6 +40,8 @@ void Storage::Reserve(size_t bytes) {
   BeginChange();
   host_ = {};
   gpu_ = {};
+  fill_ = nullptr;
+  exposed_ = false;
   bytes_ = bytes;
 }
 
@@ -62,6 +65,30 @@ void Storage::Assign(const void* from, size_t bytes, Device* device) {
   }
 }
 
+void Storage::Reset(std::function<void(void*)> fill) {
+  const std::lock_guard lock(mutex_);
+  BeginChange();
+  host_.current = gpu_.current = false;
+  fill_ = std::move(fill);
+  if (exposed_) Reach(nullptr, true);
+}
+
+void* Storage::Expose() {
+  const std::lock_guard lock(mutex_);
+  exposed_ = true;
+  return Modify(nullptr);
+}
+
+void Storage::NoticeWrites() {
+  const std::lock_guard lock(mutex_);
+  if (!exposed_ || !host_.current) return;
+  if (shadow_) {
+    if (std::memcmp(shadow_->Read(nullptr), host_.buffer.data(), bytes_) == 0) return;
+    Modify(nullptr);
+  }
+  shadow_ = Clone();
+}
+
 std::shared_ptr<const Storage::Memento> Storage::Remember() {
   const std::lock_guard lock(mutex_);
   std::shared_ptr<Memento> memento = memento_.lock();
@@ -72,16 +99,20 @@ std::shared_ptr<const Storage::Memento> Storage::Remember() {
 std::shared_ptr<Storage> Storage::Clone() {
   const std::lock_guard lock(mutex_);
   auto clone = std::make_shared<Storage>(bytes_);
-  if (gpu_.current) {
+  clone->fill_ = fill_;
+  if (host_.current && (exposed_ || !gpu_.current)) {
+    clone->Assign(host_.buffer.data(), bytes_, nullptr);
+  } else if (gpu_.current) {
     Device* device = gpu_.buffer.device();
     device->Copy(clone->Overwrite(device), gpu_.buffer.data(), bytes_);
-  } else if (host_.current) {
-    clone->Assign(host_.buffer.data(), bytes_, nullptr);
   }
   return clone;
 }
 
 std::byte* Storage::Reach(Device* device, bool with_contents) {
+  if (const auto fill = std::exchange(fill_, nullptr); fill && with_contents) {
+    fill(Reach(nullptr, false));
+  }
   Side& side = device != nullptr ? gpu_ : host_;
   if (side.buffer.data() == nullptr || side.buffer.device() != device) {
     if (side.current) Reach(nullptr, true);  // From one GPU to another by way of the host.
@@ -109,8 +140,10 @@ std::byte* Storage::Write(Device* device, bool with_contents) {
 }
 
 void Storage::BeginChange() {
-  if (const std::shared_ptr<Memento> memento = memento_.lock()) memento->copy = Clone();
+  if (const std::shared_ptr<Memento> memento = memento_.lock())
+    memento->copy = shadow_ ? shadow_ : Clone();
   memento_.reset();
+  shadow_.reset();
   ++version_;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 
@@ -71,6 +72,15 @@ class Storage {
   // Reserves `bytes` and overwrites them from host memory.
   void Assign(const void* from, size_t bytes, Device* device);
 
+  // The contents become zero, or what `fill` writes to host memory. Nothing happens until they
+  // are asked for, so the weights of a net that is then loaded or shared are never drawn.
+  void Reset(std::function<void(void*)> fill = nullptr);
+
+  // Modify() on the host, for a pointer that may be written again at any later time.
+  void* Expose();
+  // Counts a write through such a pointer as a change, by comparing with a copy.
+  void NoticeWrites();
+
   std::shared_ptr<const Memento> Remember();
   // What was last written, on the side where it is.
   std::shared_ptr<Storage> Clone();
@@ -89,7 +99,10 @@ class Storage {
   size_t bytes_;
   uint64_t version_ = 0;
   Side host_, gpu_;
+  std::function<void(void*)> fill_;
   std::weak_ptr<Memento> memento_;
+  bool exposed_ = false;
+  std::shared_ptr<Storage> shadow_;  // The contents at NoticeWrites(), until the next change.
 };
 
 }  // namespace doppio

@@ -31,6 +31,7 @@ struct Clock {
   float rates[kSlots] = {};
 
   DOPPIO_INLINE bool failed() const { return fault.kind != Fault::kNone; }
+  DOPPIO_INLINE float LossOf(int64_t number) const { return losses[number % kSlots]; }
   DOPPIO_INLINE float rate() const { return rates[(pass - 1) % kSlots]; }
 
   DOPPIO_INLINE void Report(Fault::Kind kind, int layer, float value, int bound) {

@@ -113,6 +113,21 @@ struct Logarithm {
   DOPPIO_INLINE float Slope(float x) const { return scale / (shift + scale * x); }
 };
 
+// y = ln(max(x, least)). Under `least` the slope stays what it is there, as in Caffe's losses.
+struct ClampedLog {
+  float least;
+  DOPPIO_INLINE float Value(float x) const { return Log(Max(x, least)); }
+  DOPPIO_INLINE float Slope(float x) const { return 1 / Max(x, least); }
+};
+
+// MVN's y = sqrt(x) + eps, with Caffe's slope, which has eps in it too.
+struct Deviation {
+  float eps;
+  static constexpr bool kSlopeFromOutput = true;
+  DOPPIO_INLINE float Value(float x) const { return sqrtf(x) + eps; }
+  DOPPIO_INLINE float Slope(float y) const { return 0.5F / y; }
+};
+
 // 1 where low < x <= high, else 0.
 struct Between {
   float low, high;
@@ -152,12 +167,38 @@ struct Maximum {
   DOPPIO_INLINE float SecondSlope(float x, float y) const { return 1 - Slope(x, y); }
 };
 
+// The second operand's value, with the first one's gradient.
+struct Surrogate {
+  DOPPIO_INLINE float Value(float /*x*/, float value) const { return value; }
+  DOPPIO_INLINE float Slope(float /*x*/, float /*value*/) const { return 1; }
+};
+
+// -t ln(sigmoid(x)) - (1 - t) ln(1 - sigmoid(x))
+struct CrossEntropy {
+  DOPPIO_INLINE float Value(float x, float t) const {
+    return Max(x, 0.0F) - x * t + Softplus(-fabsf(x));
+  }
+  DOPPIO_INLINE float Slope(float x, float t) const { return Logistic(x) - t; }
+};
+
+// Of a squared distance d^2: itself for a similar pair, else max(margin - d, 0)^2.
+struct Contrastive {
+  float margin;
+  DOPPIO_INLINE float Shortfall(float squared) const { return Max(margin - sqrtf(squared), 0.0F); }
+  DOPPIO_INLINE float Value(float squared, float similar) const {
+    return similar != 0 ? squared : Shortfall(squared) * Shortfall(squared);
+  }
+  DOPPIO_INLINE float Slope(float squared, float similar) const {
+    return similar != 0 ? 1 : -Shortfall(squared) / (sqrtf(squared) + 1e-4F);
+  }
+};
+
 template <class... Functors>
 struct Table {};
 
-using All =
-    Table<Identity, Affine, Relu, PRelu, Sigmoid, TanH, Elu, Swish, Bnll, Clip, Abs, Square, Power,
-          Exponential, Logarithm, Between, WhereLabel, Add, Multiply, Ratio, Maximum>;
+using All = Table<Identity, Affine, Relu, PRelu, Sigmoid, TanH, Elu, Swish, Bnll, Clip, Abs, Square,
+                  Power, Exponential, Logarithm, ClampedLog, Deviation, Between, WhereLabel, Add,
+                  Multiply, Ratio, Maximum, Surrogate, CrossEntropy, Contrastive>;
 
 // The chain rule: dy times a slope of F, where dy comes first and then what the slope takes.
 template <class F>

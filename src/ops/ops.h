@@ -84,6 +84,18 @@ struct Reshape {
   }
 };
 
+// Axis i of y is axis order[i] of x.
+struct Transpose {
+  static constexpr const char* kKind = "Transpose";
+  std::vector<int> order;
+  Value x = nullptr, y = nullptr;
+
+  void Declare(Operands& operands) {
+    operands.Read(x, Role::kAny);
+    operands.Write(y, Role::kPlain);
+  }
+};
+
 // A box within a larger tensor of the same rank.
 struct Part {
   Value value = nullptr;
@@ -453,6 +465,48 @@ struct Rank {
     operands.Read(labels, Role::kIndex);
     operands.Read(clock, Role::kOwn);
     operands.Write(y, Role::kPlain);
+  }
+};
+
+// The k best of the scores, best first, as indices or values in y[outer, k, inner]. Ties as above.
+struct TopK {
+  static constexpr const char* kKind = "TopK";
+  bool gives_values = false;
+  Value x = nullptr, y = nullptr;
+
+  void Declare(Operands& operands) {
+    operands.Read(x, Role::kPlain);
+    operands.Write(y, Role::kPlain);
+  }
+};
+
+// ---- Rows by index
+
+// Row i of y[n, width] is row indices[i] of table[rows, width], or 0 if that index is ignored.
+struct Gather {
+  static constexpr const char* kKind = "Gather";
+  IndexRule rule;
+  Value table = nullptr, indices = nullptr, clock = nullptr, y = nullptr;
+
+  void Declare(Operands& operands) {
+    operands.Read(table, Role::kPlain);
+    operands.Read(indices, Role::kIndex);
+    operands.Read(clock, Role::kOwn);
+    operands.Write(y, Role::kPlain);
+  }
+};
+
+// Gather's gradient: each row of the table is the sum of the rows of x that have its index.
+struct ScatterAdd {
+  static constexpr const char* kKind = "ScatterAdd";
+  IndexRule rule;
+  Value x = nullptr, indices = nullptr, clock = nullptr, table = nullptr;
+
+  void Declare(Operands& operands) {
+    operands.Read(x, Role::kPlain);
+    operands.Read(indices, Role::kIndex);
+    operands.Read(clock, Role::kOwn);
+    operands.Write(table, Role::kPlain);
   }
 };
 

@@ -76,15 +76,11 @@ void Run(const Backend& backend, const Context& context, const SoftmaxLossGrad& 
       });
 }
 
-// How many of the scores at one position come before that of class `own`. A NaN is the worst.
-DOPPIO_INLINE int PlaceOf(const ImageView& x, Position own) {
-  const float score = fmaxf(x.Get(own), -INFINITY);
-  int before = 0;
-  for (int c = 0; c < x.channels; ++c) {
-    const float other = fmaxf(x.Get({own.item, c, own.pixel}), -INFINITY);
-    if (other > score || (other == score && c > own.channel)) ++before;
-  }
-  return before;
+// Whether class a ranks before class b at one position. A NaN is the worst of scores.
+DOPPIO_INLINE bool RanksBefore(const ImageView& x, int position, int a, int b) {
+  const float first = fmaxf(x.Get({position / x.pixels, a, position % x.pixels}), -INFINITY);
+  const float second = fmaxf(x.Get({position / x.pixels, b, position % x.pixels}), -INFINITY);
+  return first > second || (first == second && a > b);
 }
 
 template <class Backend>
@@ -95,8 +91,30 @@ void Run(const Backend& backend, const Context& context, const Rank& op) {
   backend.ForEach(
       context, op.y->count(), DOPPIO_LAMBDA(int i) {
         const int label = labels.At(i);
-        y[i] =
-            label < 0 ? 0 : static_cast<float>(1 + PlaceOf(x, {i / x.pixels, label, i % x.pixels}));
+        int place = label < 0 ? 0 : 1;
+        for (int c = 0; label >= 0 && c < x.channels; ++c)
+          place += RanksBefore(x, i, c, label) ? 1 : 0;
+        y[i] = static_cast<float>(place);
+      });
+}
+
+template <class Backend>
+void Run(const Backend& backend, const Context& context, const TopK& op) {
+  const ImageView x(op.x), y(op.y);
+  const bool gives_values = op.gives_values;
+  backend.ForEach(
+      context, x.items * x.pixels, DOPPIO_LAMBDA(int i) {
+        const int item = i / x.pixels, pixel = i % x.pixels;
+        for (int k = 0, previous = -1; k < y.channels; ++k) {
+          int best = -1;
+          for (int c = 0; c < x.channels; ++c) {
+            const bool is_left = previous < 0 || RanksBefore(x, i, previous, c);
+            if (is_left && (best < 0 || RanksBefore(x, i, c, best))) best = c;
+          }
+          y.Set({item, k, pixel},
+                gives_values ? x.Get({item, best, pixel}) : static_cast<float>(best));
+          previous = best;
+        }
       });
 }
 
