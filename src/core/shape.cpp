@@ -2,6 +2,8 @@
 
 #include <ostream>
 
+#include "core/error.h"
+
 namespace doppio {
 
 int64_t Shape::Count(int first, int last) const {
@@ -22,6 +24,18 @@ Shape Shape::With(int axis, int64_t size) const {
 Shape operator+(Shape a, const Shape& b) {
   a.insert(a.end(), b.begin(), b.end());
   return a;
+}
+
+void RequireValidShape(const Shape& shape) {
+  Require(shape.rank() <= kMaxAxes, "a blob has ", shape.rank(), " axes, and the limit is ",
+          kMaxAxes);
+  int64_t cells = 1;  // Even an empty blob's other axes must stay within the limit.
+  for (const int64_t size : shape) {
+    Require(size >= 0, "the shape ", shape, " has a negative dim");
+    Require(size <= kMaxCount / cells, "a blob of shape ", shape, " is too large: it exceeds the ",
+            "limit of ", kMaxCount, " values; lower the batch size or the layer's size");
+    cells *= Max<int64_t>(size, 1);
+  }
 }
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {

@@ -35,6 +35,9 @@ class Shape : public std::vector<int64_t> {
 // The axes of a, then those of b.
 Shape operator+(Shape a, const Shape& b);
 
+// Fails unless a blob can have this shape.
+void RequireValidShape(const Shape& shape);
+
 // "[64, 3, 224, 224]"
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 

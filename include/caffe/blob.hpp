@@ -1,0 +1,86 @@
+// An array of values, and one of their gradients, in row-major order.
+#pragma once
+
+#include <functional>
+
+#include "caffe/common.hpp"
+#include "caffe/proto/caffe.pb.h"
+
+namespace doppio {
+class Storage;
+}
+
+namespace caffe {
+
+template <typename Dtype>
+class Blob {
+  static_assert(std::is_same_v<Dtype, float>, "Doppio computes in float: use Blob<float>");
+
+ public:
+  Blob() : Blob(vector<int>{}) { count_ = 0; }
+  explicit Blob(const vector<int>& shape);
+  Blob(int num, int channels, int height, int width)
+      : Blob(vector<int>{num, channels, height, width}) {}
+  Blob(const Blob&) = delete;
+  Blob& operator=(const Blob&) = delete;
+
+  // The values and pointers stay as they are unless the blob grows beyond any earlier size.
+  void Reshape(const vector<int>& shape);
+  void Reshape(const BlobShape& shape);
+  void Reshape(int num, int channels, int height, int width) {
+    Reshape({num, channels, height, width});
+  }
+  void ReshapeLike(const Blob& other) { Reshape(other.shape()); }
+
+  const vector<int>& shape() const { return shape_; }
+  int shape(int axis) const { return shape_[CanonicalAxisIndex(axis)]; }
+  int num_axes() const { return static_cast<int>(shape_.size()); }
+  int CanonicalAxisIndex(int axis) const;
+  string shape_string() const;  // "64 3 28 28 (150528)"
+
+  int count() const { return count_; }
+  int count(int first_axis, int end_axis) const;
+  int count(int first_axis) const { return count(first_axis, num_axes()); }
+
+  int num() const { return LegacyShape(0); }
+  int channels() const { return LegacyShape(1); }
+  int height() const { return LegacyShape(2); }
+  int width() const { return LegacyShape(3); }
+  int LegacyShape(int axis) const { return axis < num_axes() ? shape(axis) : 1; }
+  int offset(int n, int c = 0, int h = 0, int w = 0) const {
+    return ((n * channels() + c) * height() + h) * width() + w;
+  }
+
+  const Dtype* cpu_data() const;
+  const Dtype* cpu_diff() const;
+  Dtype* mutable_cpu_data();
+  Dtype* mutable_cpu_diff();
+  Dtype data_at(int n, int c, int h, int w) const { return cpu_data()[offset(n, c, h, w)]; }
+  Dtype diff_at(int n, int c, int h, int w) const { return cpu_diff()[offset(n, c, h, w)]; }
+
+  // data -= diff
+  void Update();
+
+  void FromProto(const BlobProto& proto, bool reshape = true);
+  void ToProto(BlobProto* proto, bool write_diff = false) const;
+  void ShareData(const Blob& other);
+  void ShareDiff(const Blob& other);
+
+  // For Doppio's own use. A Net computes a blob only when it is first asked for, in `refresh`.
+  enum Part : uint8_t { kData, kDiff };
+  const shared_ptr<doppio::Storage>& storage(Part part) const { return parts_[part]; }
+  void set_refresh(std::function<void(Part)> refresh) { refresh_ = std::move(refresh); }
+
+ private:
+  doppio::Storage& Fresh(Part part) const;
+  void Share(const Blob& other, Part part);
+
+  vector<int> shape_;
+  int count_ = 0;
+  shared_ptr<doppio::Storage> parts_[2];
+  std::function<void(Part)> refresh_;
+};
+
+extern template class Blob<float>;
+
+}  // namespace caffe

@@ -1,0 +1,136 @@
+#include "caffe/blob.hpp"
+
+#include <algorithm>
+
+#include "core/blob_proto.h"
+#include "core/error.h"
+#include "core/storage.h"
+
+namespace caffe {
+
+using doppio::Require;
+using doppio::Shape;
+using doppio::ShapeOf;
+using doppio::Storage;
+
+template <typename Dtype>
+Blob<Dtype>::Blob(const vector<int>& shape)
+    : parts_{std::make_shared<Storage>(), std::make_shared<Storage>()} {
+  Reshape(shape);
+}
+
+template <typename Dtype>
+void Blob<Dtype>::Reshape(const vector<int>& shape) {
+  const Shape sizes(shape.begin(), shape.end());
+  RequireValidShape(sizes);
+  shape_ = shape;
+  count_ = static_cast<int>(sizes.Count());
+  for (const auto& part : parts_) part->Reserve(count_ * sizeof(Dtype));
+}
+
+template <typename Dtype>
+void Blob<Dtype>::Reshape(const BlobShape& shape) {
+  SetShape(*this, ShapeOf(shape));
+}
+
+template <typename Dtype>
+int Blob<Dtype>::CanonicalAxisIndex(int axis) const {
+  if (axis < -num_axes() || axis >= num_axes()) {
+    doppio::Fail("a blob of shape ", shape_string(), " has no axis ", axis);
+  }
+  return axis < 0 ? axis + num_axes() : axis;
+}
+
+template <typename Dtype>
+string Blob<Dtype>::shape_string() const {
+  string text;
+  for (const int size : shape_) text += std::to_string(size) + " ";
+  return text + "(" + std::to_string(count_) + ")";
+}
+
+template <typename Dtype>
+int Blob<Dtype>::count(int first_axis, int end_axis) const {
+  Require(0 <= first_axis && first_axis <= end_axis && end_axis <= num_axes(), "a blob of ",
+          num_axes(), " axes has no axes from ", first_axis, " up to ", end_axis);
+  return static_cast<int>(ShapeOf(*this).Count(first_axis, end_axis));
+}
+
+template <typename Dtype>
+Storage& Blob<Dtype>::Fresh(Part part) const {
+  if (refresh_) refresh_(part);
+  return *parts_[part];
+}
+
+template <typename Dtype>
+const Dtype* Blob<Dtype>::cpu_data() const {
+  return static_cast<const Dtype*>(Fresh(kData).Read(nullptr));
+}
+
+template <typename Dtype>
+const Dtype* Blob<Dtype>::cpu_diff() const {
+  return static_cast<const Dtype*>(Fresh(kDiff).Read(nullptr));
+}
+
+template <typename Dtype>
+Dtype* Blob<Dtype>::mutable_cpu_data() {
+  return static_cast<Dtype*>(Fresh(kData).Expose());
+}
+
+template <typename Dtype>
+Dtype* Blob<Dtype>::mutable_cpu_diff() {
+  return static_cast<Dtype*>(Fresh(kDiff).Expose());
+}
+
+template <typename Dtype>
+void Blob<Dtype>::Update() {
+  auto* data = static_cast<Dtype*>(Fresh(kData).Modify(nullptr));
+  std::transform(data, data + count_, cpu_diff(), data, std::minus());
+}
+
+template <typename Dtype>
+void Blob<Dtype>::FromProto(const BlobProto& proto, bool reshape) {
+  const Shape stored = ShapeOf(proto);
+  Require(reshape || HasShape(proto, ShapeOf(*this)), "a stored blob of shape ", stored,
+          " does not fit one of shape ", ShapeOf(*this));
+  doppio::RequireAllValues(proto);
+  if (reshape) SetShape(*this, stored);
+  const auto load = [&](Part part, const auto& values) {
+    if (values.size() != count_) return;
+    std::ranges::copy(values, static_cast<Dtype*>(Fresh(part).Overwrite(nullptr)));
+  };
+  load(kData, proto.data());
+  load(kData, proto.double_data());
+  load(kDiff, proto.diff());
+  load(kDiff, proto.double_diff());
+}
+
+template <typename Dtype>
+void Blob<Dtype>::ToProto(BlobProto* proto, bool write_diff) const {
+  proto->Clear();
+  for (const int size : shape_) proto->mutable_shape()->add_dim(size);
+  proto->mutable_data()->Add(cpu_data(), cpu_data() + count_);
+  if (write_diff) proto->mutable_diff()->Add(cpu_diff(), cpu_diff() + count_);
+}
+
+template <typename Dtype>
+void Blob<Dtype>::Share(const Blob& other, Part part) {
+  Require(count_ == other.count_, "a blob of ", count_, " values cannot share those of one with ",
+          other.count_);
+  other.Fresh(part);
+  Fresh(part);
+  parts_[part] = other.parts_[part];
+}
+
+template <typename Dtype>
+void Blob<Dtype>::ShareData(const Blob& other) {
+  Share(other, kData);
+}
+
+template <typename Dtype>
+void Blob<Dtype>::ShareDiff(const Blob& other) {
+  Share(other, kDiff);
+}
+
+template class Blob<float>;
+
+}  // namespace caffe

@@ -1,0 +1,112 @@
+// Layers that change each value on its own.
+#include <cmath>
+
+#include "layers/fillers.h"
+
+namespace doppio {
+namespace {
+
+void Activate(LayerBuilder& layer, const Function& f) {
+  layer.tops[0] = Apply(layer.graph, f, {layer.bottoms[0]});
+}
+
+template <class F>
+void LowerFunctor(LayerBuilder& layer) {
+  Activate(layer, F{});
+}
+
+void LowerRelu(LayerBuilder& layer) {
+  const float slope = layer.param.relu_param().negative_slope();
+  if (slope >= 0) return Activate(layer, fn::Relu{slope});
+  // With a negative slope the output no longer tells the sign of the input.
+  Value x = layer.bottoms[0];
+  layer.tops[0] = Apply(layer.graph, fn::PRelu{}, {x, Scalar(layer.graph, slope, x->rank())});
+}
+
+void LowerPRelu(LayerBuilder& layer) {
+  const caffe::PReLUParameter& param = layer.param.prelu_param();
+  layer.RequireRank(2, kMaxAxes);
+  Value x = layer.bottoms[0];
+  const Shape shape = param.channel_shared() ? Shape{} : Shape{x->channels()};
+  Value slopes =
+      layer.Param("slopes", shape, param.has_filler() ? param.filler() : ConstantFiller(0.25F));
+  layer.tops[0] = Apply(layer.graph, fn::PRelu{}, {x, Aligned(layer.graph, slopes, 1, x->rank())});
+}
+
+void LowerElu(LayerBuilder& layer) { Activate(layer, fn::Elu{layer.param.elu_param().alpha()}); }
+
+void LowerSwish(LayerBuilder& layer) {
+  Activate(layer, fn::Swish{layer.param.swish_param().beta()});
+}
+
+void LowerClip(LayerBuilder& layer) {
+  const caffe::ClipParameter& param = layer.param.clip_param();
+  Require(param.IsInitialized(), "it needs clip_param { min: ... max: ... }");
+  Require(param.min() <= param.max(), "min: ", param.min(), " is above max: ", param.max());
+  Activate(layer, fn::Clip{param.min(), param.max()});
+}
+
+void LowerThreshold(LayerBuilder& layer) {
+  Activate(layer, fn::Between{layer.param.threshold_param().threshold(), INFINITY});
+}
+
+// y = (shift + scale * x)^power
+void LowerPower(LayerBuilder& layer) {
+  const caffe::PowerParameter& param = layer.param.power_param();
+  const float power = param.power(), scale = param.scale(), shift = param.shift();
+  if (power == 0 || scale == 0) return Activate(layer, fn::Affine{0, std::pow(shift, power)});
+  if (power == 1) return Activate(layer, fn::Affine{scale, shift});
+  if (power == 2 && shift == 0) return Activate(layer, {fn::Square{}, scale * scale});
+  Activate(layer, fn::Power{power, scale, shift});
+}
+
+float LogOfBase(float base) {
+  Require(base == -1 || base > 0, "base: ", base, " must be positive, or -1 for e");
+  return base == -1 ? 1 : std::log(base);
+}
+
+// y = base^(shift + scale * x)
+void LowerExp(LayerBuilder& layer) {
+  const caffe::ExpParameter& param = layer.param.exp_param();
+  const float log = LogOfBase(param.base());
+  Activate(layer, fn::Exponential{log * param.scale(), log * param.shift()});
+}
+
+// y = log_base(shift + scale * x)
+void LowerLog(LayerBuilder& layer) {
+  const caffe::LogParameter& param = layer.param.log_param();
+  Require(param.base() != 1, "base: 1 has no logarithm; choose another, or -1 for e");
+  Activate(layer, {fn::Logarithm{param.scale(), param.shift()}, 1 / LogOfBase(param.base())});
+}
+
+void LowerDropout(LayerBuilder& layer) {
+  const float ratio = layer.param.dropout_param().dropout_ratio();
+  Require(ratio >= 0 && ratio < 1, "dropout_ratio: ", ratio, " must be at least 0 and under 1");
+  Value x = layer.tops[0] = layer.bottoms[0];
+  if (!layer.training() || ratio == 0) return;
+  Value kept = layer.Draw(x->shape, {Distribution::kBernoulli, 1 - ratio});
+  layer.tops[0] = Apply(layer.graph, {fn::Multiply{}, 1 / (1 - ratio)}, {x, kept});
+}
+
+}  // namespace
+
+std::vector<LayerType> ActivationLayers() {
+  return {
+      {"ReLU", {1, 1}, {1, 1}, LowerRelu},
+      {"PReLU", {1, 1}, {1, 1}, LowerPRelu},
+      {"ELU", {1, 1}, {1, 1}, LowerElu},
+      {"Sigmoid", {1, 1}, {1, 1}, LowerFunctor<fn::Sigmoid>},
+      {"TanH", {1, 1}, {1, 1}, LowerFunctor<fn::TanH>},
+      {"AbsVal", {1, 1}, {1, 1}, LowerFunctor<fn::Abs>},
+      {"BNLL", {1, 1}, {1, 1}, LowerFunctor<fn::Bnll>},
+      {"Swish", {1, 1}, {1, 1}, LowerSwish},
+      {"Clip", {1, 1}, {1, 1}, LowerClip},
+      {"Threshold", {1, 1}, {1, 1}, LowerThreshold, {0}},
+      {"Power", {1, 1}, {1, 1}, LowerPower},
+      {"Exp", {1, 1}, {1, 1}, LowerExp},
+      {"Log", {1, 1}, {1, 1}, LowerLog},
+      {"Dropout", {1, 1}, {1, 1}, LowerDropout},
+  };
+}
+
+}  // namespace doppio

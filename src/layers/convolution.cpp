@@ -1,0 +1,126 @@
+// Convolution, its transpose, and Im2col, over any number of spatial axes.
+#include "layers/windows.h"
+
+namespace doppio {
+namespace {
+
+using Sizes = google::protobuf::RepeatedField<uint32_t>;
+
+struct HeightAndWidth {
+  const char* prefix = "";
+  bool given = false;
+  uint32_t height = 0, width = 0;
+};
+
+// A setting for each spatial axis: from a list of one or of all, or from its _h and _w fields.
+Shape PerAxis(const char* field, const Sizes& list, const HeightAndWidth& pair, int axes,
+              int64_t usual) {
+  if (pair.given) {
+    Require(axes == 2, pair.prefix, "_h and ", pair.prefix,
+            "_w are for 2 spatial axes, but there are ", axes, "; use ", field);
+    Require(list.empty(), "both ", field, " and ", pair.prefix, "_h or ", pair.prefix,
+            "_w are given; remove one");
+    return {pair.height, pair.width};
+  }
+  if (list.size() <= 1) return Shape(axes, list.empty() ? usual : list[0]);
+  Require(list.size() == axes, field, " is given ", list.size(), " times for ", axes,
+          " spatial axes; give it once, or once for each");
+  return {list.begin(), list.end()};
+}
+
+// A bottom as batch axes, channels and spatial axes, and the window over the last.
+struct Geometry {
+  Shape batch, input, kernel, output;
+  int64_t channels;
+  Window window;
+
+  Geometry(const LayerBuilder& layer, bool transposed) {
+    const caffe::ConvolutionParameter& p = layer.param.convolution_param();
+    const Shape& shape = layer.bottoms[0]->shape;
+    const int axis = layer.Axis(p.axis());
+    batch = shape.Sub(0, axis);
+    channels = shape[axis];
+    input = shape.Sub(axis + 1);
+    Require(shape.Count(axis) > 0, layer.Describe(0), " has no channels or no pixels");
+    const int axes = input.rank();
+    kernel = PerAxis("kernel_size", p.kernel_size(),
+                     {"kernel", p.has_kernel_h() || p.has_kernel_w(), p.kernel_h(), p.kernel_w()},
+                     axes, 0);
+    const Shape stride = PerAxis(
+        "stride", p.stride(),
+        {"stride", p.has_stride_h() || p.has_stride_w(), p.stride_h(), p.stride_w()}, axes, 1);
+    const Shape pad = PerAxis(
+        "pad", p.pad(), {"pad", p.has_pad_h() || p.has_pad_w(), p.pad_h(), p.pad_w()}, axes, 0);
+    const Shape dilation = PerAxis("dilation", p.dilation(), {}, axes, 1);
+    window = MakeWindow(input, kernel, stride, pad, dilation);
+    for (int i = 0; i < axes; ++i) {
+      const int64_t extent = dilation[i] * (kernel[i] - 1) + 1;
+      if (transposed) {
+        output.push_back(stride[i] * (input[i] - 1) + extent - 2 * pad[i]);
+        Require(output[i] > 0, "pad ", pad, " leaves nothing of the output for ", layer.Describe(0),
+                "; lower it");
+      } else {
+        Require(extent <= input[i] + 2 * pad[i], "the kernel ", kernel, " spans ", extent,
+                " cells, more than the ", input[i] + 2 * pad[i], " of ", layer.Describe(0),
+                " with its padding; lower kernel_size, or add pad");
+        output.push_back((input[i] + 2 * pad[i] - extent) / stride[i] + 1);
+      }
+    }
+  }
+
+  // The shape that ops take.
+  Shape Folded(int64_t depth, const Shape& spatial) const {
+    return Shape{batch.Count(), depth} + AtLeast2d(spatial);
+  }
+  Value Input(Graph& graph, Value x) const { return Reshaped(graph, x, Folded(channels, input)); }
+  Value Top(Graph& graph, Value y) const {
+    return Reshaped(graph, y, batch + Shape{y->channels()} + output);
+  }
+};
+
+// T is Conv or, for Deconvolution, ConvDataGrad. All bottoms share the blobs.
+template <class T>
+void LowerConvolution(LayerBuilder& layer) {
+  constexpr bool kTransposed = std::is_same_v<T, ConvDataGrad>;
+  const caffe::ConvolutionParameter& param = layer.param.convolution_param();
+  const Geometry geometry(layer, kTransposed);
+  const int64_t channels = geometry.channels, outputs = param.num_output(), groups = param.group();
+  Require(outputs > 0, "num_output is missing or 0; set it in convolution_param");
+  Require(groups > 0 && channels % groups == 0, layer.Describe(0), " has ", channels,
+          " channels, which group: ", groups, " does not divide; choose a divisor");
+  Require(outputs % groups == 0, "group: ", groups, " does not divide num_output: ", outputs,
+          "; choose a divisor");
+  Require(layer.tops.size() == layer.bottoms.size(), "it needs one top for each bottom");
+
+  const Shape pairs =
+      kTransposed ? Shape{channels, outputs / groups} : Shape{outputs, channels / groups};
+  Value weights = layer.Param("weights", pairs + geometry.kernel, param.weight_filler());
+  weights = Reshaped(layer.graph, weights, pairs + AtLeast2d(geometry.kernel));
+  Value bias = param.bias_term() ? layer.Param("bias", {outputs}, param.bias_filler()) : nullptr;
+  for (int i = 0; i < layer.param.bottom_size(); ++i) {
+    layer.RequireSameShape(i);
+    Value x = geometry.Input(layer.graph, layer.bottoms[i]);
+    Value y = layer.graph.NewTensor(geometry.Folded(outputs, geometry.output));
+    layer.graph.Add(T{geometry.window, static_cast<int>(groups), x, weights, y, {.bias = bias}});
+    layer.tops[i] = geometry.Top(layer.graph, y);
+  }
+}
+
+void LowerIm2col(LayerBuilder& layer) {
+  const Geometry geometry(layer, false);
+  Value x = geometry.Input(layer.graph, layer.bottoms[0]);
+  Value y = Patches(layer.graph, x, geometry.window, AtLeast2d(geometry.output));
+  layer.tops[0] = geometry.Top(layer.graph, y);
+}
+
+}  // namespace
+
+std::vector<LayerType> ConvolutionLayers() {
+  return {
+      {"Convolution", {1, kMany}, {1, kMany}, LowerConvolution<Conv>},
+      {"Deconvolution", {1, kMany}, {1, kMany}, LowerConvolution<ConvDataGrad>},
+      {"Im2col", {1, 1}, {1, 1}, LowerIm2col},
+  };
+}
+
+}  // namespace doppio

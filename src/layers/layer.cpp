@@ -1,0 +1,88 @@
+#include "layers/layer.h"
+
+#include <map>
+#include <numeric>
+
+namespace doppio {
+namespace {
+
+const std::map<std::string, LayerType>& AllLayerTypes() {
+  static const auto types = [] {
+    std::map<std::string, LayerType> all;
+    for (const auto family : {ActivationLayers, ArithmeticLayers, ConvolutionLayers, DataLayers,
+                              InputLayers, LossLayers, NormalizationLayers, PoolingLayers,
+                              RecurrentLayers, SelectionLayers, ShapeLayers}) {
+      for (const LayerType& type : family()) all.emplace(type.name, type);
+    }
+    return all;
+  }();
+  return types;
+}
+
+}  // namespace
+
+const LayerType& FindLayerType(const std::string& name) {
+  const auto found = AllLayerTypes().find(name);
+  if (found != AllLayerTypes().end()) return found->second;
+  const std::string nearest = DidYouMean(name, LayerTypeNames());
+  Fail("there is no layer type ", Quoted(name),
+       nearest.empty() ? "; the types are " + Joined(LayerTypeNames()) : nearest);
+}
+
+std::vector<std::string> LayerTypeNames() {
+  std::vector<std::string> names;
+  for (const auto& [name, type] : AllLayerTypes()) names.push_back(name);
+  return names;
+}
+
+Value Iota(Graph& graph, int64_t count, float first, int axis, int rank) {
+  std::vector<float> values(count);
+  std::iota(values.begin(), values.end(), first);
+  return graph.Constant(Shape(rank, 1).With(axis, count), values);
+}
+
+std::string LayerBuilder::Describe(int bottom) const {
+  return Str("bottom ", Quoted(param.bottom(bottom)), " of shape ", bottoms[bottom]->shape);
+}
+
+int LayerBuilder::Axis(int64_t axis, const char* field, int bottom) const {
+  const int rank = bottoms[bottom]->rank();
+  if (axis < -rank || axis >= rank) {
+    Fail(field, ": ", axis, " is not among the ", rank, " axes of ", Describe(bottom),
+         "; axes count from 0, or back from -1");
+  }
+  return static_cast<int>(axis < 0 ? axis + rank : axis);
+}
+
+void LayerBuilder::RequireRank(int least, int most, int bottom) const {
+  const int rank = bottoms[bottom]->rank();
+  if (rank >= least && rank <= most) return;
+  const char* bound = rank < least ? "at least " : "at most ";
+  Fail(Describe(bottom), " must have ", least == most ? "" : bound, rank < least ? least : most,
+       " axes; put a Reshape layer before this one");
+}
+
+void LayerBuilder::RequireSameShape(int bottom) const {
+  if (bottoms[bottom]->shape == bottoms[0]->shape) return;
+  Fail(Describe(bottom), " differs from ", Describe(0), "; their shapes must be equal");
+}
+
+Value LayerBuilder::Draw(const Shape& shape, const Distribution& distribution) {
+  // The low bits tell the layers apart, and the high ones the draws of one layer.
+  const uint32_t stream = static_cast<uint32_t>(index_) + (static_cast<uint32_t>(draws_++) << 20);
+  Value y = graph.NewTensor(shape);
+  graph.Add(Random{distribution, stream, clock, y});
+  return y;
+}
+
+IndexRule LayerBuilder::Indices(bool has_ignored, int ignored) const {
+  return {index_, has_ignored, ignored};
+}
+
+Value LayerBuilder::Rows(Value table, Value indices, const IndexRule& rule) {
+  Value y = graph.NewTensor({indices->count(), table->shape[1]});
+  graph.Add(Gather{rule, table, Reshaped(graph, indices, {indices->count()}), clock, y});
+  return y;
+}
+
+}  // namespace doppio

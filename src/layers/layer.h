@@ -1,0 +1,122 @@
+// What a built-in layer is: a row of a table, and a function that checks shapes and adds ops.
+// That function runs for every plan. It fails with Require(), and the net says where.
+#pragma once
+
+#include <any>
+#include <climits>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "caffe/proto/caffe.pb.h"
+#include "core/error.h"
+#include "data/source.h"
+#include "ops/build.h"
+
+namespace doppio {
+
+class LayerBuilder {
+ public:
+  using HostFeed = Batch (*)(const float* values, int64_t count);
+  // Receives the values and shapes of some tensors, after each forward pass.
+  using Sink = std::function<void(const std::vector<const float*>&, const std::vector<Shape>&)>;
+
+  LayerBuilder(Graph& graph, const caffe::LayerParameter& param, int index, Value clock)
+      : graph(graph), param(param), tops(param.top_size()), clock(clock), index_(index) {}
+  virtual ~LayerBuilder() = default;
+
+  Graph& graph;
+  const caffe::LayerParameter& param;  // Its `phase` is set.
+  std::vector<Value> bottoms;
+  std::vector<Value> tops;  // For the layer to set.
+  Value clock;
+  bool replaying = false;  // The pass repeats an earlier one, and must change nothing.
+
+  bool training() const { return param.phase() == caffe::TRAIN; }
+
+  // `bottom "data" of shape [64, 3, 28, 28]`
+  std::string Describe(int bottom) const;
+  // An axis of a bottom, counted from the front. `field` is where it was written.
+  int Axis(int64_t axis, const char* field = "axis", int bottom = 0) const;
+  void RequireRank(int least, int most, int bottom = 0) const;
+  void RequireSameShape(int bottom) const;  // As bottom 0.
+
+  // Fresh random values at each pass.
+  Value Draw(const Shape& shape, const Distribution& distribution);
+  // Indices that name this layer when they are out of range.
+  IndexRule Indices(bool has_ignored = false, int ignored = 0) const;
+  // Rows of table[rows, width] for all the values of `indices`, as [count, width].
+  Value Rows(Value table, Value indices, const IndexRule& rule);
+
+  // The layer's next blob. A statistic is one that the solver leaves alone.
+  virtual Value Param(const char* name, const Shape& shape,
+                      const caffe::FillerParameter& filler) = 0;
+  virtual Value Statistic(const char* name, const Shape& shape) = 0;
+
+  // A top that holds whatever was last written to it, at first in this shape and from this filler.
+  virtual Value WrittenTop(int top, const Shape& shape, const caffe::FillerParameter& filler) = 0;
+
+  // The arrays of this pass's batch. `open` is called once.
+  virtual std::vector<Value> Feed(const std::function<std::unique_ptr<Source>()>& open) = 0;
+  // The same, where the batch is made on the host from a bottom's values: see reads_on_host. At
+  // set-up, when there are none yet, `make` gets null.
+  virtual std::vector<Value> FeedFrom(int bottom, HostFeed make) = 0;
+  virtual void Drain(const std::vector<Value>& values, Sink sink) = 0;
+
+  // State that outlasts the pass: zero at first, and then what Carry() was given for it.
+  virtual Value Carried(const Shape& shape) = 0;
+  virtual void Carry(int state, Value next) = 0;
+
+  // What make() returned when the net was set up.
+  template <class Make>
+  auto& Once(const Make& make) {
+    if (!Memo().has_value()) Memo() = make();
+    return std::any_cast<decltype(make())&>(Memo());
+  }
+
+  // Logs at set-up only.
+  virtual void Warn(const std::string& text) = 0;
+
+ private:
+  virtual std::any& Memo() = 0;
+
+  int index_;
+  int draws_ = 0;
+};
+
+constexpr int kMany = INT_MAX;
+
+struct LayerType {
+  struct Range {
+    int least, most;
+  };
+  const char* name;
+  Range bottoms, tops;
+  void (*lower)(LayerBuilder&);
+  // The bottoms that cannot have a gradient: labels, indices and selectors. -1 is the last.
+  std::vector<int> fixed_bottoms{};
+  // Whether it uses FeedFrom(), so that the layers before it must have finished.
+  bool reads_on_host = false;
+};
+
+// Fails with the nearest known name.
+const LayerType& FindLayerType(const std::string& name);
+std::vector<std::string> LayerTypeNames();
+
+// 0, 1, ... plus `first`, along `axis` of `rank`.
+Value Iota(Graph& graph, int64_t count, float first, int axis, int rank);
+
+// One table for each family.
+std::vector<LayerType> ActivationLayers();
+std::vector<LayerType> ArithmeticLayers();
+std::vector<LayerType> ConvolutionLayers();
+std::vector<LayerType> DataLayers();
+std::vector<LayerType> InputLayers();
+std::vector<LayerType> LossLayers();
+std::vector<LayerType> NormalizationLayers();
+std::vector<LayerType> PoolingLayers();
+std::vector<LayerType> RecurrentLayers();
+std::vector<LayerType> SelectionLayers();
+std::vector<LayerType> ShapeLayers();
+
+}  // namespace doppio

@@ -1,0 +1,239 @@
+// The losses, and Accuracy.
+#include <algorithm>
+
+#include "core/blob_proto.h"
+#include "formats/files.h"
+#include "layers/layer.h"
+
+namespace doppio {
+namespace {
+
+using Loss = caffe::LossParameter;
+
+constexpr float kLeastProbability = 1e-20F;
+
+// N, which the first two bottoms must share.
+float BatchSize(const LayerBuilder& layer) {
+  Require(layer.bottoms[0]->items() == layer.bottoms[1]->items(), layer.Describe(0), " and ",
+          layer.Describe(1), " must have the same batch size");
+  return static_cast<float>(std::max<int64_t>(layer.bottoms[0]->items(), 1));
+}
+
+// Bottom 0 as a matrix with a row for each item, and bottom 1 in the same shape.
+std::pair<Value, Value> PairOfMatrices(LayerBuilder& layer) {
+  BatchSize(layer);
+  Value a = layer.bottoms[0], b = layer.bottoms[1];
+  Require(a->count() == b->count(), layer.Describe(0), " and ", layer.Describe(1),
+          " must have as many values as each other");
+  const Shape shape{a->items(), a->shape.Count(1)};
+  return {Reshaped(layer.graph, a, shape), Reshaped(layer.graph, b, shape)};
+}
+
+// Bottom 0 as scores [outer, classes, inner], and bottom 1 as their labels [outer, 1, inner].
+struct Classes {
+  Value scores, labels;
+  IndexRule rule;
+
+  Classes(LayerBuilder& layer, Value scores, const IndexRule& rule) : scores(scores), rule(rule) {
+    const Shape shape = scores->shape.With(1, 1);
+    Require(layer.bottoms[1]->count() == shape.Count() && scores->channels() > 0, layer.Describe(0),
+            " needs ", shape.Count(), " labels, but they are ", layer.Describe(1),
+            "; the scores come first, and each label is one class number");
+    labels = Reshaped(layer.graph, layer.bottoms[1], shape);
+  }
+
+  template <class Param>
+  static Classes Along(LayerBuilder& layer, int axis, const Param& ignoring) {
+    return {layer, AroundAxis(layer.graph, layer.bottoms[0], layer.Axis(axis)),
+            layer.Indices(ignoring.has_ignore_label(), ignoring.ignore_label())};
+  }
+
+  static Classes OfItems(LayerBuilder& layer) {
+    Value x = layer.bottoms[0];
+    return {layer, Reshaped(layer.graph, x, {x->items(), x->shape.Count(1), 1}), layer.Indices()};
+  }
+
+  // In the shape of the scores: 1 at each label that is not ignored, and 0 elsewhere.
+  Value OneHot(LayerBuilder& layer) const {
+    Graph& graph = layer.graph;
+    const int64_t count = scores->channels();
+    Value from_one = layer.Rows(Iota(graph, count, 1, 0, 2), labels, rule);
+    return Apply(graph, fn::WhereLabel{},
+                 {Reshaped(graph, from_one, labels->shape), Iota(graph, count, 1, 1, 3),
+                  Scalar(graph, 1, 3)});
+  }
+};
+
+// What the loss is divided by, or 0 for the number of positions that are not ignored.
+float FixedDivisor(const Loss& param, Loss::NormalizationMode usual, int64_t outer, int64_t inner) {
+  Loss::NormalizationMode mode = usual;
+  if (param.has_normalize()) mode = param.normalize() ? Loss::VALID : Loss::BATCH_SIZE;
+  if (param.has_normalization()) mode = param.normalization();
+  if (mode == Loss::VALID && param.has_ignore_label()) return 0;
+  if (mode == Loss::NONE) return 1;
+  return static_cast<float>(std::max<int64_t>(mode == Loss::BATCH_SIZE ? outer : outer * inner, 1));
+}
+
+// `counted` adds up to the number of positions that are not ignored.
+Value Normalized(Graph& graph, Value sum, float fixed_divisor, Value counted) {
+  if (fixed_divisor > 0) return Apply(graph, {fn::Identity{}, 1 / fixed_divisor}, {sum});
+  Value divisor = Apply(graph, fn::Clip{1, INFINITY}, {Total(graph, fn::Identity{}, {counted})});
+  return Apply(graph, fn::Ratio{}, {sum, divisor});
+}
+
+void LowerSoftmaxWithLoss(LayerBuilder& layer) {
+  const Loss& param = layer.param.loss_param();
+  Graph& graph = layer.graph;
+  const auto [x, labels, rule] = Classes::Along(layer, layer.param.softmax_param().axis(), param);
+  const float divisor = FixedDivisor(param, Loss::VALID, x->items(), x->pixels());
+  Value p = graph.NewTensor(x->shape);
+  layer.tops[0] = graph.NewTensor({});
+  graph.Add(
+      SoftmaxLoss{rule, divisor, x, labels, layer.clock, p, layer.tops[0], graph.NewTensor({})});
+  if (layer.tops.size() > 1) layer.tops[1] = Reshaped(graph, p, layer.bottoms[0]->shape);
+}
+
+void LowerSigmoidCrossEntropyLoss(LayerBuilder& layer) {
+  const Loss& param = layer.param.loss_param();
+  Graph& graph = layer.graph;
+  const auto [x, targets] = PairOfMatrices(layer);
+  Value terms = Apply(graph, fn::CrossEntropy{}, {x, targets});
+  Value counted = nullptr;
+  if (param.has_ignore_label()) {
+    Value label = Scalar(graph, static_cast<float>(param.ignore_label()), 2);
+    Value ignored = Apply(graph, fn::WhereLabel{}, {targets, label, Scalar(graph, 1, 2)});
+    counted = Apply(graph, fn::Affine{-1, 1}, {ignored});
+    terms = Apply(graph, fn::Multiply{}, {terms, counted});
+  }
+  const float divisor = FixedDivisor(param, Loss::BATCH_SIZE, x->shape[0], x->shape[1]);
+  layer.tops[0] = Normalized(graph, Total(graph, fn::Identity{}, {terms}), divisor, counted);
+}
+
+Value InfogainMatrix(LayerBuilder& layer, int64_t classes) {
+  const std::string& source = layer.param.infogain_loss_param().source();
+  Value matrix = layer.bottoms.size() > 2 ? layer.bottoms[2] : nullptr;
+  if (matrix == nullptr) {
+    Require(!source.empty(), "it needs its matrix as a third bottom, or as a source file");
+    const std::vector<float>& values = layer.Once([&] { return ValuesOf(ReadBlob(source)); });
+    matrix = layer.graph.Constant({std::ssize(values)}, values);
+  }
+  Require(matrix->count() == classes * classes, "the matrix has ", matrix->count(), " values, but ",
+          classes, " classes need ", classes * classes);
+  return Reshaped(layer.graph, matrix, {classes, classes});
+}
+
+// loss = -(the sum of H[label, j] * ln p[j]), where p = softmax(x)
+void LowerInfogainLoss(LayerBuilder& layer) {
+  const Loss& param = layer.param.loss_param();
+  Graph& graph = layer.graph;
+  Require(!param.has_normalize(), "normalize is not for this layer; use normalization");
+  const Classes classes = Classes::Along(layer, layer.param.infogain_loss_param().axis(), param);
+  Value x = classes.scores;
+  Value p = graph.NewTensor(x->shape);
+  graph.Add(Softmax{x, p});
+  // ln p takes its gradient from x - sum(x * p) with p held still, which never vanishes.
+  Value still = Tapped(graph, p, false);
+  Value mean = ApplyOver(graph, fn::Multiply{}, {x, still}, x->shape, classes.labels->shape);
+  Value log_p = Apply(graph, fn::Surrogate{},
+                      {Apply(graph, fn::Add{1, -1}, {x, mean}),
+                       Apply(graph, fn::ClampedLog{kLeastProbability}, {still})});
+  Value rows = layer.Rows(InfogainMatrix(layer, x->channels()), classes.labels, classes.rule);
+  Value gains = graph.NewTensor(x->shape);
+  graph.Add(
+      Transpose{{0, 2, 1}, Reshaped(graph, rows, {x->items(), x->pixels(), x->channels()}), gains});
+  const float divisor = FixedDivisor(param, Loss::VALID, x->items(), x->pixels());
+  layer.tops[0] = Normalized(graph, Total(graph, {fn::Multiply{}, -1}, {log_p, gains}), divisor,
+                             classes.OneHot(layer));
+  if (layer.tops.size() > 1) layer.tops[1] = Reshaped(graph, p, layer.bottoms[0]->shape);
+}
+
+void LowerMultinomialLogisticLoss(LayerBuilder& layer) {
+  const Classes classes = Classes::OfItems(layer);
+  Value log_p = Apply(layer.graph, fn::ClampedLog{kLeastProbability}, {classes.scores});
+  layer.tops[0] =
+      Total(layer.graph, {fn::Multiply{}, -1 / BatchSize(layer)}, {log_p, classes.OneHot(layer)});
+}
+
+void LowerEuclideanLoss(LayerBuilder& layer) {
+  const bool alike = layer.bottoms[0]->shape == layer.bottoms[1]->shape;
+  const auto [a, b] = alike ? std::pair(layer.bottoms[0], layer.bottoms[1]) : PairOfMatrices(layer);
+  Value difference = Apply(layer.graph, fn::Add{1, -1}, {a, b});
+  layer.tops[0] = Total(layer.graph, {fn::Square{}, 0.5F / BatchSize(layer)}, {difference});
+}
+
+// h = max(0, 1 - x) at the label, and max(0, 1 + x) elsewhere.
+void LowerHingeLoss(LayerBuilder& layer) {
+  Graph& graph = layer.graph;
+  const Classes classes = Classes::OfItems(layer);
+  Value signs = Apply(graph, fn::Affine{-2, 1}, {classes.OneHot(layer)});
+  Value signed_scores = Apply(graph, fn::Multiply{}, {classes.scores, signs});
+  Value h = Apply(graph, fn::Relu{0}, {Apply(graph, fn::Affine{1, 1}, {signed_scores})});
+  const float share = 1 / BatchSize(layer);
+  const bool squared = layer.param.hinge_loss_param().norm() == caffe::HingeLossParameter::L2;
+  layer.tops[0] =
+      Total(graph, squared ? Function(fn::Square{}, share) : Function(fn::Identity{}, share), {h});
+}
+
+void LowerContrastiveLoss(LayerBuilder& layer) {
+  const caffe::ContrastiveLossParameter& param = layer.param.contrastive_loss_param();
+  Graph& graph = layer.graph;
+  const auto [a, b] = PairOfMatrices(layer);
+  const Shape pairs{a->items(), 1};
+  Require(layer.bottoms[2]->count() == pairs[0], layer.Describe(2),
+          " must have one value for each of the ", pairs[0], " pairs");
+  // Caffe truncates the flag to an int.
+  Value unlike =
+      Apply(graph, fn::WhereLabel{},
+            {Reshaped(graph, layer.bottoms[2], pairs), Scalar(graph, 0, 2), Scalar(graph, 1, 2)});
+  Value alike = Apply(graph, fn::Affine{-1, 1}, {unlike});
+  Value squared =
+      ApplyOver(graph, fn::Square{}, {Apply(graph, fn::Add{1, -1}, {a, b})}, a->shape, pairs);
+  const float share = 0.5F / BatchSize(layer);
+  if (!param.legacy_version()) {
+    layer.tops[0] = Total(graph, {fn::Contrastive{param.margin()}, share}, {squared, alike});
+    return;
+  }
+  Value shortfall =
+      Apply(graph, fn::Relu{0}, {Apply(graph, fn::Affine{-1, param.margin()}, {squared})});
+  layer.tops[0] = Plus(graph, Total(graph, {fn::Multiply{}, share}, {squared, alike}),
+                       Total(graph, {fn::Multiply{}, share}, {shortfall, unlike}));
+}
+
+void LowerAccuracy(LayerBuilder& layer) {
+  const caffe::AccuracyParameter& param = layer.param.accuracy_param();
+  Graph& graph = layer.graph;
+  const Classes classes = Classes::Along(layer, param.axis(), param);
+  const int64_t count = classes.scores->channels();
+  Require(param.top_k() <= count, "top_k: ", param.top_k(), " is more than the ", count,
+          " classes of ", layer.Describe(0));
+  Value ranks = graph.NewTensor(classes.labels->shape);
+  graph.Add(Rank{classes.rule, classes.scores, classes.labels, layer.clock, ranks});
+  const fn::Between is_hit{0, static_cast<float>(param.top_k())};
+  layer.tops[0] =
+      Apply(graph, fn::Ratio{},
+            {Total(graph, is_hit, {ranks}), Total(graph, fn::Between{0, INFINITY}, {ranks})});
+  if (layer.tops.size() == 1) return;
+  Value one_hot = classes.OneHot(layer);
+  const Shape by_class{1, count, 1};
+  Value hits = ApplyOver(graph, fn::Multiply{}, {one_hot, Apply(graph, is_hit, {ranks})},
+                         one_hot->shape, by_class);
+  Value seen = ApplyOver(graph, fn::Identity{}, {one_hot}, one_hot->shape, by_class);
+  layer.tops[1] = Reshaped(graph, Apply(graph, fn::Ratio{}, {hits, seen}), {count});
+}
+
+}  // namespace
+
+std::vector<LayerType> LossLayers() {
+  return {
+      {"SoftmaxWithLoss", {2, 2}, {1, 2}, LowerSoftmaxWithLoss, {1}},
+      {"SigmoidCrossEntropyLoss", {2, 2}, {1, 1}, LowerSigmoidCrossEntropyLoss, {1}},
+      {"InfogainLoss", {2, 3}, {1, 2}, LowerInfogainLoss, {1, 2}},
+      {"MultinomialLogisticLoss", {2, 2}, {1, 1}, LowerMultinomialLogisticLoss, {1}},
+      {"EuclideanLoss", {2, 2}, {1, 1}, LowerEuclideanLoss},
+      {"HingeLoss", {2, 2}, {1, 1}, LowerHingeLoss, {1}},
+      {"ContrastiveLoss", {3, 3}, {1, 1}, LowerContrastiveLoss, {2}},
+      {"Accuracy", {2, 2}, {1, 2}, LowerAccuracy, {0, 1}},
+  };
+}
+
+}  // namespace doppio
