@@ -1,0 +1,62 @@
+// Trains a net, tests it, and takes snapshots, as a SolverParameter says.
+#pragma once
+
+#include <functional>
+
+#include "caffe/net.hpp"
+
+namespace doppio {
+class Trainer;
+}
+
+namespace caffe {
+
+namespace SolverAction {
+enum Enum : uint8_t { NONE, STOP, SNAPSHOT };
+}
+
+// Asked after each iteration and each test batch.
+using ActionCallback = std::function<SolverAction::Enum()>;
+
+template <typename Dtype>
+class Solver {
+  static_assert(std::is_same_v<Dtype, float>, "Doppio computes in float: use Solver<float>");
+
+ public:
+  // Changes what was read before it takes effect.
+  using Edit = std::function<void(SolverParameter&)>;
+
+  explicit Solver(const SolverParameter& param, const Edit& edit = nullptr);
+  explicit Solver(const string& file, const Edit& edit = nullptr);
+  virtual ~Solver();
+
+  // Trains to max_iter, from a solver state if one is given, and ends with a snapshot and a test.
+  void Solve(const char* resume_file = nullptr);
+  void Solve(const string& resume_file) { Solve(resume_file.c_str()); }
+  // That many iterations, with none of the work at the end.
+  void Step(int iterations);
+  void Snapshot();
+  void Restore(const char* state_file);
+  void SetActionFunction(ActionCallback action);
+
+  const SolverParameter& param() const;
+  const char* type() const { return param().type().c_str(); }
+  shared_ptr<Net<Dtype>> net() const;
+  const vector<shared_ptr<Net<Dtype>>>& test_nets() const;
+  int iter() const;
+
+ private:
+  std::unique_ptr<doppio::Trainer> trainer_;
+};
+
+extern template class Solver<float>;
+
+template <typename Dtype>
+struct SolverRegistry {
+  // The caller owns the solver.
+  static Solver<Dtype>* CreateSolver(const SolverParameter& param) {
+    return new Solver<Dtype>(param);
+  }
+};
+
+}  // namespace caffe

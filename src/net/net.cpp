@@ -1,0 +1,163 @@
+#include "caffe/net.hpp"
+
+#include "formats/hdf5.h"
+#include "net/network.h"
+#include "net/weights.h"
+
+namespace caffe {
+namespace {
+
+doppio::NetDefinition ReadInState(const string& file, Phase phase, int level,
+                                  const vector<string>* stages) {
+  doppio::NetDefinition definition = doppio::ReadNet(file);
+  NetState& state = *definition.param.mutable_state();
+  state.set_phase(phase);
+  if (level != 0) state.set_level(level);
+  if (stages != nullptr) state.mutable_stage()->Add(stages->begin(), stages->end());
+  return definition;
+}
+
+void Load(doppio::Model& model, const NetParameter& weights, const string& file) {
+  if (LoadWeights(model, weights, file) == 0 && !model.learnables.empty())
+    RefuseWeights(model, weights, file);
+}
+
+}  // namespace
+
+template <typename Dtype>
+Net<Dtype>::Net(const string& file, Phase phase, int level, const vector<string>* stages)
+    : Net(ReadInState(file, phase, level, stages)) {}
+
+template <typename Dtype>
+Net<Dtype>::Net(const NetParameter& param) : Net(doppio::DefineNet(param)) {}
+
+template <typename Dtype>
+Net<Dtype>::Net(doppio::NetDefinition definition)
+    : network_(std::make_unique<doppio::Network>(std::move(definition))) {
+  const doppio::Model& model = network_->model();
+  for (const doppio::Node& node : model.nodes) {
+    layer_index_[node.param().name()] = layers_.size();
+    layers_.push_back(node.layer);
+    layer_names_.push_back(node.param().name());
+    params_.insert(params_.end(), node.layer->blobs().begin(), node.layer->blobs().end());
+  }
+  for (const doppio::NamedBlob& named : model.blobs) {
+    blob_index_[named.name] = blobs_.size();
+    blobs_.push_back(named.blob);
+    blob_names_.push_back(named.name);
+    blob_loss_weights_.push_back(named.loss_weight);
+  }
+  for (const int blob : model.inputs) input_blobs_.push_back(blobs_[blob].get());
+  for (const int blob : model.outputs) output_blobs_.push_back(blobs_[blob].get());
+  for (const doppio::Learnable& learnable : model.learnables)
+    learnable_params_.push_back(learnable.blob.get());
+}
+
+template <typename Dtype>
+Net<Dtype>::~Net() = default;
+
+template <typename Dtype>
+const vector<Blob<Dtype>*>& Net<Dtype>::Forward(Dtype* loss) {
+  network_->Forward();
+  if (network_->model().settings.debug_info())
+    network_->LogProbes(/*forward=*/true, /*backward=*/false);
+  if (loss != nullptr || network_->ChecksIndices()) {
+    const doppio::Clock& clock = network_->ReadClock();
+    if (loss != nullptr) *loss = clock.LossOf(std::max<int64_t>(clock.pass - 1, 0));
+  }
+  return output_blobs_;
+}
+
+template <typename Dtype>
+void Net<Dtype>::Backward() {
+  network_->Backward();
+  if (network_->model().settings.debug_info())
+    network_->LogProbes(/*forward=*/false, /*backward=*/true);
+}
+
+template <typename Dtype>
+Dtype Net<Dtype>::ForwardBackward() {
+  Dtype loss = 0;
+  Forward(&loss);
+  Backward();
+  return loss;
+}
+
+template <typename Dtype>
+void Net<Dtype>::Reshape() {
+  network_->Reshape();
+}
+
+template <typename Dtype>
+void Net<Dtype>::ClearParamDiffs() {
+  network_->ClearDiffs();
+}
+
+template <typename Dtype>
+void Net<Dtype>::Update() {
+  for (Blob<Dtype>* param : learnable_params_) param->Update();
+}
+
+template <typename Dtype>
+void Net<Dtype>::CopyTrainedLayersFrom(const string& file) {
+  Load(network_->model(), doppio::ReadWeights(file), file);
+}
+
+template <typename Dtype>
+void Net<Dtype>::CopyTrainedLayersFrom(const NetParameter& weights) {
+  Load(network_->model(), doppio::DefineNet(weights).param, "");
+}
+
+template <typename Dtype>
+void Net<Dtype>::ShareTrainedLayersWith(const Net* other) {
+  ShareWeights(network_->model(), other->network_->model());
+}
+
+template <typename Dtype>
+void Net<Dtype>::ToProto(NetParameter* param, bool write_diff) const {
+  *param = SaveWeights(network_->model(), write_diff, /*owners_only=*/false);
+}
+
+template <typename Dtype>
+void Net<Dtype>::ToHDF5(const string& file, bool write_diff) const {
+  doppio::WriteHdf5(SaveWeights(network_->model(), write_diff, /*owners_only=*/true), file);
+}
+
+template <typename Dtype>
+void Net<Dtype>::WarnOfMissingWeights() const {
+  doppio::WarnOfMissingWeights(network_->model(), /*were_loaded=*/true);
+}
+
+template <typename Dtype>
+const string& Net<Dtype>::name() const {
+  return network_->model().settings.name();
+}
+
+template <typename Dtype>
+Phase Net<Dtype>::phase() const {
+  return network_->model().settings.state().phase();
+}
+
+template <typename Dtype>
+shared_ptr<Layer<Dtype>> Net<Dtype>::layer_by_name(const string& name) const {
+  return has_layer(name) ? layers_[layer_index_.at(name)] : nullptr;
+}
+
+template <typename Dtype>
+shared_ptr<Blob<Dtype>> Net<Dtype>::blob_by_name(const string& name) const {
+  return has_blob(name) ? blobs_[blob_index_.at(name)] : nullptr;
+}
+
+template <typename Dtype>
+const vector<int>& Net<Dtype>::input_blob_indices() const {
+  return network_->model().inputs;
+}
+
+template <typename Dtype>
+const vector<int>& Net<Dtype>::output_blob_indices() const {
+  return network_->model().outputs;
+}
+
+template class Net<float>;
+
+}  // namespace caffe

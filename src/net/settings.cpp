@@ -1,0 +1,102 @@
+// The calling thread's choice of device, engine and precision.
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/threads.h"
+#include "engines/registry.h"
+#include "net/network.h"
+
+namespace doppio {
+namespace {
+
+// In the order of Precision.
+const std::vector<std::string> kPrecisions{"fp32", "tf32", "bf16", "fp16"};
+
+std::string FromEnvironment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr && *value != '\0' ? value : "auto";
+}
+
+struct Settings {
+  caffe::Caffe::Brew mode = caffe::Caffe::CPU;
+  int device = 0;
+  std::string engine = FromEnvironment("DOPPIO_ENGINE");
+  std::string precision = FromEnvironment("DOPPIO_PRECISION");
+  Engine* chosen = nullptr;
+};
+
+thread_local Settings settings;
+
+Settings& ChangeSettings() {
+  settings.chosen = nullptr;
+  return settings;
+}
+
+Precision PrecisionNamed(const std::string& name, bool on_gpu) {
+  if (name == "auto") return on_gpu ? Precision::kTf32 : Precision::kFp32;
+  const auto found = std::ranges::find(kPrecisions, name);
+  Require(found != kPrecisions.end(), "there is no precision ", Quoted(name), "; choose one of ",
+          Joined(kPrecisions));
+  return static_cast<Precision>(found - kPrecisions.begin());
+}
+
+}  // namespace
+
+Engine& CurrentEngine() {
+  if (settings.chosen == nullptr) {
+    const bool on_gpu = settings.mode == caffe::Caffe::GPU;
+    settings.chosen = &GetEngine(settings.engine, on_gpu ? settings.device : -1,
+                                 PrecisionNamed(settings.precision, on_gpu));
+  }
+  return *settings.chosen;
+}
+
+}  // namespace doppio
+
+namespace caffe {
+
+Caffe::Brew Caffe::mode() { return doppio::settings.mode; }
+
+void Caffe::set_mode(Brew mode) { doppio::ChangeSettings().mode = mode; }
+
+int Caffe::DeviceCount() { return doppio::Gpus().DeviceCount(); }
+
+void Caffe::SetDevice(int device_id) {
+  const int count = DeviceCount();
+  doppio::Require(device_id >= 0 && device_id < count, "there is no GPU ", device_id,
+                  "; this machine has ", count, ", numbered from 0");
+  doppio::ChangeSettings().device = device_id;
+}
+
+void Caffe::DeviceQuery() {
+  for (const string& line : doppio::Gpus().DescribeDevice(doppio::settings.device))
+    LOG(INFO) << line;
+}
+
+void Caffe::set_engine(const string& engine) { doppio::ChangeSettings().engine = engine; }
+
+void Caffe::set_precision(const string& precision) {
+  doppio::PrecisionNamed(precision, false);
+  doppio::ChangeSettings().precision = precision;
+}
+
+void Caffe::set_threads(int count) {
+  constexpr int kMost = 1024;
+  doppio::Require(count >= 1 && count <= kMost, "the number of threads must be from 1 to ", kMost,
+                  ", not ", count);
+  doppio::SetThreadCount(count);
+}
+
+void Caffe::set_random_seed(uint64_t seed) { doppio::RestartSeeds(seed); }
+
+string Caffe::Describe() {
+  const doppio::Engine::Traits& traits = doppio::CurrentEngine().traits();
+  const string device =
+      traits.device != nullptr
+          ? doppio::Str("GPU ", doppio::settings.device, " (", traits.device_name, ")")
+          : doppio::Str(traits.device_name, " (", doppio::ThreadCount(), " threads)");
+  return doppio::Str(device, ", engine ", traits.name, ", precision ",
+                     doppio::kPrecisions[static_cast<int>(traits.precision)]);
+}
+
+}  // namespace caffe

@@ -1,0 +1,107 @@
+#include <algorithm>
+
+#include "caffe/util/benchmark.hpp"
+#include "layers/fillers.h"
+#include "net/network.h"
+
+namespace caffe {
+namespace {
+
+using doppio::Model;
+using doppio::Node;
+
+// A plan runs on guesses, is then tuned, and is then captured. Backward takes one pass more.
+constexpr int kWarmUps = 4;
+constexpr int kMostProfiles = 5;
+
+void Fill(Blob<float>& blob, Blob<float>::Part part, const FillerParameter& filler) {
+  auto* values = static_cast<float*>(blob.storage(part)->Overwrite(nullptr));
+  doppio::Filler(filler, doppio::ShapeOf(blob)).Fill(doppio::NextSeed(), values);
+}
+
+// The blobs that are labels or indices, or that become such without passing any weights.
+vector<bool> FindIndices(const Model& model) {
+  vector<bool> is_index(model.blobs.size());
+  for (auto node = model.nodes.rbegin(); node != model.nodes.rend(); ++node) {
+    const bool feeds_index =
+        node->learnables.empty() &&
+        std::ranges::any_of(node->tops, [&](int top) { return top >= 0 && is_index[top]; });
+    for (int i = 0; i < std::ssize(node->bottoms); ++i) {
+      const bool is_scores = i == 0 && node->learnables.empty();  // As of Accuracy or ArgMax.
+      if (feeds_index || (node->IsFixed(i) && !is_scores)) is_index[node->bottoms[i]] = true;
+    }
+  }
+  return is_index;
+}
+
+// Zeros are quicker than real values, on a GPU at least.
+void MakeWorkReal(Model& model) {
+  FillerParameter uniform;
+  uniform.set_type("uniform");
+  uniform.set_min(-1);
+  const vector<bool> is_index = FindIndices(model);
+  for (const int input : model.inputs) {
+    if (!is_index[input]) Fill(*model.blobs[input].blob, Blob<float>::kData, uniform);
+  }
+  for (const int output : model.outputs) {
+    Blob<float>& blob = *model.blobs[output].blob;
+    if (!model.settings.force_backward() || model.blobs[output].loss_weight != 0) continue;
+    blob.cpu_diff();  // Pins it, so that backward starts from it.
+    Fill(blob, Blob<float>::kDiff, uniform);
+  }
+  for (const Node& node : model.nodes) {
+    const auto& blobs = node.layer->blobs();
+    if (node.param().type() != "BatchNorm" || *blobs[2]->cpu_data() != 0) continue;
+    for (const int i : {1, 2}) Fill(*blobs[i], Blob<float>::kData, doppio::ConstantFiller(1));
+  }
+}
+
+bool HasBackward(const Model& model) {
+  return std::ranges::any_of(model.nodes, [&](const Node& node) {
+    const bool has_loss =
+        std::ranges::any_of(node.loss_weights, [](float weight) { return weight != 0; });
+    return std::ranges::count(node.flows, true) > 0 || (has_loss && !node.learnables.empty());
+  });
+}
+
+}  // namespace
+
+NetTiming TimeNet(Net<float>& net, int iterations) {
+  doppio::Require(iterations > 0, "the number of iterations must be at least 1, not ", iterations);
+  Model& model = net.network().model();
+  MakeWorkReal(model);
+  const bool has_backward = HasBackward(model);
+  for (int i = 0; i < kWarmUps; ++i) {
+    net.Forward();
+    if (has_backward) net.Backward();
+  }
+
+  const std::unique_ptr<doppio::Stopwatch> stopwatch = doppio::CurrentEngine().NewStopwatch();
+  stopwatch->Mark();
+  for (int i = 0; i < iterations; ++i) {
+    net.Forward();
+    stopwatch->Mark();
+    if (!has_backward) continue;
+    net.Backward();
+    stopwatch->Mark();
+  }
+  const vector<double> laps = stopwatch->Laps();
+  NetTiming timing;
+  for (auto lap = laps.begin(); lap != laps.end();) {
+    timing.forward.push_back(*lap++);
+    timing.backward.push_back(has_backward ? *lap++ : 0);
+  }
+
+  const int profiles = std::min(iterations, kMostProfiles);
+  for (int round = 0; round < profiles; ++round) {
+    const vector<doppio::Network::OpTime> times = net.network().Profile();
+    timing.ops.resize(times.size());
+    for (size_t i = 0; i < times.size(); ++i) {
+      timing.ops[i] = {times[i].nodes, times[i].kernel, times[i].backward,
+                       timing.ops[i].time + times[i].milliseconds / profiles};
+    }
+  }
+  return timing;
+}
+
+}  // namespace caffe

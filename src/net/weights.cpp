@@ -1,0 +1,157 @@
+#include "net/weights.h"
+
+#include <algorithm>
+
+namespace doppio {
+namespace {
+
+// The first layer of each name.
+std::map<std::string, int> NodesByName(const Model& model) {
+  std::map<std::string, int> nodes;
+  for (int index = 0; index < std::ssize(model.nodes); ++index) {
+    nodes.try_emplace(model.nodes[index].param().name(), index);
+  }
+  return nodes;
+}
+
+bool Owns(const Model& model, const Node& node, int blob) {
+  return model.learnables[node.learnables[blob]].blob == node.layer->blobs()[blob];
+}
+
+// "a", "b", "c", ...
+std::string FirstFew(std::vector<std::string> names) {
+  constexpr size_t kFew = 8;
+  const size_t count = names.size();
+  names.resize(std::min(count, kFew));
+  for (std::string& name : names) name = Quoted(name);
+  return Joined(names) + (count > kFew ? Str(" and ", count - kFew, " more") : "");
+}
+
+}  // namespace
+
+int LoadWeights(Model& model, const caffe::NetParameter& weights, const std::string& file) {
+  const std::map<std::string, int> nodes = NodesByName(model);
+  const std::string source = file.empty() ? "the weights" : Quoted(file);
+  std::vector<std::pair<Blob*, const caffe::BlobProto*>> loads;
+  int matched = 0;
+  for (const caffe::LayerParameter& stored : weights.layer()) {
+    const auto found = nodes.find(stored.name());
+    if (found == nodes.end()) {
+      LOG(INFO) << "Ignoring source layer " << stored.name();
+      continue;
+    }
+    const Node& node = model.nodes[found->second];
+    const auto& blobs = node.layer->blobs();
+    node.Guard([&] {
+      for (int i = 0; i < std::max<int64_t>(stored.blobs_size(), std::ssize(blobs)); ++i) {
+        const bool is_stored = i < stored.blobs_size() && stored.blobs(i).ByteSizeLong() > 0;
+        if (!is_stored && i < std::ssize(blobs) && !Owns(model, node, i)) continue;
+        Require(is_stored && i < std::ssize(blobs), "it has ", blobs.size(), " blobs, but ",
+                stored.blobs_size(), " in ", source,
+                "; check bias_term, or rename the layer to start it afresh");
+        Require(HasShape(stored.blobs(i), ShapeOf(*blobs[i])), "blob ", i, " has shape ",
+                ShapeOf(*blobs[i]), ", but ", ShapeOf(stored.blobs(i)), " in ", source,
+                "; check num_output and the input's size, or rename the layer to start it afresh");
+        try {
+          RequireAllValues(stored.blobs(i));
+        } catch (const caffe::Error& error) {
+          Fail(source, ": ", error.what());
+        }
+        loads.emplace_back(blobs[i].get(), &stored.blobs(i));
+      }
+    });
+    if (!blobs.empty()) ++matched;
+  }
+  for (const auto& [blob, stored] : loads) blob->FromProto(*stored, /*reshape=*/false);
+  return matched;
+}
+
+void RefuseWeights(const Model& model, const caffe::NetParameter& weights,
+                   const std::string& file) {
+  std::vector<std::string> theirs, ours;
+  for (const caffe::LayerParameter& layer : weights.layer()) {
+    if (!layer.blobs().empty()) theirs.push_back(layer.name());
+  }
+  for (const Node& node : model.nodes) {
+    if (!node.learnables.empty()) ours.push_back(node.param().name());
+  }
+  Fail(file, file.empty() ? "" : ": ", "these weights are for another net: their layers are ",
+       theirs.empty() ? "none" : FirstFew(theirs), ", and those of this net are ", FirstFew(ours),
+       "; layers are matched by name");
+}
+
+void ShareWeights(Model& model, const Model& source) {
+  const std::map<std::string, int> nodes = NodesByName(model);
+  std::map<int, const Blob*> sources;  // By learnable.
+  for (const Node& theirs : source.nodes) {
+    const auto found = nodes.find(theirs.param().name());
+    if (found == nodes.end()) continue;
+    const Node& node = model.nodes[found->second];
+    const auto& from = theirs.layer->blobs();
+    const auto& blobs = node.layer->blobs();
+    Require(from.size() == blobs.size(), node.place, "it has ", blobs.size(), " blobs, but ",
+            from.size(),
+            " in the net whose weights it shares; make the two layers alike, or rename one");
+    for (size_t i = 0; i < blobs.size(); ++i) {
+      Require(from[i]->shape() == blobs[i]->shape(), node.place, "blob ", i, " has shape ",
+              ShapeOf(*blobs[i]), ", but ", ShapeOf(*from[i]),
+              " in the net whose weights it shares; give both nets inputs of one size");
+      sources[node.learnables[i]] = from[i].get();
+    }
+  }
+  for (const Node& node : model.nodes) {
+    for (size_t i = 0; i < node.learnables.size(); ++i) {
+      const auto found = sources.find(node.learnables[i]);
+      if (found != sources.end()) node.layer->blobs()[i]->ShareData(*found->second);
+    }
+  }
+}
+
+caffe::NetParameter SaveWeights(const Model& model, bool with_diffs, bool owners_only) {
+  caffe::NetParameter weights;
+  weights.set_name(model.settings.name());
+  for (const Node& node : model.nodes) {
+    caffe::LayerParameter& layer = *weights.add_layer();
+    node.layer->ToProto(&layer, with_diffs);
+    for (int i = 0; owners_only && i < layer.blobs_size(); ++i) {
+      if (!Owns(model, node, i)) layer.mutable_blobs(i)->Clear();
+    }
+  }
+  return weights;
+}
+
+void WarnOfMissingWeights(const Model& model, bool were_loaded) {
+  std::vector<std::string> unloaded, unfilled, unmeasured;
+  for (const Node& node : model.nodes) {
+    if (node.learnables.empty() || !Owns(model, node, 0)) continue;
+    const caffe::LayerParameter& param = node.param();
+    const Learnable& first = model.learnables[node.learnables[0]];
+    const bool is_untouched = first.blob->storage(Blob::kData)->version() == first.first_version;
+    const bool trains = model.settings.state().phase() == caffe::TRAIN;
+    if (is_untouched && were_loaded &&
+        (first.rate_factor() != 0 || !trains || first.starts_at_zero)) {
+      unloaded.push_back(param.name());
+    }
+    if (is_untouched && trains && first.starts_at_zero &&
+        std::string_view(first.role) == "weights") {
+      unfilled.push_back(param.name());
+    }
+    const caffe::BatchNormParameter& norm = param.batch_norm_param();
+    const bool is_frozen =
+        norm.has_use_global_stats() ? norm.use_global_stats() : param.phase() == caffe::TEST;
+    if (first.is_statistic && is_frozen && *node.layer->blobs()[2]->cpu_data() == 0) {
+      unmeasured.push_back(param.name());
+    }
+  }
+  LOG_IF(WARNING, !unloaded.empty())
+      << "No weights were loaded for layer " << FirstFew(unloaded)
+      << ", which keeps its filler's values; layers are matched by name";
+  LOG_IF(WARNING, !unfilled.empty())
+      << "The weights of layer " << FirstFew(unfilled)
+      << " start at 0, so all its outputs may stay alike; add weight_filler { type: \"xavier\" }";
+  LOG_IF(WARNING, !unmeasured.empty()) << "BatchNorm layer " << FirstFew(unmeasured)
+                                       << " uses stored statistics but has none; load trained "
+                                          "weights, or set use_global_stats: false";
+}
+
+}  // namespace doppio

@@ -1,0 +1,63 @@
+#include "solver/rates.h"
+
+#include <glog/logging.h>
+
+#include <cmath>
+
+#include "core/error.h"
+
+namespace doppio {
+namespace {
+
+using Param = caffe::SolverParameter;
+
+// rate / base_lr at iteration i, by lr_policy.
+const std::map<std::string, double (*)(const Param&, int, int&)> kPolicies{
+    {"fixed", [](const Param& /*p*/, int /*i*/, int& /*step*/) { return 1.0; }},
+    {"step",
+     [](const Param& p, int i, int& step) { return std::pow(p.gamma(), step = i / p.stepsize()); }},
+    {"multistep",
+     [](const Param& p, int i, int& step) {
+       if (step < p.stepvalue_size() && i >= p.stepvalue(step)) ++step;
+       return std::pow(p.gamma(), step);
+     }},
+    {"exp", [](const Param& p, int i, int& /*step*/) { return std::pow(p.gamma(), i); }},
+    {"inv", [](const Param& p, int i,
+               int& /*step*/) { return std::pow(1 + double{p.gamma()} * i, -p.power()); }},
+    {"poly",
+     [](const Param& p, int i, int& /*step*/) {
+       return std::pow(Max(0.0, 1 - static_cast<double>(i) / p.max_iter()), p.power());
+     }},
+    {"sigmoid",
+     [](const Param& p, int i, int& /*step*/) {
+       return 1 / (1 + std::exp(-p.gamma() * (static_cast<double>(i) - p.stepsize())));
+     }},
+};
+
+}  // namespace
+
+RateSchedule::RateSchedule(const SolverDefinition& definition) : param_(definition.param) {
+  const std::string& policy = param_.lr_policy();
+  const std::string place = definition.Place("lr_policy");
+  std::vector<std::string> names;
+  for (const auto& [name, factor] : kPolicies) names.push_back(name);
+  Require(
+      kPolicies.contains(policy), place,
+      param_.has_lr_policy() ? "there is no lr_policy " + Quoted(policy) : "lr_policy is missing",
+      "; choose one of ", Joined(names), DidYouMean(policy, names));
+  factor_ = kPolicies.at(policy);
+  Require(policy != "step" || param_.stepsize() > 0, place,
+          "lr_policy \"step\" needs a stepsize of at least 1");
+  Require(policy != "poly" || param_.max_iter() > 0, place,
+          "lr_policy \"poly\" needs a max_iter of at least 1");
+  const bool falls_by_gamma = policy == "step" || policy == "exp" || !param_.stepvalue().empty();
+  LOG_IF(WARNING, falls_by_gamma && policy != "fixed" && !param_.has_gamma())
+      << place
+      << "gamma is missing and counts as 0, so the rate will drop to 0; set it, to 0.1 say";
+}
+
+float RateSchedule::Advance(int iteration) {
+  return static_cast<float>(param_.base_lr() * factor_(param_, iteration, step));
+}
+
+}  // namespace doppio

@@ -1,0 +1,117 @@
+#include "solver/setup.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "core/error.h"
+
+namespace doppio {
+namespace {
+
+NetDefinition ReadNetAt(const SolverDefinition& solver, const std::string& field,
+                        const std::string& path) {
+  std::error_code ignored;
+  Require(std::filesystem::exists(path, ignored), solver.Place(field), field, ": ", Quoted(path),
+          " does not exist; paths count from the working directory, not from the solver's folder");
+  return ReadNet(path);
+}
+
+// The phase, overlaid with the net's own state and then the solver's: values replace, stages add.
+NetDefinition InState(NetDefinition net, caffe::Phase phase, const caffe::NetState& from_solver) {
+  caffe::NetState state;
+  state.set_phase(phase);
+  state.MergeFrom(net.param.state());
+  state.MergeFrom(from_solver);
+  *net.param.mutable_state() = state;
+  return net;
+}
+
+NetDefinition SharedNetOf(const SolverDefinition& solver) {
+  return solver.param.has_net() ? ReadNetAt(solver, "net", solver.param.net())
+                                : solver.net_param.at(0);
+}
+
+}  // namespace
+
+void CheckCounts(const SolverDefinition& solver) {
+  const caffe::SolverParameter& p = solver.param;
+  const auto at_least = [&](const char* field, int value, int least) {
+    Require(value >= least, solver.Place(field), field, ": ", value, " must be at least ", least);
+  };
+  at_least("iter_size", p.iter_size(), 1);
+  at_least("average_loss", p.average_loss(), 1);
+  at_least("max_iter", p.max_iter(), 0);
+  at_least("display", p.display(), 0);
+  at_least("snapshot", p.snapshot(), 0);
+  at_least("test_interval", p.test_interval(), p.test_iter().empty() ? 0 : 1);
+  for (const int batches : p.test_iter()) at_least("test_iter", batches, 0);
+}
+
+UpdateRule RuleOf(const SolverDefinition& solver) {
+  const caffe::SolverParameter& p = solver.param;
+  // In the order of UpdateRule::Kind.
+  const std::vector<std::string> types{"SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"};
+  const auto type = std::ranges::find(types, p.type());
+  Require(type != types.end(), solver.Place("type"), "there is no solver type ", Quoted(p.type()),
+          "; choose one of ", Joined(types), DidYouMean(p.type(), types));
+  const std::string& decay = p.regularization_type();
+  Require(decay == "L1" || decay == "L2", solver.Place("regularization_type"),
+          "there is no regularization_type ", Quoted(decay), "; choose \"L1\" or \"L2\"");
+  UpdateRule rule{.kind = static_cast<UpdateRule::Kind>(type - types.begin()),
+                  .momentum = p.momentum(),
+                  .momentum2 = p.momentum2(),
+                  .delta = p.delta(),
+                  .l1_decay = decay == "L1",
+                  .gradient_scale = 1 / static_cast<float>(p.iter_size()),
+                  .clip_norm = p.clip_gradients()};
+  if (rule.kind == UpdateRule::kAdaGrad || rule.kind == UpdateRule::kRmsProp) {
+    Require(p.momentum() == 0, solver.Place("momentum"), p.type(), " takes no momentum; remove it");
+  }
+  if (rule.kind == UpdateRule::kRmsProp) {
+    Require(p.rms_decay() >= 0 && p.rms_decay() < 1, solver.Place("rms_decay"),
+            "rms_decay: ", p.rms_decay(), " must be at least 0 and under 1");
+    rule.momentum = p.rms_decay();
+  }
+  return rule;
+}
+
+NetDefinition TrainNetOf(const SolverDefinition& solver) {
+  const caffe::SolverParameter& p = solver.param;
+  const std::array given{p.has_net(), p.has_net_param(), p.has_train_net(),
+                         p.has_train_net_param()};
+  Require(std::ranges::count(given, true) == 1, solver.Place("net"),
+          "give exactly one of net, net_param, train_net and train_net_param");
+  NetDefinition net = p.has_train_net()         ? ReadNetAt(solver, "train_net", p.train_net())
+                      : p.has_train_net_param() ? solver.train_net_param.at(0)
+                                                : SharedNetOf(solver);
+  return InState(std::move(net), caffe::TRAIN, p.train_state());
+}
+
+std::vector<NetDefinition> TestNetsOf(const SolverDefinition& solver) {
+  const caffe::SolverParameter& p = solver.param;
+  std::vector<NetDefinition> nets = solver.test_net_param;
+  for (const std::string& path : p.test_net()) nets.push_back(ReadNetAt(solver, "test_net", path));
+  while ((p.has_net() || p.has_net_param()) && std::ssize(nets) < p.test_iter_size())
+    nets.push_back(SharedNetOf(solver));
+  Require(std::ssize(nets) == p.test_iter_size(), solver.Place("test_iter"), "test_iter is given ",
+          p.test_iter_size(), " times for ", nets.size(), " test nets; give one for each");
+  Require(p.test_state().empty() || p.test_state_size() == p.test_iter_size(),
+          solver.Place("test_state"), "test_state is given ", p.test_state_size(), " times for ",
+          nets.size(), " test nets; give one for each, or none");
+  for (int i = 0; i < p.test_iter_size(); ++i) {
+    nets[i] = InState(std::move(nets[i]), caffe::TEST,
+                      p.test_state().empty() ? caffe::NetState() : p.test_state(i));
+  }
+  return nets;
+}
+
+std::string SnapshotPrefixOf(const SolverDefinition& solver) {
+  const std::string& prefix = solver.param.snapshot_prefix();
+  std::filesystem::path file = solver.file;
+  std::error_code ignored;
+  if (file.empty()) return prefix;
+  if (prefix.empty()) return file.replace_extension();
+  return std::filesystem::is_directory(prefix, ignored) ? (prefix / file.stem()).string() : prefix;
+}
+
+}  // namespace doppio

@@ -1,0 +1,20 @@
+// What a solver's definition asks for. Each function fails, naming the line, if that makes no
+// sense.
+#pragma once
+
+#include "formats/files.h"
+#include "ops/update_rule.h"
+
+namespace doppio {
+
+void CheckCounts(const SolverDefinition& solver);
+UpdateRule RuleOf(const SolverDefinition& solver);
+
+// The nets, each with the state that it is to have.
+NetDefinition TrainNetOf(const SolverDefinition& solver);
+std::vector<NetDefinition> TestNetsOf(const SolverDefinition& solver);
+
+// Without one, or if it is a folder, the solver file's name serves.
+std::string SnapshotPrefixOf(const SolverDefinition& solver);
+
+}  // namespace doppio

@@ -1,0 +1,136 @@
+// Saving and restoring all that a Trainer needs to go on exactly as it would have.
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+
+#include "formats/hdf5.h"
+#include "net/weights.h"
+#include "solver/setup.h"
+#include "solver/trainer.h"
+
+namespace doppio {
+namespace {
+
+void SaveProgress(Network& network, caffe::NetProgress& progress) {
+  progress.set_seed(network.model().seed);
+  progress.set_passes(network.passes());
+  for (const Node& node : network.model().nodes) {
+    for (const StoredArray& state : node.carried) {
+      caffe::BlobProto& blob = *progress.add_recurrent_state();
+      const auto* values = static_cast<const float*>(state.storage->Read(nullptr));
+      blob.mutable_shape()->mutable_dim()->Add(state.shape.begin(), state.shape.end());
+      blob.mutable_data()->Add(values, values + state.shape.Count());
+    }
+  }
+}
+
+// A recurrent state whose shape has changed since, with the batch size say, starts afresh.
+void RestoreProgress(Network& network, const caffe::NetProgress& progress) {
+  network.SetProgress(progress.seed(), progress.passes());
+  auto stored = progress.recurrent_state().begin();
+  for (const Node& node : network.model().nodes) {
+    for (const StoredArray& state : node.carried) {
+      if (stored == progress.recurrent_state().end() || !HasShape(*stored, state.shape)) return;
+      const std::vector<float> values = ValuesOf(*stored++);
+      state.storage->Assign(values.data(), values.size() * sizeof(float), nullptr);
+    }
+  }
+}
+
+// A pair that has been moved still belongs together.
+std::string WeightsOf(const caffe::SolverState& state, const std::string& state_file) {
+  const std::filesystem::path beside =
+      std::filesystem::path(state_file)
+          .replace_filename(std::filesystem::path(state.learned_net()).filename());
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(beside, ignored) ? beside.string() : state.learned_net();
+}
+
+}  // namespace
+
+std::string Trainer::SnapshotPath(const char* extension, int iteration) const {
+  const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
+  return Str(SnapshotPrefixOf(definition_), "_iter_", iteration, extension, is_hdf5 ? ".h5" : "");
+}
+
+void Trainer::CheckSnapshotsPossible() const {
+  const std::string place = definition_.Place("snapshot_prefix");
+  const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
+  double model_bytes = 0, state_bytes = 0;
+  for (const auto& blob : net->params())
+    model_bytes += blob->count() * (param().snapshot_diff() ? 8.0 : 4.0);
+  for (const auto& blob : optimizer_.history) state_bytes += blob->count() * 4.0;
+  const double bytes = std::max(model_bytes, state_bytes);
+  Require(is_hdf5 || bytes < 0.999 * INT32_MAX, place, "a snapshot of this net would take ",
+          ByteSize(bytes),
+          ", and a binary proto file holds under 2 GiB; set snapshot_format: HDF5");
+  try {
+    RequireWritable(SnapshotPath(".solverstate", param().max_iter()));
+    if (is_hdf5) CreateHdf5(SnapshotPath(".solverstate", param().max_iter()));
+  } catch (const caffe::Error& error) {
+    Fail(place, "snapshots could not be saved: ", error.what());
+  }
+}
+
+// The weights come first, so that a state never names a file that is not there.
+void Trainer::Snapshot() {
+  const Model& model = net->network().model();
+  for (const Learnable& learnable : model.learnables) {
+    const float* values = learnable.blob->cpu_data();
+    Require(std::all_of(values, values + learnable.blob->count(),
+                        [](float x) { return std::isfinite(x); }),
+            model.nodes[learnable.owner].place, "there is NaN or infinity in its ", learnable.role,
+            ", so no snapshot is written; lower base_lr, set clip_gradients, or check the data");
+  }
+  const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
+  const auto write = [&](const char* what, const auto& message, const std::string& path) {
+    LOG(INFO) << "Snapshotting " << what << (is_hdf5 ? "to HDF5 file " : "to binary proto file ")
+              << path;
+    is_hdf5 ? WriteHdf5(message, path) : WriteBinary(message, path);
+  };
+  caffe::SolverState state;
+  state.set_learned_net(SnapshotPath(".caffemodel", iteration_));
+  write("", SaveWeights(model, param().snapshot_diff(), is_hdf5), state.learned_net());
+
+  state.set_iter(iteration_);
+  state.set_current_step(rates_.step);
+  for (const auto& blob : optimizer_.history) blob->ToProto(state.add_history());
+  SaveProgress(net->network(), *state.add_progress());
+  for (const auto& test : test_nets) SaveProgress(test->network(), *state.add_progress());
+  write("solver state ", state, SnapshotPath(".solverstate", iteration_));
+}
+
+void Trainer::Restore(const std::string& state_file) {
+  const caffe::SolverState state = ReadSolverState(state_file);
+  try {
+    Require(state.history_size() == std::ssize(optimizer_.history), "it has ", state.history_size(),
+            " histories, but this net and solver type need ", optimizer_.history.size(),
+            "; to start another net or type from these weights, use --weights");
+    for (int i = 0; i < state.history_size(); ++i) {
+      const Shape shape = ShapeOf(*optimizer_.history[i]);
+      Require(HasShape(state.history(i), shape), "history ", i, " has shape ",
+              ShapeOf(state.history(i)), ", but this net needs ", shape,
+              "; to start another net from these weights, use --weights");
+      RequireAllValues(state.history(i));
+    }
+    const auto is_negative = [](const caffe::NetProgress& progress) {
+      return progress.passes() < 0;
+    };
+    Require(state.iter() >= 0 && state.current_step() >= 0 &&
+                std::ranges::none_of(state.progress(), is_negative),
+            "it has a negative count; the file is damaged");
+    if (state.has_learned_net()) net->CopyTrainedLayersFrom(WeightsOf(state, state_file));
+  } catch (const caffe::Error& error) {
+    Fail(state_file, ": ", error.what());
+  }
+  has_weights_ = true;
+  iteration_ = state.iter();
+  rates_.step = state.current_step();
+  for (int i = 0; i < state.history_size(); ++i)
+    optimizer_.history[i]->FromProto(state.history(i), false);
+  for (int i = 0; i < state.progress_size() && i <= std::ssize(test_nets); ++i) {
+    RestoreProgress((i == 0 ? net : test_nets[i - 1])->network(), state.progress(i));
+  }
+}
+
+}  // namespace doppio

@@ -1,0 +1,234 @@
+#include "solver/trainer.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "caffe/util/outputs.hpp"
+#include "net/weights.h"
+#include "solver/setup.h"
+
+namespace doppio {
+
+Trainer::Trainer(SolverDefinition definition)
+    : definition_(std::move(definition)), rates_(definition_) {
+  CheckCounts(definition_);
+  optimizer_.rule = RuleOf(definition_);
+  optimizer_.weight_decay = param().weight_decay();
+  if (param().random_seed() >= 0) RestartSeeds(param().random_seed());
+
+  NetDefinition train_net = TrainNetOf(definition_);
+  std::vector<NetDefinition> tests = TestNetsOf(definition_);
+  LOG(INFO) << "Creating training net";
+  net = std::make_shared<Net>(std::move(train_net));
+  Require(!net->layers().empty(), definition_.Place("net"),
+          "the training net has no layers; check its include rules");
+  for (NetDefinition& test : tests) {
+    LOG(INFO) << "Creating test net (#" << test_nets.size() << ")";
+    test_nets.push_back(std::make_shared<Net>(std::move(test)));
+    test_nets.back()->ShareTrainedLayersWith(net.get());
+  }
+  for (int k = 0; k < optimizer_.rule.histories(); ++k) {
+    for (const Blob* weights : net->learnable_params())
+      optimizer_.history.push_back(std::make_shared<Blob>(weights->shape()));
+  }
+  if (param().snapshot() > 0) CheckSnapshotsPossible();
+  for (const std::string& list : param().weights()) {
+    for (const std::string& file : caffe::SplitList(list)) LoadWeights(file);
+  }
+}
+
+void Trainer::LoadWeights(const std::string& file) {
+  LOG(INFO) << "Finetuning from " << file;
+  const caffe::NetParameter weights = ReadWeights(file);
+  Model& model = net->network().model();
+  int matched = doppio::LoadWeights(model, weights, file);
+  for (const auto& test : test_nets)
+    matched += doppio::LoadWeights(test->network().model(), weights, file);
+  if (matched == 0 && !model.learnables.empty()) RefuseWeights(model, weights, file);
+  has_weights_ = true;
+}
+
+void Trainer::Solve() {
+  if (param().snapshot_after_train()) CheckSnapshotsPossible();
+  LOG(INFO) << "Solving " << net->name();
+  LOG(INFO) << "Learning Rate Policy: " << param().lr_policy();
+  const int start = iteration_;
+  Step(param().max_iter() - iteration_, param().snapshot_diff());
+  const bool has_snapshot =
+      Falls(param().snapshot(), iteration_) && (iteration_ > start || !stop_requested_);
+  if (param().snapshot_after_train() && !has_snapshot) Snapshot();
+  if (!stop_requested_ && Falls(param().display(), iteration_)) {
+    float loss = 0;
+    net->Forward(&loss);
+    LOG(INFO) << "Iteration " << iteration_ << ", loss = " << Smoothed(loss);
+  }
+  if (!stop_requested_ && Falls(param().test_interval(), iteration_)) TestAll();
+  if (stop_requested_) LOG(INFO) << "Optimization stopped early.";
+  LOG(INFO) << "Optimization Done.";
+}
+
+// Iterations are started in runs, and the host waits for the device only at the end of each.
+void Trainer::Step(int iterations, bool keeps_steps) {
+  if (!std::exchange(has_started_, true))
+    WarnOfMissingWeights(net->network().model(), has_weights_);
+  optimizer_.keeps_steps = keeps_steps || param().snapshot_diff();
+  stop_requested_ = false;
+  recent_losses_.clear();
+  displayed_iteration_ = iteration_;
+  displayed_time_ = std::chrono::steady_clock::now();
+  const int stop = iteration_ + iterations;
+  while (iteration_ < stop && !stop_requested_) {
+    if (TestsAt(iteration_)) TestAll();
+    if (stop_requested_) break;
+    const int end = iteration_ + Horizon(stop);
+    SetRates(end - iteration_);
+    pass_losses_.clear();
+    collected_ = net->network().passes();
+    int next = iteration_;
+    do {
+      RunIteration(next + 1 == stop || (param().debug_info() && Falls(param().display(), next)));
+      HearRequest();
+    } while (++next < end && !stop_requested_ && !snapshot_requested_);
+    CollectLosses();
+    for (auto first = pass_losses_.begin(); first != pass_losses_.end();
+         first += param().iter_size()) {
+      FinishIteration(std::accumulate(first, first + param().iter_size(), 0.0) /
+                      param().iter_size());
+    }
+    if (std::exchange(snapshot_requested_, false) || Falls(param().snapshot(), iteration_))
+      Snapshot();
+  }
+}
+
+bool Trainer::TestsAt(int iteration) const {
+  return Falls(param().test_interval(), iteration) &&
+         (iteration > 0 || param().test_initialization());
+}
+
+// How many iterations can run before the host has something to do.
+int Trainer::Horizon(int stop) const {
+  if (CurrentEngine().traits().device == nullptr) return 1;  // Waiting is free.
+  const int most = std::min(stop - iteration_, Clock::kSlots / param().iter_size());
+  int count = 1;
+  for (int next = iteration_ + 1; count < most; ++next, ++count) {
+    if (Falls(param().display(), next - 1) || Falls(param().snapshot(), next) || TestsAt(next))
+      break;
+  }
+  return count;
+}
+
+void Trainer::SetRates(int iterations) {
+  Clock& clock = net->network().ModifyClock();
+  RateSchedule ahead = rates_;
+  const UpdateRule& rule = optimizer_.rule;
+  for (int i = 0; i < iterations; ++i) {
+    double rate = ahead.Advance(iteration_ + i);
+    if (rule.kind == UpdateRule::kAdam) {
+      const int t = iteration_ + i + 1;
+      rate *= std::sqrt(1 - std::pow(rule.momentum2, t)) / (1 - std::pow(rule.momentum, t));
+    }
+    const int64_t last_pass = clock.pass + int64_t{i + 1} * param().iter_size() - 1;
+    clock.rates[last_pass % Clock::kSlots] = static_cast<float>(rate);
+  }
+}
+
+void Trainer::RunIteration(bool remembers) {
+  Network& network = net->network();
+  if (param().iter_size() == 1 && network.UpdatesInOnePlan())
+    return network.Train(&optimizer_, remembers);
+  network.ClearDiffs();
+  for (int pass = 1; pass <= param().iter_size(); ++pass) {
+    if (network.passes() - collected_ == Clock::kSlots) CollectLosses();
+    network.Train(nullptr, remembers && pass == param().iter_size());
+  }
+  network.Update(optimizer_);
+}
+
+void Trainer::CollectLosses() {
+  const Clock& clock = net->network().ReadClock();
+  for (; collected_ < clock.pass; ++collected_) pass_losses_.push_back(clock.LossOf(collected_));
+}
+
+void Trainer::FinishIteration(double loss) {
+  const bool displays = Falls(param().display(), iteration_);
+  const double smoothed = Smoothed(loss);
+  if (displays) Display(smoothed);
+  const int step = rates_.step;
+  const float rate = rates_.Advance(iteration_);
+  LOG_IF(INFO, rates_.step != step && param().lr_policy() == "multistep")
+      << "MultiStep Status: Iteration " << iteration_ << ", step = " << rates_.step;
+  LOG_IF(INFO, displays) << "Iteration " << iteration_ << ", lr = " << rate;
+  // On a GPU the norm is known only of the iterations for which the host waits.
+  const float limit = param().clip_gradients();
+  if (limit >= 0 && (displays || CurrentEngine().traits().device == nullptr)) {
+    const float norm =
+        std::sqrt(*static_cast<const float*>(optimizer_.sum_of_squares->Read(nullptr)));
+    LOG_IF(INFO, norm > limit) << "Gradient clipping: scaling down gradients (L2 norm " << norm
+                               << " > " << limit << ") by scale factor " << limit / norm;
+  }
+  ++iteration_;
+}
+
+double Trainer::Smoothed(double loss) {
+  recent_losses_.push_back(loss);
+  if (std::ssize(recent_losses_) > param().average_loss()) recent_losses_.pop_front();
+  return std::accumulate(recent_losses_.begin(), recent_losses_.end(), 0.0) /
+         static_cast<double>(recent_losses_.size());
+}
+
+void Trainer::Display(double loss) {
+  if (param().debug_info()) net->network().LogProbes(true, true);
+  const auto now = std::chrono::steady_clock::now();
+  const double seconds =
+      std::chrono::duration<double>(now - std::exchange(displayed_time_, now)).count();
+  const int iterations = iteration_ - std::exchange(displayed_iteration_, iteration_);
+  LOG(INFO) << "Iteration " << iteration_ << " (" << iterations / seconds << " iter/s, " << seconds
+            << "s/" << param().display() << " iters), loss = " << loss;
+  caffe::OutputMeans outputs(*net);
+  outputs.Add();
+  int number = 0;
+  for (const std::string& line : outputs.Lines())
+    LOG(INFO) << "    Train net output #" << number++ << ": " << line;
+}
+
+void Trainer::HearRequest() {
+  const caffe::SolverAction::Enum request = action ? action() : caffe::SolverAction::NONE;
+  if (request == caffe::SolverAction::STOP) stop_requested_ = true;
+  if (request == caffe::SolverAction::SNAPSHOT) snapshot_requested_ = true;
+}
+
+void Trainer::TestAll() {
+  std::vector<int64_t> passes;
+  for (const auto& test : test_nets) passes.push_back(test->network().passes());
+  for (int index = 0; index < std::ssize(test_nets) && !stop_requested_; ++index) Test(index);
+  // A run that resumes here tests again, and is to see the same batches.
+  for (size_t index = 0; stop_requested_ && index < test_nets.size(); ++index) {
+    Network& network = test_nets[index]->network();
+    network.SetProgress(network.model().seed, passes[index]);
+  }
+}
+
+void Trainer::Test(int index) {
+  LOG(INFO) << "Iteration " << iteration_ << ", Testing net (#" << index << ")";
+  Net& test = *test_nets[index];
+  test.ShareTrainedLayersWith(net.get());
+  caffe::OutputMeans outputs(test);
+  double loss = 0;
+  for (int batch = 0; batch < param().test_iter(index); ++batch) {
+    HearRequest();
+    if (stop_requested_) {
+      LOG(INFO) << "Test interrupted.";
+      return;
+    }
+    float batch_loss = 0;
+    test.Forward(&batch_loss);
+    loss += batch_loss / static_cast<double>(param().test_iter(index));
+    outputs.Add();
+  }
+  LOG_IF(INFO, param().test_compute_loss()) << "Test loss: " << loss;
+  int number = 0;
+  for (const std::string& line : outputs.Lines())
+    LOG(INFO) << "    Test net output #" << number++ << ": " << line;
+}
+
+}  // namespace doppio

@@ -1,0 +1,65 @@
+// What a caffe::Solver is inside.
+#pragma once
+
+#include <chrono>
+#include <deque>
+
+#include "caffe/solver.hpp"
+#include "net/network.h"
+#include "solver/rates.h"
+
+namespace doppio {
+
+class Trainer {
+ public:
+  using Net = caffe::Net<float>;
+
+  explicit Trainer(SolverDefinition definition);
+
+  void Solve();
+  // With `keeps_steps`, each parameter's diff ends up holding its update.
+  void Step(int iterations, bool keeps_steps);
+
+  // In snapshots.cpp.
+  void CheckSnapshotsPossible() const;
+  void Snapshot();
+  void Restore(const std::string& state_file);
+
+  const caffe::SolverParameter& param() const { return definition_.param; }
+  int iteration() const { return iteration_; }
+
+  std::shared_ptr<Net> net;
+  std::vector<std::shared_ptr<Net>> test_nets;
+  caffe::ActionCallback action;
+
+ private:
+  void LoadWeights(const std::string& file);
+  static bool Falls(int period, int iteration) { return period > 0 && iteration % period == 0; }
+  bool TestsAt(int iteration) const;
+  int Horizon(int stop) const;
+  void SetRates(int iterations);
+  void RunIteration(bool remembers);
+  void CollectLosses();
+  void FinishIteration(double loss);
+  double Smoothed(double loss);
+  void Display(double loss);
+  void HearRequest();
+  void TestAll();
+  void Test(int index);
+  std::string SnapshotPath(const char* extension, int iteration) const;
+
+  SolverDefinition definition_;
+  RateSchedule rates_;
+  Optimizer optimizer_;
+  int iteration_ = 0;
+  bool has_weights_ = false, has_started_ = false;
+  bool stop_requested_ = false, snapshot_requested_ = false;
+
+  int64_t collected_ = 0;             // The passes whose losses have been read.
+  std::vector<float> pass_losses_;    // Of iterations that have run but are not finished.
+  std::deque<double> recent_losses_;  // The last average_loss.
+  int displayed_iteration_ = 0;
+  std::chrono::steady_clock::time_point displayed_time_;
+};
+
+}  // namespace doppio

@@ -1,0 +1,216 @@
+// The caffe program: train, test, time and device_query.
+#include "caffe/caffe.hpp"
+
+#include <charconv>
+#include <iomanip>
+#include <map>
+#include <numeric>
+
+#include "caffe/util/outputs.hpp"
+#include "caffe/util/signal_handler.h"
+#include "main.h"
+
+DEFINE_string(solver, "", "The solver's prototxt file, for train.");
+DEFINE_string(model, "", "The net's prototxt file, for test and time.");
+DEFINE_string(weights, "", "Weights to start from or to test: files separated by commas.");
+DEFINE_string(snapshot, "", "A solver state to resume training from.");
+DEFINE_string(gpu, "", "The number of the GPU to use, or \"all\".");
+DEFINE_string(engine, "", "auto, blas or cpu; with a GPU, auto, cuda or cudnn.");
+DEFINE_string(precision, "",
+              "fp32; with a GPU also tf32, which is the default there, bf16 or fp16.");
+DEFINE_int32(threads, 0, "Threads on the CPU. The default is $OMP_NUM_THREADS, else all cores.");
+DEFINE_string(phase, "TRAIN", "TRAIN or TEST, for time.");
+DEFINE_int32(level, 0, "The net's level.");
+DEFINE_string(stage, "", "The net's stages, separated by commas.");
+DEFINE_int32(iterations, 50, "Passes to run, for test and time.");
+DEFINE_string(sigint_effect, "stop", "What SIGINT does to training: stop, snapshot or none.");
+DEFINE_string(sighup_effect, "snapshot", "What SIGHUP does to training: stop, snapshot or none.");
+
+namespace {
+
+using caffe::Caffe;
+using caffe::Error;
+using std::string;
+using std::vector;
+
+constexpr const char* kUsage =
+    "usage: caffe <command> <flags>\n\n"
+    "  train          train or fine-tune a net: --solver [--weights | --snapshot]\n"
+    "  test           score a net: --model --weights [--iterations]\n"
+    "  time           time a net's passes: --model [--iterations] [--phase]\n"
+    "  device_query   show a GPU's properties: --gpu";
+
+void RequireFlag(const string& value, const string& flag) {
+  if (value.empty()) throw Error("this command needs --" + flag + "=FILE");
+}
+
+vector<int> AskedGpus() {
+  vector<int> gpus;
+  if (FLAGS_gpu == "all") {
+    gpus.resize(Caffe::DeviceCount());
+    std::iota(gpus.begin(), gpus.end(), 0);
+    return gpus;
+  }
+  for (const string& word : caffe::SplitList(FLAGS_gpu)) {
+    const char* end = word.data() + word.size();
+    if (std::from_chars(word.data(), end, gpus.emplace_back()) != std::from_chars_result{end, {}}) {
+      throw Error("--gpu=" + FLAGS_gpu + " is not a GPU's number; write, say, --gpu=0");
+    }
+  }
+  return gpus;
+}
+
+// --gpu decides; without it, the solver may.
+void ChooseDevice(const caffe::SolverParameter& solver = {}) {
+  vector<int> gpus = AskedGpus();
+  if (gpus.empty() && solver.has_solver_mode() &&
+      solver.solver_mode() == caffe::SolverParameter::GPU) {
+    LOG(INFO) << "The solver says solver_mode: GPU; to train on the CPU, change that to CPU";
+    gpus = {solver.device_id()};
+  }
+  if (gpus.size() > 1)
+    throw Error("--gpu=" + FLAGS_gpu + " names several GPUs, but only one can be used; choose one");
+  if (!gpus.empty()) {
+    Caffe::SetDevice(gpus[0]);
+    Caffe::set_mode(Caffe::GPU);
+  }
+  if (!FLAGS_engine.empty()) Caffe::set_engine(FLAGS_engine);
+  if (!FLAGS_precision.empty()) Caffe::set_precision(FLAGS_precision);
+  if (FLAGS_threads != 0) Caffe::set_threads(FLAGS_threads);
+  const string choice = Caffe::Describe();
+  LOG(INFO) << "Using " << choice;
+}
+
+caffe::SolverAction::Enum Effect(const string& name, const string& flag) {
+  if (name == "stop") return caffe::SolverAction::STOP;
+  if (name == "snapshot") return caffe::SolverAction::SNAPSHOT;
+  if (name == "none") return caffe::SolverAction::NONE;
+  throw Error("--" + flag + "=" + name + " is not an effect; choose stop, snapshot or none");
+}
+
+void Train() {
+  RequireFlag(FLAGS_solver, "solver");
+  if (!FLAGS_snapshot.empty() && !FLAGS_weights.empty()) {
+    throw Error("give --snapshot to resume training or --weights to fine-tune, but not both");
+  }
+  const auto on_sigint = Effect(FLAGS_sigint_effect, "sigint_effect");
+  const auto on_sighup = Effect(FLAGS_sighup_effect, "sighup_effect");
+  caffe::Solver<float> solver(FLAGS_solver, [](caffe::SolverParameter& param) {
+    ChooseDevice(param);
+    if (!gflags::GetCommandLineFlagInfoOrDie("level").is_default)
+      param.mutable_train_state()->set_level(FLAGS_level);
+    for (const string& stage : caffe::SplitList(FLAGS_stage))
+      param.mutable_train_state()->add_stage(stage);
+    if (!FLAGS_snapshot.empty() || !FLAGS_weights.empty()) param.clear_weights();
+    if (!FLAGS_weights.empty()) param.add_weights(FLAGS_weights);
+  });
+  if (!FLAGS_snapshot.empty()) {
+    LOG(INFO) << "Resuming from " << FLAGS_snapshot;
+    solver.Restore(FLAGS_snapshot.c_str());
+  }
+  solver.SetActionFunction(caffe::SignalHandler(on_sigint, on_sighup).GetActionFunction());
+  solver.Solve();
+}
+
+caffe::Net<float> OpenModel(caffe::Phase phase) {
+  RequireFlag(FLAGS_model, "model");
+  if (FLAGS_iterations < 1) throw Error("--iterations must be at least 1");
+  ChooseDevice();
+  const vector<string> stages = caffe::SplitList(FLAGS_stage);
+  return {FLAGS_model, phase, FLAGS_level, &stages};
+}
+
+void Test() {
+  RequireFlag(FLAGS_weights, "weights");
+  caffe::Net<float> net = OpenModel(caffe::TEST);
+  for (const string& file : caffe::SplitList(FLAGS_weights)) net.CopyTrainedLayersFrom(file);
+  net.WarnOfMissingWeights();
+  LOG(INFO) << "Running for " << FLAGS_iterations << " iterations.";
+  caffe::OutputMeans means(net);
+  double loss = 0;
+  for (int batch = 0; batch < FLAGS_iterations; ++batch) {
+    float batch_loss = 0;
+    net.Forward(&batch_loss);
+    loss += batch_loss;
+    means.Add();
+    for (const int output : net.output_blob_indices()) {
+      const caffe::Blob<float>& blob = *net.blobs()[output];
+      for (int i = 0; i < blob.count(); ++i) {
+        LOG(INFO) << "Batch " << batch << ", " << net.blob_names()[output] << " = "
+                  << blob.cpu_data()[i];
+      }
+    }
+  }
+  LOG(INFO) << "Loss: " << loss / FLAGS_iterations;
+  for (const string& line : means.Lines()) LOG(INFO) << line;
+}
+
+// A fused op's time goes to the first of its layers.
+void LogBreakdown(const caffe::Net<float>& net, const caffe::NetTiming& timing) {
+  const vector<string>& names = net.layer_names();
+  vector<double> forward(names.size()), backward(names.size());
+  LOG(INFO) << "Average time per op, each on its own: ";
+  for (const caffe::NetTiming::Op& op : timing.ops) {
+    string layers;
+    for (const int layer : op.layers) layers += (layers.empty() ? "" : " + ") + names[layer];
+    LOG(INFO) << std::fixed << std::setprecision(4) << std::setw(10) << op.time << " ms "
+              << (op.backward ? "backward  " : "forward   ") << std::left << std::setw(28)
+              << op.kernel << " " << layers;
+    if (!op.layers.empty()) (op.backward ? backward : forward)[op.layers[0]] += op.time;
+  }
+  LOG(INFO) << "Average time per layer: ";
+  for (size_t i = 0; i < names.size(); ++i) {
+    LOG(INFO) << std::setw(10) << names[i] << "\tforward: " << forward[i] << " ms.";
+    LOG(INFO) << std::setw(10) << names[i] << "\tbackward: " << backward[i] << " ms.";
+  }
+}
+
+void Time() {
+  caffe::Phase phase = caffe::TRAIN;
+  if (!caffe::Phase_Parse(FLAGS_phase, &phase))
+    throw Error("--phase=" + FLAGS_phase + " is not TRAIN or TEST");
+  caffe::Net<float> net = OpenModel(phase);
+  LOG(INFO) << "*** Benchmark begins ***";
+  LOG(INFO) << "Testing for " << FLAGS_iterations << " iterations.";
+  const caffe::NetTiming timing = caffe::TimeNet(net, FLAGS_iterations);
+  for (int i = 0; i < FLAGS_iterations; ++i) {
+    LOG(INFO) << "Iteration: " << i + 1
+              << " forward-backward time: " << timing.forward[i] + timing.backward[i] << " ms.";
+  }
+  LogBreakdown(net, timing);
+  const double forward = std::accumulate(timing.forward.begin(), timing.forward.end(), 0.0);
+  const double backward = std::accumulate(timing.backward.begin(), timing.backward.end(), 0.0);
+  LOG(INFO) << "Average Forward pass: " << forward / FLAGS_iterations << " ms.";
+  LOG(INFO) << "Average Backward pass: " << backward / FLAGS_iterations << " ms.";
+  LOG(INFO) << "Average Forward-Backward: " << (forward + backward) / FLAGS_iterations << " ms.";
+  LOG(INFO) << "Total Time: " << forward + backward << " ms.";
+  LOG(INFO) << "*** Benchmark ends ***";
+}
+
+void QueryDevices() {
+  if (FLAGS_gpu.empty()) FLAGS_gpu = "all";
+  LOG(INFO) << "Querying GPUs " << FLAGS_gpu;
+  for (const int gpu : AskedGpus()) {
+    Caffe::SetDevice(gpu);
+    Caffe::DeviceQuery();
+  }
+}
+
+int Run(const doppio::Arguments& arguments) {
+  if (arguments.empty()) {
+    doppio::PrintHelp();
+    return 0;
+  }
+  const std::map<string, void (*)()> commands{
+      {"train", Train}, {"test", Test}, {"time", Time}, {"device_query", QueryDevices}};
+  if (!commands.contains(arguments[0]))
+    throw Error("there is no command \"" + arguments[0] + "\"\n" + kUsage);
+  if (arguments.size() > 1)
+    throw Error("\"" + arguments[1] + "\" is not a flag; write flags as --name=value");
+  commands.at(arguments[0])();
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) { return doppio::Main(argc, argv, kUsage, Run); }
