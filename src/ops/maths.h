@@ -67,7 +67,8 @@ DOPPIO_INLINE float ExpMinusOne(float x) {
 // ln(1 + e^x), which does not overflow.
 DOPPIO_INLINE float Softplus(float x) {
   const float small = Exp(-fabsf(x));
-  return Max(x, 0.0F) + (small < 1e-3F ? small * (1 - 0.5F * small) : Log(1 + small));
+  const float kept = (1 + small) - 1;  // What rounding leaves of it.
+  return Max(x, 0.0F) + (kept == 0 ? small : Log(1 + kept) * small / kept);
 }
 
 DOPPIO_INLINE float Logistic(float x) { return 1 / (1 + Exp(-x)); }

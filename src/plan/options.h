@@ -6,6 +6,8 @@
 
 namespace doppio {
 
+struct Task;
+
 struct PlanOptions {
   // With all of these off, the plan is the oracle: one op for each step of each layer, in NCHW.
   bool fuse = true;
@@ -20,7 +22,7 @@ struct PlanOptions {
   // This implementation runs every op that it accepts.
   std::string forced;
   int forced_variant = 0;
-  std::function<void(const std::string&)> on_select;  // Hears each implementation that is chosen.
+  std::function<void(const Task&)> on_select;  // Hears each kernel that is chosen.
 
   static PlanOptions Oracle() { return {false, false, false, false, false, false}; }
 };

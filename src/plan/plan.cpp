@@ -97,7 +97,7 @@ void Plan::SelectKernels(bool may_time) {
   for (const Op* op : graph_->ops()) {
     if (std::ranges::none_of(op->operands(), writes_something)) continue;
     tasks.push_back(Select(*op, may_time && op->stage != Stage::kConstants));
-    if (options_.on_select) options_.on_select(tasks.back().name);
+    if (options_.on_select) options_.on_select(tasks.back());
   }
   std::ranges::stable_sort(tasks, {}, [](const Task& task) { return task.op->stage; });
   tasks_ = std::move(tasks);

@@ -1,0 +1,130 @@
+// That the passes do their work. That they keep the results is for the random nets to show.
+#include <map>
+
+#include "nets.h"
+#include "ops/ops.h"
+#include "plan/memory.h"
+#include "plan/passes.h"
+
+namespace doppio {
+namespace {
+
+using Counts = std::map<std::string, int>;
+
+std::string Conv(const std::string& bottom, const std::string& top, int outputs = 8) {
+  return LayerText(
+      "Convolution", bottom, top,
+      Str("convolution_param { kernel_size: 1 bias_term: false num_output: ", outputs, " }"));
+}
+
+std::string InPlace(const std::string& type, const std::string& blob,
+                    const std::string& body = "") {
+  return LayerText(type, blob, blob, Str("name: '", blob, type, "' ", body));
+}
+
+std::string Norm(const std::string& blob) {
+  return InPlace("BatchNorm", blob) + InPlace("Scale", blob, "scale_param { bias_term: true }");
+}
+
+// The data is born channels-last, and the end needs no other layout.
+const std::string kStart = LayerText(
+    "DummyData", "", "x",
+    "dummy_data_param { " + ShapeText({2, 8, 4, 4}) + " data_filler { type: 'uniform' } }");
+
+std::string End(const std::string& blob) {
+  return LayerText("Pooling", blob, "mean", "pooling_param { pool: AVE global_pooling: true }") +
+         LayerText("Reduction", "mean", "loss", "loss_weight: 1");
+}
+
+const std::string kResidual = kStart + Conv("x", "a") + InPlace("ReLU", "a") + Conv("a", "b") +
+                              Norm("b") + LayerText("Eltwise", "a b", "sum") +
+                              InPlace("ReLU", "sum") + End("sum");
+
+const std::string kInception = kStart + Conv("x", "a") + InPlace("ReLU", "a") + Conv("x", "b", 4) +
+                               InPlace("ReLU", "b") + LayerText("Concat", "a b", "both") +
+                               End("both");
+
+// The ops that run at every pass, by kind.
+Counts OpsOf(const std::function<void()>& run) {
+  Counts counts;
+  const UseEngine engine("blas", "fp32", {.on_select = [&](const Task& task) {
+                           if (task.op->stage != Stage::kConstants) ++counts[task.op->kind()];
+                         }});
+  run();
+  return counts;
+}
+
+Counts Inference(const std::string& text) {
+  return OpsOf([&] { MakeNet(text, caffe::TEST)->Forward(); });
+}
+
+Counts Training(const std::string& text) {
+  return OpsOf([&] { MakeSolver(text, "")->Step(1); });
+}
+
+TEST(Passes, LeaveOnlyConvolutionsOfAResidualBlockInInference) {
+  EXPECT_EQ(Inference(kResidual),
+            (Counts{{"Random", 1}, {"Conv", 2}, {"Pool", 1}, {"Reduce", 1}, {"Tick", 1}}));
+}
+
+TEST(Passes, LeaveNoElementwiseOpOfAResidualBlockInTraining) {
+  EXPECT_EQ(Training(kResidual), (Counts{{"Random", 1},
+                                         {"Conv", 2},
+                                         {"Moments", 1},
+                                         {"Normalize", 1},
+                                         {"Pool", 1},
+                                         {"Reduce", 1},
+                                         {"Tick", 1},
+                                         {"PoolGrad", 1},
+                                         {"NormalizeSums", 1},
+                                         {"NormalizeGrad", 1},
+                                         {"ConvDataGrad", 1},
+                                         {"ConvWeightGrad", 2},
+                                         {"Update", 1}}));
+}
+
+TEST(Passes, ConcatCostsNothingEitherWay) {
+  EXPECT_EQ(Training(kInception), (Counts{{"Random", 1},
+                                          {"Conv", 2},
+                                          {"Pool", 1},
+                                          {"Reduce", 1},
+                                          {"Tick", 1},
+                                          {"PoolGrad", 1},
+                                          {"ConvWeightGrad", 2},
+                                          {"Update", 1}}));
+}
+
+TEST(Passes, KeepLabelsOutOfSixteenBits) {
+  Graph graph;
+  const Shape shape{2, 1, 4, 4};
+  const auto pool = [&] {
+    Value y = graph.NewTensor(shape);
+    graph.Add(Pool{.x = graph.NewTensor(shape), .y = y});
+    return y;
+  };
+  Value scores = pool(), labels = pool();
+  graph.Add(Rank{.x = scores, .labels = labels, .y = graph.NewTensor(shape)});
+  ChooseLayouts(graph, {.precision = Precision::kBf16});
+  EXPECT_EQ(scores->type, DType::kBfloat16);
+  EXPECT_EQ(labels->type, DType::kFloat);
+  EXPECT_EQ(ProducerAs<Pool>(labels)->x->type, DType::kFloat);
+}
+
+TEST(Passes, AChainNeedsMemoryForTwoTensorsOrInPlaceForOne) {
+  for (const bool in_place : {false, true}) {
+    Graph graph;
+    std::vector<Task> tasks;
+    Value x = graph.Constant({256}, Floats(256));
+    for (int i = 0; i < 10; ++i) {
+      Value y = graph.NewTensor({256});
+      tasks.push_back(
+          {&graph.Add(Map{fn::Abs{}, {x}, y}), "", {.overwrites = in_place ? x : nullptr}});
+      x = y;
+    }
+    EXPECT_EQ(PlanMemory(tasks, true, 0).arena_bytes, in_place ? 1024 : 2048);
+    EXPECT_EQ(PlanMemory(tasks, false, 0).arena_bytes, 10240);
+  }
+}
+
+}  // namespace
+}  // namespace doppio

@@ -1,0 +1,197 @@
+// Every engine, pass and kernel against the oracle: blas, in NCHW, with no pass at all.
+#include <map>
+#include <numeric>
+#include <span>
+
+#include "net/network.h"
+#include "nets.h"
+#include "random_nets.h"
+
+namespace doppio {
+namespace {
+
+// A plan's first run is on guesses and its second is tuned. By the third it is captured.
+constexpr int kSteps = 5;
+constexpr int kFirstCaptured = 2;
+
+int NetCount() {
+  const char* asked = std::getenv("DOPPIO_RANDOM_NETS");
+  return asked != nullptr ? std::atoi(asked) : 36;
+}
+
+// Relative errors in the 2-norm. Rounding now and then puts a value on the other side of a ReLU or
+// a maximum, which changes gradients by far more than itself. That depends on the data, and a
+// mistake does not: so every step must be within `gradient`, and the best within `best_gradient`.
+struct Bounds {
+  const char* precision;
+  double value, gradient, best_gradient;
+};
+
+constexpr Bounds kFp32{"fp32", 1e-4, 0.1, 1e-3};
+constexpr std::array kGpuBounds{kFp32, Bounds{"tf32", 1e-2, 0.3, 0.05}};
+
+using Blobs = std::map<std::string, Floats>;
+
+struct Results {
+  std::vector<Blobs> values, gradients;  // Of each step.
+};
+
+void GiveStatistics(Net& net, uint32_t seed) {
+  std::mt19937 random(seed);
+  for (const auto& layer : net.layers()) {
+    if (layer->layer_param().type() != "BatchNorm") continue;
+    Randomize(*layer->blobs()[0], random);
+    Randomize(*layer->blobs()[1], random, 1, 3);
+    Set(*layer->blobs()[2], {2});
+  }
+}
+
+// The last step also reads an inner blob, which takes a replay.
+Blobs Outputs(const Net& net, uint32_t seed, int step) {
+  Blobs values;
+  std::vector<int> blobs = net.output_blob_indices();
+  if (step == kSteps - 1) blobs.push_back(static_cast<int>(seed * 7 % net.blobs().size()));
+  for (const int blob : blobs) values[net.blob_names()[blob]] = Data(*net.blobs()[blob]);
+  return values;
+}
+
+// Solver steps at a rate so small that the weights of two runs stay together, then inference.
+Results Run(const std::string& text, uint32_t seed) {
+  Results results;
+  const auto solver = MakeSolver(text, Str("base_lr: 1e-6 weight_decay: 1e-3 random_seed: ", seed));
+  Net& net = *solver->net();
+  GiveStatistics(net, seed);
+  for (int step = 0; step < kSteps; ++step) {
+    solver->Step(1);
+    results.values.push_back(Outputs(net, seed, step));
+    Blobs& gradients = results.gradients.emplace_back();
+    for (const auto& layer : net.layers()) {
+      for (size_t i = 0; i < layer->blobs().size(); ++i) {
+        const std::string name = Str(layer->layer_param().name(), "[", i, "]");
+        gradients[name] = Diff(*layer->blobs()[i]);
+        results.values.back()[name] = Data(*layer->blobs()[i]);
+      }
+    }
+  }
+  const auto deployed = MakeNet(text, caffe::TEST);
+  GiveStatistics(*deployed, seed);
+  for (int step = 0; step < kSteps; ++step) {
+    deployed->Forward();
+    results.values.push_back(Outputs(*deployed, seed, step));
+  }
+  return results;
+}
+
+// The worst blob's error and name. One whose true values are all but 0 is measured by the others.
+std::pair<double, std::string> Worst(const Blobs& got, const Blobs& wanted, double floor_share) {
+  double largest = 0;
+  for (const auto& [name, values] : wanted) {
+    const double squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
+    largest = std::max(largest, std::sqrt(squares / static_cast<double>(values.size())));
+  }
+  std::pair<double, std::string> worst;
+  for (const auto& [name, values] : wanted) {
+    worst = std::max(worst, {RelativeError(got.at(name), values, floor_share * largest), name});
+  }
+  return worst;
+}
+
+void ExpectAgreement(const Results& got, const Results& wanted, const Bounds& bounds) {
+  for (size_t step = 0; step < wanted.values.size(); ++step) {
+    const auto [error, name] = Worst(got.values[step], wanted.values[step], 0.01);
+    ASSERT_LE(error, bounds.value)
+        << "values of " << name << (step < kSteps ? " in training" : " in inference") << " step "
+        << step % kSteps;
+  }
+  std::pair<double, std::string> best{INFINITY, ""};
+  for (int step = 0; step < kSteps; ++step) {
+    const auto worst = Worst(got.gradients[step], wanted.gradients[step], 0.05);
+    ASSERT_LE(worst.first, bounds.gradient)
+        << "gradient of " << worst.second << " in step " << step;
+    if (step >= kFirstCaptured) best = std::min(best, worst);
+  }
+  EXPECT_LE(best.first, bounds.best_gradient)
+      << "gradient of " << best.second << " in the best step";
+}
+
+using Candidate = std::pair<std::string, int>;  // An implementation, and one of its variants.
+
+class RandomNetTest : public EngineTest {
+ protected:
+  void Check(uint32_t seed, const Bounds& bounds) {
+    const std::string text = RandomNet(seed);
+    SCOPED_TRACE(Str("net ", seed, " in ", bounds.precision));
+    const Results wanted = [&] {
+      const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
+      return doppio::Run(text, seed);
+    }();
+    const auto check = [&](const std::string& how, PlanOptions options) {
+      SCOPED_TRACE(how);
+      options.poison = true;
+      const UseEngine engine(GetParam(), bounds.precision, options);
+      ExpectAgreement(doppio::Run(text, seed), wanted, bounds);
+    };
+
+    // Each candidate that accepts an op of this net, and has not been forced often enough yet.
+    std::map<Candidate, PlanOptions> due;
+    const auto check_and_look = [&](const std::string& how, const PlanOptions& options) {
+      PlanOptions looking = options;
+      looking.on_select = [&](const Task& task) { FindDue(*task.op, options, due); };
+      check(how, looking);
+    };
+    check_and_look("with every pass", {});
+    constexpr std::array kPasses{&PlanOptions::layout,       &PlanOptions::fuse,
+                                 &PlanOptions::share_views,  &PlanOptions::hoist_constants,
+                                 &PlanOptions::reuse_memory, &PlanOptions::schedule_updates,
+                                 &PlanOptions::layout};
+    PlanOptions fewer;
+    fewer.*kPasses[seed % kPasses.size()] = false;
+    // Without the layout pass there are no narrow types.
+    if (fewer.layout || bounds.precision == kFp32.precision)
+      check_and_look(Str("without pass ", seed % kPasses.size()), fewer);
+
+    for (auto& [candidate, options] : due) {
+      std::tie(options.forced, options.forced_variant) = candidate;
+      bool ran = false;
+      options.on_select = [&, name = candidate.first](const Task& task) {
+        ran = ran || task.name == name;
+      };
+      check(Str("forcing ", candidate.first, " variant ", candidate.second), options);
+      if (ran) ++forced_[candidate];
+    }
+    if (HasFailure()) std::cout << text;
+  }
+
+  void FindDue(const Op& op, const PlanOptions& options, std::map<Candidate, PlanOptions>& due) {
+    constexpr int kOftenEnough = 2;
+    for (const Implementation& implementation : CurrentEngine().implementations()) {
+      for (int variant = 0; variant < implementation.variants; ++variant) {
+        const Candidate candidate{implementation.name, variant};
+        if (forced_[candidate] >= kOftenEnough || due.contains(candidate)) continue;
+        if (implementation.make(op, variant)) due[candidate] = options;
+      }
+    }
+  }
+
+  std::map<Candidate, int> forced_;  // In how many nets, at this precision.
+};
+
+TEST_P(RandomNetTest, EveryKernelAgreesWithTheOracle) {
+  std::map<Candidate, int> total;
+  for (const Bounds& bounds :
+       std::span(kGpuBounds).first(NeedsGpu(GetParam()) ? kGpuBounds.size() : 1)) {
+    for (int seed = 0; seed < NetCount() && !HasFailure(); ++seed) Check(seed, bounds);
+    for (const auto& [candidate, count] : std::exchange(forced_, {})) total[candidate] += count;
+  }
+  if (HasFailure()) return;
+  for (const auto& [candidate, count] : total) {
+#ifndef USE_LMDB
+    if (candidate.first.ends_with("ransform")) continue;  // Only a data layer has that op.
+#endif
+    EXPECT_GT(count, 0) << candidate.first << " variant " << candidate.second << " never ran";
+  }
+}
+DOPPIO_ON_EVERY_ENGINE(RandomNetTest);
+
+}  // namespace
+}  // namespace doppio

@@ -1,0 +1,13 @@
+// Nets drawn at random from the kinds of blocks that passes and kernels treat specially.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace doppio {
+
+// It has new random data at each pass, an output "features", and a loss. It may write a database
+// to the working directory.
+std::string RandomNet(uint32_t seed);
+
+}  // namespace doppio
