@@ -120,14 +120,16 @@ std::vector<std::string> EnumValues(const pb::Message& message, const std::strin
   if (!culprit.empty()) at = std::min(at, text.rfind(culprit, at));
 
   const std::string_view before = text.substr(0, at);
-  std::string_view line = text.substr(before.rfind('\n') + 1);
+  std::string line(text.substr(before.rfind('\n') + 1, kLongestQuote));
   line = line.substr(0, line.find('\n'));
-  line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
+  std::ranges::replace_if(
+      line, [](unsigned char c) { return c < ' '; }, ' ');
+  line.erase(0, line.find_first_not_of(' '));
   const auto* net = dynamic_cast<const caffe::NetParameter*>(&parsed);
   const bool named = net != nullptr && !net->layer().empty() && net->layer().rbegin()->has_name();
   Fail(path, ":", std::ranges::count(before, '\n') + 1, ": ",
        named ? Str("in or after layer ", Quoted(net->layer().rbegin()->name()), ": ") : "", what,
-       "\n    ", line.substr(0, kLongestQuote));
+       "\n    ", line);
 }
 
 }  // namespace
