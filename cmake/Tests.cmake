@@ -28,5 +28,12 @@ foreach(source ${tests})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+if(SANITIZE MATCHES fuzzer)
+  add_executable(fuzz_inputs tests/fuzz/inputs.cpp)
+  set_target_properties(fuzz_inputs PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
+  target_link_libraries(fuzz_inputs PRIVATE caffe -fsanitize=fuzzer)
+  add_dependencies(fuzz_inputs modules)
+endif()
+
 # Unoptimised tests compile in half the time, and spend theirs in the library.
 set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)

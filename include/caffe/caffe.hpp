@@ -4,6 +4,7 @@
 #include "caffe/blob.hpp"
 #include "caffe/common.hpp"
 #include "caffe/layer.hpp"
+#include "caffe/layers/memory_data_layer.hpp"
 #include "caffe/net.hpp"
 #include "caffe/solver.hpp"
 #include "caffe/util/benchmark.hpp"

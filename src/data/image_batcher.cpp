@@ -4,11 +4,37 @@
 #include <array>
 #include <cstring>
 
+#include "core/blob_proto.h"
 #include "core/error.h"
 #include "data/images.h"
 #include "data/prefetch.h"
+#include "formats/files.h"
 
 namespace doppio {
+
+Mean::Mean(const caffe::TransformationParameter& param)
+    : values(param.mean_value().begin(), param.mean_value().end()) {
+  if (!param.has_mean_file()) return;
+  Require(values.empty(), "both mean_file and mean_value are given; remove one");
+  const caffe::BlobProto blob = ReadBlob(param.mean_file());
+  try {
+    values = ValuesOf(blob);
+    shape = ShapeOf(blob);
+    Require(shape.rank() >= 3 && shape.Count(0, shape.rank() - 3) == 1, "it has shape ", shape,
+            ", not that of one image; make it with compute_image_mean");
+  } catch (const caffe::Error& error) {
+    Fail("mean_file ", Quoted(param.mean_file()), ": ", error.what());
+  }
+  shape = shape.Sub(shape.rank() - 3);
+}
+
+std::vector<float> Mean::ForChannels(int64_t channels) const {
+  if (std::ssize(values) == channels) return values;
+  Require(values.size() <= 1, "mean_value is given ", values.size(), " times for images of ",
+          channels, " channels; give it once, or once for each");
+  std::vector<float> repeated(channels, values.empty() ? 0 : values[0]);
+  return repeated;
+}
 
 ImageBatcher::ImageBatcher(const caffe::TransformationParameter& param, caffe::Phase phase,
                            int64_t batch_size, Shape mean_shape)

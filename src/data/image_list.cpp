@@ -8,6 +8,7 @@
 
 #include "caffe/util/io.hpp"
 #include "core/error.h"
+#include "data/images.h"
 #include "formats/disk.h"
 
 namespace doppio {
@@ -31,9 +32,11 @@ std::optional<double> Number(std::string_view text) {
                                                                   : std::nullopt;
 }
 
+}  // namespace
+
 // Caffe puts the root in front as it is. Failing that, the root lacks its slash, the name has
 // Windows' backslashes, or it is absolute already.
-caffe::ListedImage Find(const std::string& root, std::string_view name) {
+caffe::ListedImage FindImage(const std::string& root, std::string_view name) {
   caffe::ListedImage image{.name = std::string(name), .path = root + std::string(name)};
   image.exists = Exists(image.path);
   if (image.exists) return image;
@@ -45,7 +48,6 @@ caffe::ListedImage Find(const std::string& root, std::string_view name) {
   return image;
 }
 
-}  // namespace
 }  // namespace doppio
 
 namespace caffe {
@@ -68,7 +70,7 @@ std::vector<ListedImage> ReadImageList(const std::string& list, const std::strin
     const bool one_word = cut == std::string_view::npos;
     const std::string_view word = one_word ? "" : doppio::Bare(line.substr(cut));
     const std::optional<double> label = doppio::Number(word);
-    ListedImage image = doppio::Find(root_folder, label ? doppio::Bare(line.substr(0, cut)) : line);
+    ListedImage image = doppio::FindImage(root_folder, label ? doppio::Bare(line.substr(0, cut)) : line);
 
     if (!image.exists && line.starts_with('#')) continue;
     if (!image.exists && !label && images.empty() && line.find('.') == std::string_view::npos) {
@@ -84,7 +86,7 @@ std::vector<ListedImage> ReadImageList(const std::string& list, const std::strin
       const std::string_view name = image.name;
       const size_t inner = name.find_last_of(doppio::kSeparators);
       if (inner != std::string_view::npos &&
-          doppio::Find(root_folder, doppio::Bare(name.substr(0, inner))).exists) {
+          doppio::FindImage(root_folder, doppio::Bare(name.substr(0, inner))).exists) {
         Fail(list, ":", number, ": ", Quoted(line),
              " has more than a path and a label; keep one whole number after the path");
       }

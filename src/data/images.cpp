@@ -59,6 +59,13 @@ void StoreFile(std::string file, caffe::Datum& datum) {
   datum.set_encoded(true);
 }
 
+bool DecodeIfEncoded(int channels, caffe::Datum& datum) {
+  if (!datum.encoded()) return false;
+  const std::string file = std::move(*datum.mutable_data());
+  ImageCodecs().Decode(file, channels, {}, datum);
+  return true;
+}
+
 }  // namespace
 
 const Codecs& ImageCodecs() {
@@ -69,6 +76,17 @@ const Codecs& ImageCodecs() {
 
 void ReadImage(const std::string& path, int channels, ImageSize size, caffe::Datum& image) {
   Decode(path, ReadImageFile(path), channels, size, image);
+}
+
+void DecodeRecord(int channels, caffe::Datum& datum) {
+  if (DecodeIfEncoded(channels, datum)) return;
+  const int64_t values = datum.data().empty() ? datum.float_data_size() : std::ssize(datum.data());
+  const int64_t plane = int64_t{datum.height()} * datum.width();
+  if (std::min({datum.channels(), datum.height(), datum.width()}) <= 0 || plane > values ||
+      plane * datum.channels() != values) {
+    Fail("it has ", values, " values for the channels, height and width ", ImageShape(datum),
+         "; `data` takes one byte a value, and an image file needs `encoded`");
+  }
 }
 
 }  // namespace doppio
@@ -109,32 +127,16 @@ bool ReadFileToDatum(const std::string& path, int label, Datum* datum) {
   return true;
 }
 
-static bool DecodeDatumTo(int channels, Datum* datum) {
-  if (!datum->encoded()) return false;
-  const std::string file = std::move(*datum->mutable_data());
-  doppio::ImageCodecs().Decode(file, channels, {}, *datum);
-  return true;
-}
+bool DecodeDatumNative(Datum* datum) { return doppio::DecodeIfEncoded(0, *datum); }
 
-bool DecodeDatumNative(Datum* datum) { return DecodeDatumTo(0, datum); }
-
-bool DecodeDatum(Datum* datum, bool is_color) { return DecodeDatumTo(is_color ? 3 : 1, datum); }
+bool DecodeDatum(Datum* datum, bool is_color) { return doppio::DecodeIfEncoded(is_color ? 3 : 1, *datum); }
 
 void ParseRecord(std::string_view record, int channels, Datum* datum) {
-  const bool parsed = record.size() <= doppio::kMaxBinaryBytes &&
-                      datum->ParseFromArray(record.data(), static_cast<int>(record.size()));
-  const auto values =
-      static_cast<int64_t>(datum->data().empty() ? datum->float_data_size() : datum->data().size());
-  doppio::Require(parsed && values > 0,
+  doppio::Require(record.size() <= doppio::kMaxBinaryBytes &&
+                      datum->ParseFromArray(record.data(), static_cast<int>(record.size())) &&
+                      (!datum->data().empty() || !datum->float_data().empty()),
                   "it is not a Datum with values; convert_imageset makes a database of Datums");
-  if (DecodeDatumTo(channels, datum)) return;
-  const int64_t plane = int64_t{datum->height()} * datum->width();
-  if (std::min({datum->channels(), datum->height(), datum->width()}) <= 0 || plane > values ||
-      plane * datum->channels() != values) {
-    doppio::Fail("it has ", values, " values for the channels, height and width ",
-                 doppio::ImageShape(*datum),
-                 "; `data` takes one byte a value, and an image file needs `encoded`");
-  }
+  doppio::DecodeRecord(channels, *datum);
 }
 
 }  // namespace caffe

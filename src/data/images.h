@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "caffe/proto/caffe.pb.h"
+#include "caffe/util/io.hpp"
 #include "core/shape.h"
 
 namespace doppio {
@@ -32,7 +32,13 @@ class Codecs {
 // Loads the module at the first call.
 const Codecs& ImageCodecs();
 
+// Where the image is that a list names.
+caffe::ListedImage FindImage(const std::string& root, std::string_view name);
+
 void ReadImage(const std::string& path, int channels, ImageSize size, caffe::Datum& image);
+
+// Decodes a Datum if it is encoded, and else checks that its values fill its shape.
+void DecodeRecord(int channels, caffe::Datum& datum);
 
 inline Shape ImageShape(const caffe::Datum& image) {
   return {image.channels(), image.height(), image.width()};

@@ -9,6 +9,11 @@
 #include "caffe/proto/caffe.pb.h"
 #include "core/shape.h"
 
+namespace caffe {
+template <typename Dtype>
+class Layer;
+}  // namespace caffe
+
 namespace doppio {
 
 // Row-major values.
@@ -37,6 +42,17 @@ enum ImageArray {
   kPlacements,  // [N, 3] ints: the top row and left column of the crop, and 1 to mirror it.
 };
 
+// What a transform_param subtracts.
+struct Mean {
+  explicit Mean(const caffe::TransformationParameter& param);
+
+  // One value for each channel, if there is no mean_file.
+  std::vector<float> ForChannels(int64_t channels) const;
+
+  Shape shape;  // [C, H, W] for a mean_file, else empty.
+  std::vector<float> values;
+};
+
 // The source of a Data layer. `mean_shape` is the [C, H, W] that every image must have because
 // of the layer's mean_file, or empty.
 std::unique_ptr<Source> OpenDatabaseSource(const caffe::LayerParameter& layer, caffe::Phase phase,
@@ -45,6 +61,13 @@ std::unique_ptr<Source> OpenDatabaseSource(const caffe::LayerParameter& layer, c
 // The source of an ImageData layer, likewise.
 std::unique_ptr<Source> OpenImageListSource(const caffe::LayerParameter& layer, caffe::Phase phase,
                                             const Shape& mean_shape);
+
+// The source of a MemoryData layer: likewise for Datums, but arrays come without placements, as
+// they are not to be transformed. The program supplies the rows, so it cannot seek.
+std::unique_ptr<Source> OpenMemorySource(caffe::Layer<float>& layer, const Shape& mean_shape);
+
+// The source of a WindowData layer: pixels that are already transformed, and labels.
+std::unique_ptr<Source> OpenWindowSource(const caffe::LayerParameter& layer, const Mean& mean);
 
 // The source of an HDF5Data layer: an array of floats for each top.
 std::unique_ptr<Source> OpenHdf5Source(const caffe::LayerParameter& layer);

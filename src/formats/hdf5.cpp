@@ -47,6 +47,7 @@ void ReadBlobs(Hdf5File& file, const std::string& path, const std::string& group
 void WriteBlobs(Hdf5File& file, const std::string& group, const Blobs& blobs, bool diff = false) {
   file.AddGroup(group);
   for (int i = 0; i < blobs.size(); ++i) {
+    if (!blobs[i].has_shape() && blobs[i].data().empty()) continue;  // Its owner stores it.
     const Shape shape(blobs[i].shape().dim().begin(), blobs[i].shape().dim().end());
     const auto& values = diff ? blobs[i].diff() : blobs[i].data();
     Require(values.size() == shape.Count(), "blob ", i, " of ", Quoted(group), " has ",
@@ -112,7 +113,7 @@ void WriteHdf5(const caffe::NetParameter& weights, const std::string& path) {
       file->WriteText(Str(kLayerNames, "/", group), layer.name());
     }
     WriteBlobs(*file, "data/" + group, layer.blobs());
-    if (!layer.blobs().empty() && !layer.blobs(0).diff().empty()) {
+    if (std::ranges::any_of(layer.blobs(), &caffe::BlobProto::diff_size)) {
       WriteBlobs(*file, "diff/" + group, layer.blobs(), /*diff=*/true);
     }
   }

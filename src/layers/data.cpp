@@ -1,58 +1,117 @@
-// Layers that read batches from files.
-#include "core/blob_proto.h"
-#include "formats/files.h"
+// Layers that read batches from files or memory, and write them to files.
+#include <glog/logging.h>
+
+#include "formats/hdf5.h"
 #include "layers/layer.h"
 
 namespace doppio {
 namespace {
 
-struct Mean {
-  Shape shape;  // [C, H, W] for a file, else empty.
-  std::vector<float> values;
-};
-
-Mean ReadMean(const caffe::TransformationParameter& param) {
-  if (!param.has_mean_file()) return {{}, {param.mean_value().begin(), param.mean_value().end()}};
-  Require(param.mean_value().empty(), "both mean_file and mean_value are given; remove one");
-  const caffe::BlobProto blob = ReadBlob(param.mean_file());
-  const Shape shape = ShapeOf(blob);
-  Require(shape.rank() >= 3 && shape.Count(0, shape.rank() - 3) == 1, "the mean_file ",
-          Quoted(param.mean_file()), " has shape ", shape, ", not that of one image; ",
-          "make it with compute_image_mean");
-  return {shape.Sub(shape.rank() - 3), ValuesOf(blob)};
+const Mean& MeanOf(LayerBuilder& layer) {
+  return layer.Once([&] { return Mean(layer.param.transform_param()); });
 }
 
-using OpenImages = std::unique_ptr<Source> (*)(const caffe::LayerParameter&, caffe::Phase,
-                                               const Shape& mean_shape);
-
-// The tops are the transformed images and, if there is a second, their labels.
-template <OpenImages kOpen>
-void LowerImages(LayerBuilder& layer) {
-  const caffe::TransformationParameter& param = layer.param.transform_param();
-  const Mean& mean = layer.Once([&] { return ReadMean(param); });
-  const std::vector<Value> batch =
-      layer.Feed([&] { return kOpen(layer.param, layer.param.phase(), mean.shape); });
-  Transform op{param.scale(), batch[kPixels], batch[kPlacements]};
+Value Transformed(LayerBuilder& layer, const std::vector<Value>& batch) {
+  const Mean& mean = MeanOf(layer);
+  Transform op{layer.param.transform_param().scale(), batch[kPixels], batch[kPlacements]};
   if (!mean.shape.empty()) {
     op.mean = layer.graph.Constant(mean.shape, mean.values);
   } else if (!mean.values.empty()) {
     const int64_t channels = op.pixels->channels();
-    std::vector<float> values = mean.values;
-    if (values.size() == 1) values.resize(channels, mean.values[0]);
-    Require(std::ssize(values) == channels, "mean_value is given ", values.size(),
-            " times for images of ", channels, " channels; give it once, or once for each");
-    op.mean = layer.graph.Constant({channels, 1, 1}, values);
+    op.mean = layer.graph.Constant({channels, 1, 1}, mean.ForChannels(channels));
   }
-  layer.tops[0] = op.y = layer.graph.NewTensor(op.pixels->shape);
+  op.y = layer.graph.NewTensor(op.pixels->shape);
   layer.graph.Add(op);
+  return op.y;
+}
+
+// Caffe once read these four from the layer's own block, and now ignores them there.
+template <class Block>
+void WarnOfMovedFields(LayerBuilder& layer, const Block& block, bool reads_scale = false) {
+  if ((block.has_scale() && !reads_scale) || block.has_mean_file() || block.has_crop_size() || block.has_mirror()) {
+    layer.Warn(Str(reads_scale ? "" : "scale, ",
+                   "mean_file, crop_size and mirror count only in transform_param; move them there"));
+  }
+}
+
+void LowerImages(LayerBuilder& layer, decltype(OpenDatabaseSource)* open) {
+  const std::vector<Value> batch =
+      layer.Feed([&] { return open(layer.param, layer.param.phase(), MeanOf(layer).shape); });
+  layer.tops[0] = Transformed(layer, batch);
   if (layer.tops.size() > 1) layer.tops[1] = batch[kLabels];
+}
+
+void LowerData(LayerBuilder& layer) {
+  WarnOfMovedFields(layer, layer.param.data_param());
+  LowerImages(layer, OpenDatabaseSource);
+}
+
+void LowerImageData(LayerBuilder& layer) {
+  WarnOfMovedFields(layer, layer.param.image_data_param());
+  LowerImages(layer, OpenImageListSource);
+}
+
+void LowerWindowData(LayerBuilder& layer) {
+  WarnOfMovedFields(layer, layer.param.window_data_param(), /*reads_scale=*/true);
+  if (layer.param.transform_param().has_scale()) layer.Warn("scale counts only in window_data_param; move it there");
+  layer.tops = layer.Feed([&] { return OpenWindowSource(layer.param, MeanOf(layer)); });
+}
+
+void LowerMemoryData(LayerBuilder& layer) {
+  const std::vector<Value> batch = layer.Feed([&] { return OpenMemorySource(layer.Object(), MeanOf(layer).shape); });
+  layer.tops[0] = batch.size() > kPlacements ? Transformed(layer, batch) : batch[kPixels];
+  layer.tops[1] = Reshaped(layer.graph, batch[kLabels], {batch[kLabels]->count(), 1, 1, 1});
+}
+
+void LowerHdf5Data(LayerBuilder& layer) {
+  Require(!layer.param.has_transform_param(), "it takes no transform_param; use a Power or Scale layer after it");
+  layer.tops = layer.Feed([&] { return OpenHdf5Source(layer.param); });
+}
+
+// Appends each pass to a file, which gets its name when the net is destroyed without a throw.
+class Hdf5Output {
+ public:
+  explicit Hdf5Output(const std::string& path) : file_(CreateHdf5(path)) {}
+
+  ~Hdf5Output() {
+    try {
+      if (whole_ && std::uncaught_exceptions() == 0) file_->Finish();
+    } catch (const std::exception& error) {
+      LOG(ERROR) << error.what();
+    }
+  }
+
+  void Append(const std::vector<const float*>& values, std::vector<Shape> shapes) {
+    whole_ = false;
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (shapes[i].rank() < 4) shapes[i].resize(4, 1);
+      file_->Append(i == 0 ? "data" : "label", shapes[i], values[i]);
+    }
+    whole_ = true;
+  }
+
+ private:
+  std::unique_ptr<Hdf5File> file_;
+  bool whole_ = false;
+};
+
+void LowerHdf5Output(LayerBuilder& layer) {
+  const auto& output = layer.Once([&] {
+    return std::make_shared<Hdf5Output>(layer.param.hdf5_output_param().file_name());
+  });
+  layer.Drain(layer.bottoms, std::bind_front(&Hdf5Output::Append, output));
 }
 
 }  // namespace
 
 std::vector<LayerType> DataLayers() {
   return {
-      {"Data", {0, 0}, {1, 2}, LowerImages<OpenDatabaseSource>},
+      {"Data", {0, 0}, {1, 2}, LowerData},
+      {"ImageData", {0, 0}, {2, 2}, LowerImageData},
+      {"WindowData", {0, 0}, {2, 2}, LowerWindowData},
+      {"MemoryData", {0, 0}, {2, 2}, LowerMemoryData},
+      {"HDF5Data", {0, 0}, {1, kMany}, LowerHdf5Data},
+      {"HDF5Output", {2, 2}, {0, 0}, LowerHdf5Output},
   };
 }
 

@@ -74,6 +74,9 @@ class LayerBuilder {
     return std::any_cast<decltype(make())&>(Memo());
   }
 
+  // What programs see of the layer.
+  virtual caffe::Layer<float>& Object() = 0;
+
   // Logs at set-up only.
   virtual void Warn(const std::string& text) = 0;
 

@@ -79,6 +79,8 @@ class Lowering::Builder final : public LayerBuilder {
     if (!replaying) Export(graph, next, node_.carried[state].storage);
   }
 
+  caffe::Layer<float>& Object() override { return *node_.layer; }
+
   void Warn(const std::string& text) override {
     if (setting_up_) LOG(WARNING) << node_.place << text;
   }

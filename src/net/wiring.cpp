@@ -1,6 +1,7 @@
 // From a definition to a Model: which layers stay, and how they are joined.
 #include <algorithm>
 
+#include "caffe/layers/memory_data_layer.hpp"
 #include "net/model.h"
 
 namespace doppio {
@@ -170,7 +171,11 @@ Model::Model(NetDefinition definition) {
     Node& node = nodes.emplace_back();
     node.place = placed.Place();
     if (!placed.param.has_phase()) placed.param.set_phase(definition.param.state().phase());
-    node.layer = std::make_shared<caffe::Layer<float>>(std::move(placed.param));
+    if (placed.param.type() == "MemoryData") {
+      node.layer = std::make_shared<caffe::MemoryDataLayer<float>>(std::move(placed.param));
+    } else {
+      node.layer = std::make_shared<caffe::Layer<float>>(std::move(placed.param));
+    }
     node.Guard([&] { Classify(node); });
     for (const std::string& name : node.param().bottom()) {
       node.bottoms.push_back(blob_index[name]);
