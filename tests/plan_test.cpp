@@ -94,6 +94,32 @@ TEST(Passes, ConcatCostsNothingEitherWay) {
                                           {"Update", 1}}));
 }
 
+TEST(Passes, ComputeOnlyThePixelsThatAStrideKeeps) {
+  const auto conv = [](const std::string& bottom, const std::string& top, const char* window) {
+    return LayerText(
+        "Convolution", bottom, top,
+        Str("convolution_param { num_output: 4 weight_filler { type: 'xavier' } ", window, " }"));
+  };
+  const std::string text = InputText("x", {1, 4, 7, 6}) + conv("x", "a", "kernel_size: 3 pad: 1") +
+                           conv("a", "b", "kernel_size: 1") + LayerText("Eltwise", "x b", "sum") +
+                           conv("sum", "y", "kernel_size: 1 stride: 2");
+  std::vector<int64_t> pixels;
+  const auto note = [&](const Task& task) {
+    if (const auto* op = task.op->As<doppio::Conv>()) pixels.push_back(op->y->pixels());
+  };
+  const auto run = [&](const PlanOptions& options) {
+    const UseEngine engine("blas", "fp32", options);
+    caffe::Caffe::set_random_seed(1);
+    const auto net = MakeNet(text, caffe::TEST);
+    std::mt19937 random(1);
+    Randomize(*net->blob_by_name("x"), random);
+    net->Forward();
+    return Data(*net, "y");
+  };
+  EXPECT_THAT(run({.on_select = note}), Near(run(PlanOptions::Oracle())));
+  EXPECT_THAT(pixels, testing::ElementsAre(12, 12, 12));
+}
+
 TEST(Passes, KeepLabelsOutOfSixteenBits) {
   Graph graph;
   const Shape shape{2, 1, 4, 4};

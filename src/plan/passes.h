@@ -15,6 +15,9 @@ void FoldNormalizations(Graph& graph);
 // Moves sums, ReLUs and their gradients into the epilogues of the ops that feed them.
 void FuseEpilogues(Graph& graph);
 
+// Has a convolution compute only the pixels that the strided 1 x 1 convolutions after it read.
+void HoistStrides(Graph& graph);
+
 // Where a backward pass starts and ends.
 struct BackwardGoal {
   // The gradients that come from outside, to be made in the backward stage.

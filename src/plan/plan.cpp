@@ -43,7 +43,10 @@ void Plan::RunPasses(const BackwardGoal* goal) {
   if (goal != nullptr) AddBackward(graph, *goal);
   RemoveTaps(graph);
   Prune(graph);
-  if (options_.fuse) FuseEpilogues(graph);
+  if (options_.fuse) {
+    FuseEpilogues(graph);
+    HoistStrides(graph);
+  }
   rewrite(Engine::Moment::kBeforeLayout);
   if (options_.layout) ChooseLayouts(graph, engine_.traits());
   rewrite(Engine::Moment::kAfterLayout);
