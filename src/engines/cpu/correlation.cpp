@@ -66,7 +66,7 @@ Value Framed(Graph& graph, Frame frame, int height, int width) {
   for (const Op* reader : frame.x->readers) {
     const auto* other = reader->As<Frame>();
     if (other != nullptr && other->top == frame.top && other->left == frame.left &&
-        other->y->shape == shape) {
+        other->keeps_layout == frame.keeps_layout && other->y->shape == shape) {
       return other->y;
     }
   }
@@ -78,31 +78,36 @@ Value Framed(Graph& graph, Frame frame, int height, int width) {
 namespace {
 
 // Fills one row of a Frame's y.
-void FrameRow(const Frame& op, int item, int row, float* to) {
-  const Shape& strides = op.x->strides;
+void FrameRow(const Frame& op, int item, int row) {
+  const Shape &strides = op.x->strides, &to_strides = op.y->strides;
   const int channels = Int(op.x->channels());
   const int block = op.block;
-  const int64_t pitch = op.y->pitch();
   const int width = Int(op.y->shape[3]);
-  std::fill_n(to, width * pitch, 0.0F);
+  const int64_t step = block * strides[3], to_step = to_strides[3];
+  float* const to = op.y->As() + item * to_strides[0] + row * to_strides[2];
+  for (int64_t c = 0; c < (to_step == 1 ? op.y->channels() : 1); ++c) {
+    std::fill_n(to + c * to_strides[1], width * to_step, 0.0F);
+  }
   for (int cell = 0; cell < block * block; ++cell) {
     const int y = row * block + cell / block - op.top;
     const int shift = op.left - cell % block;
-    if (y < 0 || y >= op.x->shape[2]) continue;
     const int first = CeilDiv(Max(shift, 0), block);
-    const int end = Min(width, CeilDiv(Max(Int(op.x->shape[3]) + shift, 0), block));
+    const int count = Min(width, CeilDiv(Max(Int(op.x->shape[3]) + shift, 0), block)) - first;
+    if (y < 0 || y >= op.x->shape[2] || count <= 0) continue;
     const float* from =
         op.x->As() + item * strides[0] + y * strides[2] + (first * block - shift) * strides[3];
-    float* into = to + first * pitch + int64_t{cell} * channels;
-    const int64_t step = block * strides[3];
-    if (strides[1] == 1 && channels >= 8) {
-      for (int i = 0; i < end - first; ++i)
-        std::copy_n(from + i * step, channels, into + i * pitch);
+    float* into = to + first * to_step + to_strides[1] * cell * channels;
+    if (strides[1] == 1 && to_strides[1] == 1 && channels >= 8) {
+      for (int i = 0; i < count; ++i) std::copy_n(from + i * step, channels, into + i * to_step);
       continue;
     }
-    for (int c = 0; c < channels; ++c, from += strides[1]) {
+    for (int c = 0; c < channels; ++c, from += strides[1], into += to_strides[1]) {
+      if (step == 1 && to_step == 1) {
+        std::copy_n(from, count, into);
+      } else {
 #pragma GCC unroll 4
-      for (int i = 0; i < end - first; ++i) into[i * pitch + c] = from[i * step];
+        for (int i = 0; i < count; ++i) into[i * to_step] = from[i * step];
+      }
     }
   }
 }
@@ -112,9 +117,9 @@ void FrameRow(const Frame& op, int item, int row, float* to) {
 Kernel FrameKernel(const Frame& op) {
   return {[&op](const Context& /*context*/) {
     const int height = Int(op.y->shape[2]);
-    const Matrix<float> rows{op.y->As(), op.y->shape[3] * op.y->pitch()};
-    Spread(op.y->items() * height, static_cast<double>(rows.pitch), [&](Range range) {
-      for (int i = range.first; i < range.end(); ++i) FrameRow(op, i / height, i % height, rows[i]);
+    const auto cycles = static_cast<double>(op.y->channels() * op.y->shape[3]);
+    Spread(op.y->items() * height, cycles, [&](Range range) {
+      for (int i = range.first; i < range.end(); ++i) FrameRow(op, i / height, i % height);
     });
   }};
 }

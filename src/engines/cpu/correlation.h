@@ -51,10 +51,11 @@ struct Frame {
   static constexpr const char* kKind = "Frame";
   int top = 0, left = 0, block = 1;
   Value x = nullptr, y = nullptr;
+  bool keeps_layout = false;  // Else y is channels-last.
 
   void Declare(Operands& operands) {
     operands.Read(x, Role::kAny);
-    operands.Write(y, Role::kImage);
+    operands.Write(y, keeps_layout ? Role::kAny : Role::kImage);
   }
 };
 

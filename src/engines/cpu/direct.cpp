@@ -1,4 +1,5 @@
-#include "engines/cpu/direct.h"
+// Convolution as one Product over all its windows.
+#include "engines/cpu/drivers.h"
 
 #include "engines/cpu/product.h"
 #include "engines/cpu/windows.h"
@@ -32,7 +33,8 @@ Bordered WithBorder(Graph& graph, const Correlation& c, Value x) {
   };
   const Range rows = reach(c.y), columns = reach(c.x);
   if (rows.count == c.y.in && columns.count == c.x.in) return {x};
-  const Frame frame{.top = -rows.first, .left = -columns.first, .x = x};
+  const Frame frame{
+      .top = -rows.first, .left = -columns.first, .x = x, .keeps_layout = x->channels() < kThin};
   return {Framed(graph, frame, rows.count, columns.count), frame.top, frame.left};
 }
 
@@ -354,8 +356,8 @@ class WeightGradKernel {
 
 }  // namespace
 
-void ConvolveDirectly(Graph& graph, Op& op, const Correlation& c, Value x, Value w,
-                      const Epilogue& epilogue, Value y) {
+void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass) {
+  const auto& [c, x, w, y, epilogue] = pass;
   Value packed = PackedFilter(graph, c, w);
   const auto* depthwise = ProducerAs<DepthwiseConv>(x);
   const auto is_pointwise = [](const WindowAxis& axis) {
@@ -370,8 +372,8 @@ void ConvolveDirectly(Graph& graph, Op& op, const Correlation& c, Value x, Value
   }
 }
 
-void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c,
-                            const ConvWeightGrad& grad) {
+void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c) {
+  const ConvWeightGrad& grad = *op.As<ConvWeightGrad>();
   graph.Replace(op, DirectWeightGrad{c, WithBorder(graph, c, grad.x), grad.dy, grad.dw});
 }
 

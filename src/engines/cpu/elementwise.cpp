@@ -1,4 +1,5 @@
-#include "engines/cpu/elementwise.h"
+// Map, Reduce, Copy, Random, Transform and Update.
+#include "engines/cpu/drivers.h"
 
 #include <numeric>
 

@@ -1,10 +1,5 @@
 // The tuned CPU engine. docs/performance-cpu.md tells how it works.
-#include "engines/cpu/direct.h"
-#include "engines/cpu/elementwise.h"
-#include "engines/cpu/matmul.h"
-#include "engines/cpu/normalization.h"
-#include "engines/cpu/windows.h"
-#include "engines/cpu/winograd.h"
+#include "engines/cpu/drivers.h"
 #include "engines/plain/blas.h"
 #include "engines/registry.h"
 
@@ -43,12 +38,9 @@ void RewriteConvolutions(Graph& graph) {
   const auto convolve = [&](Op& op, const auto& conv, Value x, Value y, bool backward) {
     const auto c = Correlation::Of(conv.window, conv.groups, x, y, backward);
     if (!c) return;
-    if (c->IsDepthwise()) {
-      const auto filter = PrepareDepthwise(graph, *c, x, conv.w, conv.epilogue);
-      if (filter) graph.Replace(op, DepthwiseConv{*filter, y});
-    } else if (!ConvolveByWinograd(graph, op, *c, x, conv.w, conv.epilogue, y, is_small_net)) {
-      ConvolveDirectly(graph, op, *c, x, conv.w, conv.epilogue, y);
-    }
+    const ConvPass pass{*c, x, conv.w, y, conv.epilogue};
+    if (c->IsDepthwise() && ConvolveDepthwise(graph, op, pass)) return;
+    if (!ConvolveByWinograd(graph, op, pass, is_small_net)) ConvolveDirectly(graph, op, pass);
   };
   graph.ForEach([&](Op& op) {
     graph.InsertBefore(op);
@@ -58,8 +50,8 @@ void RewriteConvolutions(Graph& graph) {
       convolve(op, *back, back->dy, back->dx, true);
     } else if (const auto* grad = op.As<ConvWeightGrad>()) {
       const auto c = Correlation::Of(grad->window, grad->groups, grad->x, grad->dy, false);
-      if (c && !c->IsDepthwise() && !FindWeightGradByWinograd(graph, op, *c, *grad)) {
-        FindWeightGradDirectly(graph, op, *c, *grad);
+      if (c && !c->IsDepthwise() && !FindWeightGradByWinograd(graph, op, *c)) {
+        FindWeightGradDirectly(graph, op, *c);
       }
     }
   });

@@ -1,4 +1,5 @@
-#include "engines/cpu/matmul.h"
+// InnerProduct and its gradients.
+#include "engines/cpu/drivers.h"
 
 #include "engines/cpu/product.h"
 #include "engines/cpu/runs.h"
@@ -87,13 +88,17 @@ Kernel PackedKernel(const PackedMatMul& op) {
 // Any MatMul. A task packs each block of b just before its use, shaped to read b in long rows.
 class BlockedProduct {
  public:
+  static constexpr int kSlice = 512;
+
   explicit BlockedProduct(const MatMul& op)
       : op_(op),
-        slices_(Cut::AtMost(op.depth(), op.transpose_b ? 512 : 64, Product::kRun)),
+        slices_(
+            Cut::AtMost(op.depth(), op.transpose_a || op.transpose_b ? kSlice : 64, Product::kRun)),
         grid_(Grid::For(
             Min(2 * ThreadCount(),
                 TaskCount(ProductCycles(Max(RowsOf(op), 8), ColumnsOf(op), Int(op.depth())))),
-            {RowsOf(op), 48, 256}, {ColumnsOf(op), WideColumns(), op.transpose_b ? 128 : 1024})),
+            {RowsOf(op), 48, 256},
+            {ColumnsOf(op), WideColumns(), slices_.longest() > 64 ? 128 : 1024})),
         pitch_(op.transpose_a ? OddLines(slices_.longest()) : op.depth()),
         offsets_(Multiples(grid_.rows.longest(), pitch_)) {}
 
@@ -165,9 +170,45 @@ class BlockedProduct {
   std::vector<int> offsets_;
 };
 
+// A weight gradient and the Update that is its only reader.
+struct UpdatingMatMul {
+  static constexpr const char* kKind = "UpdatingMatMul";
+  MatMul gradient;  // Without its y.
+  Update update;
+
+  void Declare(Operands& operands) {
+    gradient.Declare(operands);
+    update.Declare(operands);
+  }
+};
+
+// Whether an update may have changed it by the time that another one runs.
+bool MayBeWeights(Value value) {
+  if (const auto* reshape = ProducerAs<Reshape>(value)) return MayBeWeights(reshape->x);
+  if (const auto* extract = ProducerAs<Extract>(value)) return MayBeWeights(extract->x);
+  return std::ranges::any_of(value->readers, [](const Op* reader) {
+    return reader->As<Update>() != nullptr || reader->As<UpdatingMatMul>() != nullptr;
+  });
+}
+
+void JoinUpdate(Graph& graph, Op& op, Update update) {
+  constexpr int64_t kLarge = 1 << 17;  // Smaller gradients stay in the cache anyway.
+  if (update.entries.size() != 1) return;
+  Value gradient = std::exchange(update.entries[0].gradient, nullptr);
+  const auto* product = ProducerAs<MatMul>(gradient);
+  if (product == nullptr || !IsPrivate(gradient) || gradient->count() < kLarge) return;
+  if (!HasWork(*product) || !product->transpose_a || product->depth() > BlockedProduct::kSlice)
+    return;
+  if (!product->epilogue.empty() || MayBeWeights(product->a) || MayBeWeights(product->b)) return;
+  UpdatingMatMul joined{*product, std::move(update)};
+  joined.gradient.y = nullptr;
+  graph.Replace(op, std::move(joined), {gradient->producer});
+}
+
 }  // namespace
 
 void RewriteMatMuls(Graph& graph) {
+  graph.ForEach<Update>([&](Op& op, const Update& update) { JoinUpdate(graph, op, update); });
   graph.ForEach<MatMul>([&](Op& op, const MatMul& product) {
     if (HasWork(product) && !product.transpose_a && IsConstant(product.b))
       PackAhead(graph, op, product);
@@ -179,7 +220,13 @@ Implementations MatMulImplementations() {
     if (!HasWork(op)) return std::nullopt;
     return Kernel{BlockedProduct(op), 0, op.epilogue.residual};
   };
+  const auto updating = [](const UpdatingMatMul& op) {
+    return Kernel{[&op, product = BlockedProduct(op.gradient)](const Context& /*context*/) {
+      product.RunInto(op.update);
+    }};
+  };
   return {Implement<PackedMatMul>("packed product", PackedKernel),
+          Implement<UpdatingMatMul>("updating product", updating),
           Implement<MatMul>("blocked product", blocked)};
 }
 

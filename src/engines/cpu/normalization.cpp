@@ -1,4 +1,5 @@
-#include "engines/cpu/normalization.h"
+// BatchNorm, Scale, LRN, Softmax and the sums of channels.
+#include "engines/cpu/drivers.h"
 
 #include <cfloat>
 

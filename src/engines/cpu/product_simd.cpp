@@ -29,8 +29,6 @@ constexpr auto kCounting = [] {
   return numbers;
 }();
 
-HWY_INLINE void Prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
-
 // A Product over at most kMaxDepth of its depth, from `first`.
 struct Slice {
   const Product& whole;
@@ -55,12 +53,14 @@ struct Lookahead {
   int64_t step;
 };
 
-HWY_NOINLINE void FinishRagged(const Slice& s, const float* sums, int row, int rows, int column) {
-  for (int i = 0; i < rows; ++i) {
-    ForVectors(column, s.whole.columns, [&](auto part, int at) DOPPIO_BODY {
-      Finish(s.sink, Load(sums + i * kPanel + at - column), s.SinkRow(row + i), at, part);
-    });
-  }
+// For the panel that ends within a vector.
+template <int kRows>
+HWY_NOINLINE void FinishRagged(const Slice& s, const float* sums, int row, int column) {
+  ForVectors(column, s.whole.columns, [&](auto part, int at) DOPPIO_BODY {
+    Vector v[kRows][1];
+    DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) v[i][0] = Load(sums + i * kPanel + at - column);
+    Finish(s.sink, v, row, at, part, s.whole.sink_rows);
+  });
 }
 
 // The micro-kernel: kRows rows by the panels in [column, end), each kVectors wide.
@@ -92,8 +92,7 @@ HWY_NOINLINE void Tiles(const Slice& s, int row, int column, int end, Lookahead&
     }
     ahead.next = next;
     if (column + kWidth <= s.whole.columns) {
-      const auto row_of = [&](int i) { return s.SinkRow(row + i); };
-      Finish(s.sink, sums, row_of, column);
+      Finish(s.sink, sums, row, column, Whole(), s.whole.sink_rows);
     } else {
       float spilled[kRows * kPanel];
       DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -101,7 +100,11 @@ HWY_NOINLINE void Tiles(const Slice& s, int row, int column, int end, Lookahead&
           Store(sums[i][j], spilled + i * kPanel + j * kLanes);
         }
       }
-      FinishRagged(s, spilled, row, kRows, column);
+      if constexpr (kRows == Product::kTileRows) {
+        FinishRagged<kRows>(s, spilled, row, column);
+      } else {
+        for (int i = 0; i < kRows; ++i) FinishRagged<1>(s, spilled + i * kPanel, row + i, column);
+      }
     }
   }
 }
@@ -158,7 +161,7 @@ constexpr int kMaxSparsePanels = Max(kMinSparsePanels, 96 / kPanel);
 
 struct SparseRows {
   int first, count;
-  const float* a[kSparseRows + 1];
+  const float* a[kSparseRows];
   uint64_t masks[kMaxDepth / kRun][kSparseRows];  // A bit for each non-zero.
 };
 
@@ -178,12 +181,6 @@ HWY_INLINE uint64_t NonZeros(const Slice& s, int row, int k) {
   return mask;
 }
 
-// Keeps the compiler from deriving one pointer from another in the inner loop, which costs a fifth.
-HWY_INLINE const float* Opaque(const float* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
 // Adds one run of depth to the sums of kPanels panels, for all the rows.
 template <int kPanels>
 HWY_NOINLINE void SparseRun(const Slice& s, const SparseRows& rows, int k, int column, int panels,
@@ -198,17 +195,11 @@ HWY_NOINLINE void SparseRun(const Slice& s, const SparseRows& rows, int k, int c
     b[p] = Opaque(s.Panel(column + p * kPanel) + k * kPanel);
   }
   int64_t ahead = is_last ? s.Panel(column + kPanels * kPanel) - b[0] : kRun * kPanel;
-  const int64_t ahead_end = ahead + kRun * kPanel;
-  const int lines = CeilDiv(kRun * kPanel / kLine, rows.count);
+  const int step = kRun * kPanel / rows.count;
   const int64_t offset = s.depth_offsets[k];
   const uint64_t* masks = rows.masks[k / kRun];
-  for (int i = 0; i < rows.count; ++i, partial += kVectors * kLanes) {
-    for (int line = 0; line < lines && ahead < ahead_end; ++line, ahead += kLine) {
-      DOPPIO_UNROLL for (int p = 0; p < kPanels; ++p) Prefetch(b[p] + ahead);
-    }
-    DOPPIO_UNROLL for (int at = 0; at < kRun; at += kLine) {
-      __builtin_prefetch(rows.a[i + 1] + offset + at);
-    }
+  for (int i = 0; i < rows.count; ++i, partial += kVectors * kLanes, ahead += step) {
+    DOPPIO_UNROLL for (int p = 0; p < kPanels; ++p) Prefetch(b[p] + ahead);
     Vector sums[1][kVectors];
     DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
       sums[0][j] = k == 0 ? Zeros() : Load(partial + j * kLanes);
@@ -226,8 +217,7 @@ HWY_NOINLINE void SparseRun(const Slice& s, const SparseRows& rows, int k, int c
       }
     }
     if (is_last) {
-      const auto row_of = [&](int) { return s.SinkRow(rows.first + i); };
-      Finish(s.sink, sums, row_of, column);
+      Finish(s.sink, sums, s.SinkRow(rows.first + i), column);
     } else {
       DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) Store(sums[0][j], partial + j * kLanes);
     }
@@ -239,14 +229,13 @@ void MultiplySparse(const Slice& s, int first_row, int count) {
   rows.first = first_row;
   rows.count = count;
   for (int i = 0; i < count; ++i) {
-    rows.a[i] = rows.a[i + 1] = s.Row(first_row + i);
+    rows.a[i] = s.Row(first_row + i);
     for (int k = 0; k < s.depth; k += kRun) rows.masks[k / kRun][i] = NonZeros(s, first_row + i, k);
   }
   HWY_ALIGN float partial[kSparseRows * kMaxSparsePanels * kPanel];
   int column = 0;
   for (int left = s.whole.columns / kPanel; left >= kMinSparsePanels;) {
-    const int even = CeilDiv(left, CeilDiv(left, kMaxSparsePanels));
-    const int panels = even >= kMinSparsePanels ? even : kMaxSparsePanels;
+    const int panels = Min(left < 2 * kMinSparsePanels ? left : kMinSparsePanels, kMaxSparsePanels);
     for (int k = 0; k < s.depth; k += kRun) {
       SparseRun<kMaxSparsePanels>(s, rows, k, column, panels, partial);
     }

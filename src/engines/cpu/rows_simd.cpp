@@ -57,6 +57,11 @@ HWY_NOINLINE void Rows(const ChannelRows r) {
   }
 }
 
+// s^(-3/4) = r * sqrt(r) with r = 1 / sqrt(s).
+HWY_INLINE Vector InversePower34(Vector s) {
+  return hn::Div(Splat(1), hn::Sqrt(hn::Mul(s, hn::Sqrt(s))));
+}
+
 HWY_INLINE Vector WindowSum(const float* centre, int size) {
   const float* from = centre - (size - 1) / 2;
   Vector sum = Load(from);
@@ -102,7 +107,9 @@ void RunLrnRows(const LrnRows& rows) {
     each([&](auto, int i, int c, Vector x) DOPPIO_BODY { Store(hn::Mul(x, x), squares[i] + c); });
     each([&](auto part, int i, int c, Vector x) DOPPIO_BODY {
       const Vector s = hn::MulAdd(WindowSum(squares[i] + c, f.size), alpha, k);
-      const Vector factor = Lanewise(s, [f](float base) DOPPIO_BODY { return f.Factor(base); });
+      const Vector factor =
+          f.beta == 0.75F ? InversePower34(s)
+                          : Lanewise(s, [f](float base) DOPPIO_BODY { return f.Factor(base); });
       if (!r.dy) return Finish(r.sink, hn::Mul(x, factor), start + i, c, part);
       const Vector scaled = hn::Mul(part.Load(r.dy[start + i] + c), factor);
       Store(scaled, direct[i] + c);

@@ -34,7 +34,7 @@ void Draw(const RandomRun r) {
   const uint64_t seed = r.op.clock->As<Clock>()->seed;
   const int64_t pass = r.op.clock->As<Clock>()->pass;
   const uint32_t stream = r.op.stream;
-  for (int quad = 0; quad < r.quads; ++quad) {
+  DOPPIO_INDEPENDENT for (int quad = 0; quad < r.quads; ++quad) {
     const RandomWords words = Random::Words(seed, pass, stream, r.first + quad);
     DOPPIO_UNROLL for (int k = 0; k < 4; ++k) r.y[int64_t{4} * quad + k] =
         distribution.Draw(words, k);

@@ -34,6 +34,14 @@ struct Stencil {
   Matrix<uint8_t> argmax;
   Sink sink;
 
+  // In place of the runs, for a kFilter of 3 x 3 with a padding of 1.
+  struct Rows3x3 {
+    int stride, width;  // Of the source.
+    int ahead;          // The pixels from here to the next result's rows.
+    int pixel[3];       // Where each row starts, counted from source_pixel.
+    int tap[3][3];      // -1 in a row that is outside the source.
+  };
+  const Rows3x3* rows3x3 = nullptr;
   const PixelRun* runs = nullptr;
   int run_count = 0;
   int64_t source_pixel = 0, result_pixel = 0;

@@ -42,17 +42,21 @@ HWY_INLINE void Gather(const Stencil& s, const PixelRun& run, int64_t source, in
     best[j] = hn::Set(Ints(), starts_from_first ? tap->index : 0);
   }
   for (tap += starts_from_first ? 1 : 0; tap != end; ++tap) {
-    const float* from = origin + tap->pixel * s.x.pitch;
+    const float* from = Opaque(origin + tap->pixel * s.x.pitch);
+    const float* filter =
+        kKind == Stencil::kFilter ? Opaque(s.filter[tap->index] + channel) : nullptr;
+    const uint8_t* choices =
+        kKind == Stencil::kUnpool ? Opaque(s.argmax[source + tap->pixel] + channel) : nullptr;
     const auto index = hn::Set(Ints(), tap->index);
     DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
       const Vector x = part.Load(from + j * kLanes);
       Vector& y = v[0][j];
       if constexpr (kKind == Stencil::kFilter) {
-        y = hn::MulAdd(x, Load(s.filter[tap->index] + channel + j * kLanes), y);
+        y = hn::MulAdd(x, Load(filter + j * kLanes), y);
       } else if constexpr (kKind == Stencil::kAverage) {
         y = hn::MulAdd(x, Splat(tap->weight), y);
       } else if constexpr (kKind == Stencil::kUnpool) {
-        const auto chosen = part.Load(s.argmax[source + tap->pixel] + channel + j * kLanes);
+        const auto chosen = part.Load(choices + j * kLanes);
         const auto is_chosen = hn::Eq(hn::PromoteTo(Ints(), chosen), index);
         y = hn::Add(y, hn::IfThenElseZero(hn::RebindMask(Floats(), is_chosen), x));
       } else {
@@ -67,8 +71,7 @@ HWY_INLINE void Gather(const Stencil& s, const PixelRun& run, int64_t source, in
       part.Store(hn::DemoteTo(Bytes(), best[j]), s.argmax[result] + channel + j * kLanes);
     }
   }
-  Finish(
-      s.sink, v, [result](int) { return result; }, channel, part);
+  Finish(s.sink, v, result, channel, part);
 }
 
 // By value, so that stores cannot seem to change it.
@@ -109,9 +112,51 @@ void AddFilterGradient(const Stencil& s, const PixelRun& run) {
   }
 }
 
+// The commonest filter, 3 x 3, keeps its weights in registers, and at stride 1 its inputs too.
+template <int kStride>
+HWY_NOINLINE void Filter3x3(const Stencil s) {
+  const Stencil::Rows3x3 rows = *s.rows3x3;
+  const Sink sink = s.sink.From(s.result_pixel, 0);
+  ForVectors(0, s.channels, [&](auto part, int c) DOPPIO_BODY {
+    Vector w[3][3];
+    const float* x[3];
+    DOPPIO_UNROLL for (int i = 0; i < 3; ++i) {
+      x[i] = Opaque(s.x[s.source_pixel + rows.pixel[i]] + c);
+      DOPPIO_UNROLL for (int j = 0; j < 3; ++j) {
+        w[i][j] = rows.tap[i][j] >= 0 ? Load(s.filter[rows.tap[i][j]] + c) : Zeros();
+      }
+    }
+    const auto add = [&](Vector sum, int64_t at, int j) DOPPIO_BODY {
+      DOPPIO_UNROLL for (int i = 0; i < 3; ++i) sum =
+          hn::MulAdd(part.Load(x[i] + at), w[i][j], sum);
+      return sum;
+    };
+    // Source pixel p ends result p - 1, is the middle of p, and starts p + 1.
+    const Vector bias = sink.bias != nullptr ? part.Load(sink.bias + c) : Zeros();
+    Sink rest = sink;
+    rest.bias = nullptr;
+    Vector current = add(bias, 0, 1), next = kStride == 1 ? add(bias, 0, 0) : bias;
+    int result = 0;
+    int64_t at = s.x.pitch;
+    for (int p = 1; p < rows.width; p += kStride, at += kStride * s.x.pitch) {
+      Prefetch(x[2] + at + rows.ahead * s.x.pitch);
+      Vector ended = add(current, at, 2);
+      if constexpr (kStride == 1) {
+        current = add(next, at, 1);
+        next = add(bias, at, 0);
+      } else if (p + 1 < rows.width) {
+        current = add(add(bias, at, 0), at + s.x.pitch, 1);
+      }
+      Finish(rest, ended, result++, c, part);
+    }
+    if (kStride == 1 || rows.width % 2 == 1) Finish(rest, current, result, c, part);
+  });
+}
+
 }  // namespace
 
 void RunStencil(const Stencil& s) {
+  if (s.rows3x3 != nullptr) return s.rows3x3->stride == 1 ? Filter3x3<1>(s) : Filter3x3<2>(s);
   for (const PixelRun* run = s.runs; run != s.runs + s.run_count; ++run) {
     switch (s.kind) {
       case Stencil::kFilter:

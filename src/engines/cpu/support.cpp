@@ -6,7 +6,7 @@ namespace doppio::cpu {
 
 int TaskCount(double cycles) {
   // A thread's help costs about 2,000 cycles. More tasks than threads make up for a slow one.
-  constexpr double kWorthAThread = 6e3, kWorthSplitting = 2e5, kMaxPerThread = 8;
+  constexpr double kWorthAThread = 12e3, kWorthSplitting = 2e5, kMaxPerThread = 8;
   const int threads = ThreadCount();
   if (cycles < kWorthAThread * threads) return Max(static_cast<int>(cycles / kWorthAThread), 1);
   if (threads == 1) return 1;
@@ -25,17 +25,10 @@ Grid Grid::For(int tasks, Side rows, Side columns) {
     const bool rows_can = down < rows.size / rows.unit;
     const bool columns_can = across < columns.size / columns.unit;
     if (!rows_can && !columns_can) break;
-    const bool is_wide = columns.size / across > rows.size / down;
+    const bool is_wide = columns.size / across > 4 * rows.size / down;
     ++(columns_can && (is_wide || !rows_can) ? across : down);
   }
   return {{rows.size, down, rows.unit}, {columns.size, across, columns.unit}};
-}
-
-std::pair<Range, Range> Grid::operator[](int64_t block) const {
-  if (rows[rows.parts() - 1].end() >= columns[columns.parts() - 1].end()) {
-    return {rows[block / columns.parts()], columns[block % columns.parts()]};
-  }
-  return {rows[block % rows.parts()], columns[block / rows.parts()]};
 }
 
 double ProductCycles(int rows, int columns, int depth) {
@@ -46,9 +39,7 @@ Grid ProductGrid(int rows, int columns, int depth, int groups, int row_unit) {
   const int tasks = TaskCount(groups * ProductCycles(Max(rows, 8), columns, depth));
   // A block of a stays in the second-level cache, but must be tall enough to pay for loading b.
   const int tallest = Max(128, (48 << 10) / Max(depth, 48));
-  const int wanted = Min(tasks, ThreadCount() * Max(1, rows * CeilDiv(columns, 3 * WideColumns()) /
-                                                           128 / ThreadCount()));
-  return Grid::For(CeilDiv(wanted, groups), {rows, Max(row_unit, 1), tallest},
+  return Grid::For(CeilDiv(Min(tasks, ThreadCount()), groups), {rows, row_unit, tallest},
                    {columns, WideColumns(), RoundUp(columns, WideColumns())});
 }
 
@@ -56,7 +47,7 @@ void* ThreadMemory(size_t bytes) {
   thread_local Buffer memory;
   if (memory.bytes() < bytes) {
     memory = {};
-    memory = Buffer(bytes, nullptr);
+    memory = Buffer(RoundUp(bytes, size_t{bytes > 200000 ? 2 << 20 : 1U}), nullptr);  // Huge pages.
   }
   return memory.data();
 }

@@ -66,9 +66,11 @@ struct Grid {
 
   static Grid For(int tasks, Side rows, Side columns);
 
-  // Neighbouring blocks go to one thread, and share the larger of the two operands.
+  // A thread gets neighbouring blocks, and so the same rows from op to op.
   int blocks() const { return rows.parts() * columns.parts(); }
-  std::pair<Range, Range> operator[](int64_t block) const;
+  std::pair<Range, Range> operator[](int64_t block) const {
+    return {rows[block / columns.parts()], columns[block % columns.parts()]};
+  }
 };
 
 // The least width at which a Product skips zeros.

@@ -193,7 +193,7 @@ HWY_INLINE unsigned Inside(int first, int step, int size, int limit) {
   return bits;
 }
 
-template <class T>
+template <class T, int kM>
 HWY_NOINLINE void FromImage(const TileTransform t) {
   constexpr unsigned kAll = (1U << T::kIn) - 1;
   const TiledImage& image = t.image;
@@ -208,13 +208,16 @@ HWY_NOINLINE void FromImage(const TileTransform t) {
     // Reading on into the next pixels is harmless, and faster than reading part of a vector.
     const int64_t last = corner + int64_t{T::kIn - 1} * image.step * (image.width + 1);
     const int channels = last + kLanes < pixels ? RoundUp(t.channels, kLanes) : t.channels;
+    const float* next = t.source.data + kM * across;
     ForVectors(0, channels, [&](auto part, int c) DOPPIO_BODY {
       const auto load = [&](int i, Vector* row) DOPPIO_BODY {
         const unsigned present = (rows >> i & 1) != 0 ? columns : 0;
         int64_t at = corner * t.source.pitch + i * down + c;
         if (std::is_same_v<decltype(part), Whole> && present == kAll) {
-          DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j, at += across) row[j] =
-              Load(t.source.data + at);
+          DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j, at += across) {
+            if (j >= T::kIn - kM) Prefetch(next + at);
+            row[j] = Load(t.source.data + at);
+          }
           return;
         }
         DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j, at += across) {
@@ -229,9 +232,9 @@ HWY_NOINLINE void FromImage(const TileTransform t) {
 
 // For a row of a tile that is cut off by the image's edge or has only part of a vector.
 HWY_NOINLINE void FinishRagged(const Sink& sink, const Vector* row, int count, int64_t pixel,
-                               int step, int channel, int channels) {
+                               int channel, int channels) {
   ForVectors(channel, Min(channel + kLanes, channels), [&](auto part, int c) DOPPIO_BODY {
-    for (int j = 0; j < count; ++j, pixel += step) Finish(sink, row[j], pixel, c, part);
+    for (int j = 0; j < count; ++j) Finish(sink, row[j], pixel + j, c, part);
   });
 }
 
@@ -242,20 +245,31 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
     const Tile tile = t.tiles[index];
     const int rows = CeilDiv(image.height - tile.y, image.step);
     const int columns = Min(T::kOut, CeilDiv(image.width - tile.x, image.step));
-    const int64_t corner = (int64_t{tile.item} * image.height + tile.y) * image.width + tile.x;
+    Sink sink = t.sink.From((int64_t{tile.item} * image.height + tile.y) * image.width + tile.x, 0);
+    for (int64_t* pitch : {&sink.y.pitch, &sink.residual.pitch, &sink.gate.pitch})
+      *pitch *= image.step;
     for (int c = 0; c < t.channels; c += kLanes) {
       const auto store = [&](int64_t i, const Vector* row) DOPPIO_BODY {
         if (i >= rows) return;
-        const int64_t pixel = corner + i * image.step * image.width;
+        const int64_t pixel = i * image.width;
         Vector v[T::kOut][1];
         if (columns == T::kOut && c + kLanes <= t.channels) {
+          const auto fetch_next_tile = [&](auto matrix) DOPPIO_BODY {
+            if (!matrix) return;
+            const float* next = matrix[pixel + T::kOut] + c;
+            DOPPIO_UNROLL for (int j = 0; j < T::kOut; ++j, next += matrix.pitch) Prefetch(next);
+          };
+          if (c % Spectrum::kBlock == 0) {
+            fetch_next_tile(sink.y);
+            fetch_next_tile(sink.residual);
+            fetch_next_tile(sink.gate);
+          }
           DOPPIO_UNROLL for (int j = 0; j < T::kOut; ++j) v[j][0] = row[j];
-          Finish(
-              t.sink, v, [&](int64_t j) { return pixel + j * image.step; }, c);
+          Finish(sink, v, pixel, c);
         } else {
           Vector spilled[T::kOut];
           DOPPIO_UNROLL for (int j = 0; j < T::kOut; ++j) spilled[j] = row[j];
-          FinishRagged(t.sink, spilled, columns, pixel, image.step, c, t.channels);
+          FinishRagged(sink, spilled, columns, pixel, c, t.channels);
         }
       };
       const float* from = t.spectrum.From(index).data + t.spectrum.ChannelOffset(c);
@@ -305,9 +319,9 @@ void Dispatch(const TileTransform* tiles, const FilterTransform* filter) {
   if (tiles == nullptr) return TransformFilter<kSize, kShape.r>(*filter);
   switch (tiles->kind) {
     case TileTransform::kSource:
-      return FromImage<Interpolate<kSize>>(*tiles);
+      return FromImage<Interpolate<kSize>, kShape.m>(*tiles);
     case TileTransform::kGradient:
-      return FromImage<Evaluate<kSize, kShape.m, false>>(*tiles);
+      return FromImage<Evaluate<kSize, kShape.m, false>, kShape.m>(*tiles);
     case TileTransform::kResult:
       return ToImage<Collect<kSize, kShape.m, false>>(*tiles);
   }

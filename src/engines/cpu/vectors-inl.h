@@ -30,6 +30,16 @@ HWY_INLINE Vector Zeros() { return hn::Zero(Floats()); }
 HWY_INLINE Vector Load(const float* from) { return hn::LoadU(Floats(), from); }
 HWY_INLINE void Store(Vector v, float* to) { hn::StoreU(v, Floats(), to); }
 
+// Keeps the compiler from working a pointer out anew, piece by piece, for each access.
+template <class T>
+HWY_INLINE T* Opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+// To the second-level cache. Any address will do.
+HWY_INLINE void Prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // The first `count` lanes, fewer than all, without touching the memory of the others.
 template <class D>
 HWY_INLINE hn::Vec<D> LoadFirst(D d, const hn::TFromD<D>* from, int count) {
@@ -99,39 +109,39 @@ HWY_INLINE Vector Gated(Vector v, Vector gate, Vector slope) {
   return hn::IfThenElse(hn::Gt(gate, Zeros()), v, hn::Mul(v, slope));
 }
 
-// Applies the epilogue to v[i][j], and stores it in row row_of(i) at `column` + j vectors.
-template <int kRows, int kVectors, class RowOf, class Part = Whole>
-HWY_INLINE void Finish(const Sink& sink, Vector (&v)[kRows][kVectors], const RowOf& row_of,
-                       int column, Part part = {}) {
-  const auto each = [&](const auto& body) DOPPIO_BODY {
-    DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) {
-      const int64_t row = row_of(i);
-      DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) body(v[i][j], row, j * kLanes);
+// Applies the epilogue to v[i][j], and stores it at `column` + j vectors, in row `row` + i or else
+// in the one that `table` lists there.
+template <int kRows, int kVectors, class Part = Whole>
+HWY_INLINE void Finish(const Sink& sink, Vector (&v)[kRows][kVectors], int64_t row, int column,
+                       Part part = {}, const int* table = nullptr) {
+  const auto each = [&](auto matrix, const auto& body) DOPPIO_BODY {
+    auto* at = matrix[row] + column;
+    DOPPIO_UNROLL for (int i = 0; i < kRows; ++i, at += matrix.pitch) {
+      at = Opaque(table != nullptr ? matrix[table[row + i]] + column : at);
+      DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) body(v[i][j], at + j * kLanes);
     }
   };
-  if (const float* bias = sink.bias) {
-    each([&](Vector& x, int64_t, int at)
-             DOPPIO_BODY { x = hn::Add(x, part.Load(bias + column + at)); });
-  }
-  if (const Source residual = sink.residual) {
-    each([&](Vector& x, int64_t row, int at)
-             DOPPIO_BODY { x = hn::Add(x, part.Load(residual[row] + column + at)); });
-  }
-  if (const Source gate = sink.gate) {
-    each([&](Vector& x, int64_t row, int at)
-             DOPPIO_BODY { x = Gated(x, part.Load(gate[row] + column + at), Splat(sink.slope)); });
+  const auto add = [&](Vector& x, const float* at) DOPPIO_BODY { x = hn::Add(x, part.Load(at)); };
+  const auto all = [&](const auto& body) DOPPIO_BODY {
+    DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
+      DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) body(v[i][j], column + int64_t{j} * kLanes);
+    }
+  };
+  if (sink.bias != nullptr) all([&](Vector& x, int64_t at) DOPPIO_BODY { add(x, sink.bias + at); });
+  if (sink.residual) each(sink.residual, add);
+  if (sink.gate) {
+    each(sink.gate, [&](Vector& x, const float* at)
+                        DOPPIO_BODY { x = Gated(x, part.Load(at), Splat(sink.slope)); });
   } else if (sink.slope != 1) {
-    each([&](Vector& x, int64_t, int) DOPPIO_BODY { x = Activated(x, Splat(sink.slope)); });
+    all([&](Vector& x, int64_t) DOPPIO_BODY { x = Activated(x, Splat(sink.slope)); });
   }
-  const Matrix<float> y = sink.y;
-  each([&](Vector& x, int64_t row, int at) DOPPIO_BODY { part.Store(x, y[row] + column + at); });
+  each(sink.y, [&](Vector& x, float* at) DOPPIO_BODY { part.Store(x, at); });
 }
 
 template <class Part>
 HWY_INLINE void Finish(const Sink& sink, Vector v, int64_t row, int column, Part part) {
   Vector one[1][1] = {{v}};
-  Finish(
-      sink, one, [row](int) { return row; }, column, part);
+  Finish(sink, one, row, column, part);
 }
 
 }  // namespace doppio::cpu::HWY_NAMESPACE

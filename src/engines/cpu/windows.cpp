@@ -1,5 +1,6 @@
 #include "engines/cpu/windows.h"
 
+#include "engines/cpu/drivers.h"
 #include "engines/cpu/product.h"
 
 namespace doppio::cpu {
@@ -34,6 +35,26 @@ std::vector<Span> SpansWithin(const Correlation& c, const Correlation::Axis& axi
   return spans;
 }
 
+bool Is3x3(const Correlation& c) {
+  return c.y.kernel == 3 && c.y.pad == 1 && c.y.dilation == 1 && c.y.stride == c.x.stride &&
+         c.x.kernel == 3 && c.x.pad == 1 && c.x.dilation == 1 && c.x.stride <= (c.backward ? 1 : 2);
+}
+
+Stencil::Rows3x3 Rows3x3Of(const Correlation& c, const Span& down) {
+  Stencil::Rows3x3 rows{c.x.stride, c.x.in, down.source_step * c.x.in};
+  const int count = Int(std::ssize(down.taps));
+  for (int i = 0; i < 3; ++i) {
+    rows.pixel[i] =
+        down.taps[c.backward ? Max(count - 1 - i, 0) : Min(i, count - 1)].source * c.x.in;
+    for (int j = 0; j < 3; ++j) {
+      rows.tap[i][j] = i >= count   ? -1
+                       : c.backward ? down.taps[count - 1 - i].index * 3 + 2 - j
+                                    : down.taps[i].index * 3 + j;
+    }
+  }
+  return rows;
+}
+
 int64_t TapCount(const std::vector<Span>& spans) {
   int64_t count = 0;
   for (const Span& span : spans) count += std::ssize(span.taps);
@@ -58,9 +79,10 @@ std::shared_ptr<const Windows> Windows::Of(const Correlation& c) {
   windows->taps_.reserve(taps);  // The runs point into it.
   for (const Span& down : downs) {
     for (int i = 0; i < down.count; ++i) {
-      windows->rows_[down.first + i * down.step] = {Int(std::ssize(windows->runs_)),
-                                                    i * down.source_step};
+      windows->rows_[down.first + i * down.step] = {
+          Int(std::ssize(windows->runs_)), i * down.source_step, Int(&down - downs.data())};
     }
+    if (Is3x3(c)) windows->rows3x3_.push_back(Rows3x3Of(c, down));
     for (const Span& across : acrosses) {
       windows->runs_.push_back({across.first, across.step, across.count, across.source_step,
                                 windows->taps_.data() + windows->taps_.size(),
@@ -82,6 +104,8 @@ void Windows::Apply(Stencil stencil, Range rows, int origin) const {
   for (int index = rows.first; index < rows.end(); ++index) {
     const Row& row = rows_[index % c_.y.out];
     stencil.runs = &runs_[row.first_run];
+    if (stencil.kind == Stencil::kFilter && !rows3x3_.empty())
+      stencil.rows3x3 = &rows3x3_[row.span];
     stencil.source_pixel = (int64_t{index / c_.y.out} * c_.y.in + row.source) * c_.x.in;
     stencil.result_pixel = int64_t{index - origin} * c_.x.out;
     stencil.Run();
@@ -95,16 +119,16 @@ void Windows::ApplyToAll(const Stencil& stencil) const {
 Stencil DepthwiseFilter::To(const Matrix<float>& y) const {
   return {.kind = Stencil::kFilter,
           .x = SourceOf(x),
-          .filter = {packed->As(), RoundUp(x->channels(), Lanes())},
+          .filter = {packed->As(), OddLines(x->channels())},
           .sink = SinkOf(y, epilogue)};
 }
 
-std::optional<DepthwiseFilter> PrepareDepthwise(Graph& graph, const Correlation& c, Value x,
-                                                Value w, const Epilogue& epilogue) {
-  std::shared_ptr<const Windows> windows = Windows::Of(c);
-  if (!windows) return std::nullopt;
-  const int64_t pitch = RoundUp(c.groups, Lanes());
-  Value packed = Packed(graph, w, pitch * c.taps(), [c, pitch](const float* from, float* to) {
+bool ConvolveDepthwise(Graph& graph, Op& op, const ConvPass& pass) {
+  const Correlation& c = pass.c;
+  const std::shared_ptr<const Windows> windows = Windows::Of(c);
+  if (!windows) return false;
+  const int64_t pitch = OddLines(c.groups);
+  Value packed = Packed(graph, pass.w, pitch * c.taps(), [c, pitch](const float* from, float* to) {
     Transpose{.rows = c.groups,
               .columns = c.taps(),
               .from = {from, c.taps()},
@@ -112,7 +136,8 @@ std::optional<DepthwiseFilter> PrepareDepthwise(Graph& graph, const Correlation&
               .pads = true}
         .Run();
   });
-  return DepthwiseFilter{std::move(windows), x, packed, epilogue};
+  graph.Replace(op, DepthwiseConv{{windows, pass.x, packed, pass.epilogue}, pass.y});
+  return true;
 }
 
 namespace {

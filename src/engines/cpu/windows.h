@@ -25,12 +25,14 @@ class Windows {
  private:
   struct Row {
     int first_run, source;
+    int span;
   };
 
   Correlation c_;
   double cycles_per_row_ = 0;
   int runs_per_row_ = 0;
   std::vector<Row> rows_;
+  std::vector<Stencil::Rows3x3> rows3x3_;  // By span, if the window is such.
   std::vector<PixelRun> runs_;
   std::vector<PixelRun::Tap> taps_;
 };
@@ -59,11 +61,5 @@ struct DepthwiseConv {
     operands.Write(y, Role::kImage);
   }
 };
-
-// Nothing where there are no Windows.
-std::optional<DepthwiseFilter> PrepareDepthwise(Graph& graph, const Correlation& c, Value x,
-                                                Value w, const Epilogue& epilogue);
-
-Implementations WindowImplementations();
 
 }  // namespace doppio::cpu

@@ -1,4 +1,5 @@
-#include "engines/cpu/winograd.h"
+// Convolution with fewer multiplications, in all three passes.
+#include "engines/cpu/drivers.h"
 
 #include "engines/cpu/product.h"
 #include "engines/cpu/tiles.h"
@@ -59,8 +60,8 @@ struct Tiling {
                   c.x.out + shape.r - 1);
   }
 
-  // Transforms tiles of the restated source.
-  void Transform(Value x, const Tile* tiles, int count, const Spectrum& to) const {
+  // Transforms tiles of the restated source, for a range of the groups.
+  void Transform(Value x, Range groups, const Tile* tiles, int count, const Spectrum& to) const {
     const auto pad = [&](const Correlation::Axis& axis) {
       if (block() > 1) return 0;
       return c.backward ? (axis.kernel - 1) * step() - axis.pad : axis.pad;
@@ -70,17 +71,11 @@ struct Tiling {
         .shape = shape,
         .tiles = tiles,
         .count = count,
-        .channels = channels(),
+        .channels = groups.count * inputs(),
         .image = {c.items, Int(x->shape[2]), Int(x->shape[3]), pad(c.y), pad(c.x), step()},
-        .source = SourceOf(x),
+        .source = SourceOf(x).From(0, int64_t{groups.first} * inputs()),
         .spectrum = to}
         .Run();
-  }
-
-  void TransformAll(Value x, const std::vector<Tile>& tiles, const Spectrum& to) const {
-    Spread(std::ssize(tiles), TransformCycles(channels()), [&](Range range) {
-      Transform(x, &tiles[range.first], range.count, to.From(range.first));
-    });
   }
 
   TiledImage ResultImage() const { return {c.items, c.y.out, c.x.out, 0, 0, step()}; }
@@ -95,12 +90,18 @@ struct Tiling {
   double Cycles() const {
     const int tiles = count();
     return shape.points() * c.groups * ProductCycles(Max(tiles, 4), c.outputs, inputs()) +
-           tiles * (TransformCycles(channels()) + c.groups * TransformCycles(c.outputs));
+           (TransformCycles(inputs()) + TransformCycles(c.outputs)) * tiles * c.groups;
   }
 };
 
 // Where the weights come from at each run.
 enum class Weights : uint8_t { kCache, kMemory, kChanging };
+
+// To load, or to transform, a vector of them.
+double CyclesPerVector(Weights weights) {
+  if (weights == Weights::kChanging) return 3.5;
+  return Lanes() * (weights == Weights::kCache ? 0.25 : 0.8);
+}
 
 std::optional<Tiling> FastestTiling(const Correlation& c, Weights weights) {
   if (c.y.kernel != c.x.kernel || c.y.stride != c.x.stride || c.y.dilation != c.x.dilation) {
@@ -109,9 +110,8 @@ std::optional<Tiling> FastestTiling(const Correlation& c, Weights weights) {
   if (c.y.stride > 1 && (c.backward || c.groups > 1 || c.y.dilation > 1)) return std::nullopt;
   // Loading weights overlaps with multiplying, but transforming them does not.
   const auto with_weights = [&](double cycles, double vectors) {
-    if (weights == Weights::kChanging) return cycles + 3.5 * vectors;
-    const double loading = vectors * Lanes() * (weights == Weights::kCache ? 0.25 : 0.8);
-    return Max(cycles, loading) + 0.3 * Min(cycles, loading);
+    const double more = vectors * CyclesPerVector(weights);
+    return cycles + more - (weights == Weights::kChanging ? 0 : 0.7 * Min(cycles, more));
   };
   const int depth = c.inputs * c.taps();
   double least = with_weights(c.groups * ProductCycles(c.pixels(), c.outputs, depth),
@@ -156,35 +156,44 @@ int64_t PackedFloats(int depth, int columns) {
   return OddLines(int64_t{depth} * RoundUp(columns, Lanes()));
 }
 
-// How a convolution is cut into tasks. With many tiles, a task transforms a block of its own and
-// takes it through all the outputs. With few, all are transformed first and are shared, and a task
-// takes them through one chunk of the outputs, so that each weight is loaded or transformed once.
+// How a convolution is cut into tasks. A task transforms a block of one group's tiles, and takes it
+// through a band of the outputs, chunk by chunk. More blocks load the weights more often, and more
+// bands transform the tiles more often, which costs no more than to fetch them from another core.
 struct Schedule {
   Tiling tiling;
-  bool shares_source = false, transforms_filter = false;
-  Cut blocks{0, 1}, chunks{0, 1};
+  bool transforms_filter = false;               // In each task, for a large filter that changes.
+  Cut blocks{0, 1}, chunks{0, 1}, bands{0, 1};  // The bands are of chunks.
   std::vector<int> filter_rows = tiling.FilterRows();
 
   Schedule(const Tiling& t, Weights weights) : tiling(t) {
-    const int tiles = t.count(), threads = ThreadCount();
-    const double filter_bytes = t.FilterVectors() * Lanes() * sizeof(float);
-    const int block = filter_bytes < 3e5 ? 6 : (filter_bytes < 3e6 ? 12 : 36);
-    shares_source = tiles < threads * block || (filter_bytes > 3e6 && tiles < 2 * t.c.outputs);
-    transforms_filter = shares_source && weights == Weights::kChanging;
-    const int tasks = TaskCount(t.Cycles());
-    if (shares_source) {
-      const int widest = transforms_filter ? PanelWidth() : Max(32, PanelWidth());
-      const int parts = Max(CeilDiv(t.c.outputs, widest), CeilDiv(threads, t.c.groups));
-      chunks = Cut(t.c.outputs, parts, t.c.outputs / parts < PanelWidth() ? Lanes() : PanelWidth());
-      blocks =
-          Cut(tiles, CeilDiv(Min(tasks, threads), chunks.parts() * t.c.groups), Product::kTileRows);
-    } else {
-      chunks = Cut::AtMost(t.c.outputs, 64, PanelWidth());
-      const int fitting = (96 << 10) / t.shape.points() / (t.channels() + chunks.longest());
-      const int parts = CeilDiv(tiles, RoundUp(std::clamp(fitting, block, 48), Product::kTileRows));
-      blocks = Cut(tiles, RoundUp(parts, Min(tasks, threads)),
-                   parts > 4 * threads ? Product::kTileRows : 1);
+    const int tiles = t.count(), groups = t.c.groups, outputs = t.c.outputs;
+    const int threads = Min(TaskCount(t.Cycles()), ThreadCount());
+    const double vectors = t.FilterVectors() / groups;
+    const bool is_large = vectors * Lanes() > 1e6;
+    const int fewest = CeilDiv(tiles, is_large ? 72 : 24);
+    double least = INFINITY;
+    int band_count = 1;
+    for (int across = 1; across <= Min(threads, CeilDiv(outputs, Lanes())); ++across) {
+      const int down = RoundUp(fewest, CeilDiv(threads, across * groups));
+      const Cut cut(tiles, down, down > 4 * threads ? Product::kTileRows : 1);
+      const int width = Cut(outputs, across, Lanes()).longest();
+      const double cycles =
+          t.shape.points() * ProductCycles(Max(cut.longest(), 4), width, t.inputs()) +
+          cut.longest() * (1.5 * t.TransformCycles(t.inputs()) + t.TransformCycles(width)) +
+          vectors / across * CyclesPerVector(weights);
+      const double total =
+          cycles * static_cast<double>(CeilDiv(int64_t{cut.parts()} * across * groups, threads));
+      if (total < least) {
+        least = total;
+        blocks = cut;
+        band_count = across;
+      }
     }
+    transforms_filter = weights == Weights::kChanging && (is_large || blocks.parts() == 1);
+    const int widest = Max(PanelWidth(), is_large ? 32 : 64);
+    const int parts = RoundUp(CeilDiv(outputs, widest), band_count);
+    chunks = Cut(outputs, parts, outputs / parts < PanelWidth() ? Lanes() : PanelWidth());
+    bands = Cut(chunks.parts(), band_count);
   }
 
   int64_t ChunkFloats() const {
@@ -222,84 +231,55 @@ struct WinogradConv {
   }
 };
 
-class ConvKernel {
- public:
-  explicit ConvKernel(const WinogradConv& op) : op_(op), s_(op.schedule), t_(s_.tiling) {}
-
-  size_t scratch_bytes() const {
-    return s_.shares_source ? FloatsOf(source_, t_.shape) * sizeof(float) : 0;
-  }
-
-  void operator()(const Context& context) const {
-    const int chunks = t_.c.groups * s_.chunks.parts();
-    Spectrum shared = source_;
-    shared.data = static_cast<float*>(context.scratch);
-    if (s_.shares_source) t_.TransformAll(op_.x, tiles_, shared);
-    const int per_block = s_.shares_source ? chunks : 1;
-    ParallelTasks(int64_t{s_.blocks.parts()} * per_block, [&](int64_t task, int /*thread*/) {
-      const Range block = s_.blocks[task % s_.blocks.parts()];
-      const auto [own, products, staged, filter] =
-          ThreadScratch(s_.shares_source ? 0 : FloatsOf(source_, t_.shape),
-                        FloatsOf(products_, t_.shape), s_.transforms_filter ? s_.StagedFloats() : 0,
-                        s_.transforms_filter ? s_.ChunkFloats() : 0);
-      Spectrum source = source_;
-      source.data = s_.shares_source ? shared.From(block.first).data : own;
-      if (!s_.shares_source) t_.Transform(op_.x, &tiles_[block.first], block.count, source);
-      for (int chunk = Int(task / s_.blocks.parts()); chunk < chunks; chunk += per_block) {
-        if (s_.transforms_filter) s_.TransformFilter(op_.filter->As(), chunk, staged, filter);
-        Multiply(source, block, chunk,
-                 s_.transforms_filter ? filter : op_.filter->As() + chunk * s_.ChunkFloats(),
-                 products);
-      }
-    });
-  }
-
- private:
-  void Multiply(const Spectrum& source, Range all, int chunk, const float* filter,
-                float* memory) const {
-    const int64_t group = chunk / s_.chunks.parts();
-    const Range columns = s_.chunks[chunk % s_.chunks.parts()];
-    Spectrum products = products_;
+Kernel ConvKernel(const WinogradConv& op) {
+  const Schedule& s = op.schedule;
+  const Tiling& t = s.tiling;
+  const int points = t.shape.points();
+  const Spectrum layout = MatrixSpectrum(nullptr, s.blocks.longest(), t.inputs());
+  const int64_t width = RoundUp(s.chunks.longest(), Lanes());
+  const auto task = [=, &op, &s, &t, tiles = t.Tiles(),
+                     offsets = Multiples(s.blocks.longest(), layout.row_stride)](int64_t index,
+                                                                                 int /*thread*/) {
+    const Range block = s.blocks[index / s.bands.parts() / t.c.groups];
+    const int group = Int(index / s.bands.parts() % t.c.groups);
+    const Range band = s.bands[index % s.bands.parts()];
+    Spectrum source = layout;
+    Spectrum products{nullptr, width, OddLines(width * points)};  // Tile by tile.
+    const auto [spectrum, memory, staged, transformed] = ThreadScratch(
+        FloatsOf(source, t.shape), block.count * products.row_stride,
+        s.transforms_filter ? s.StagedFloats() : 0, s.transforms_filter ? s.ChunkFloats() : 0);
+    source.data = spectrum;
     products.data = memory;
-    const Cut passes = Cut::AtMost(all.count, kMaxTiles, Product::kTileRows);
-    for (int pass = 0; pass < passes.parts(); ++pass) {
-      const Range tiles = passes[pass];
-      Product{.rows = tiles.count,
-              .columns = RoundUp(columns.count, Lanes()),
-              .depth = t_.inputs(),
-              .a = source.data + group * t_.inputs(),
-              .row_offsets = &offsets_[tiles.first],
-              .b = filter,
-              .sink = {{memory, products.row_stride}},
-              .batch = {t_.shape.points(), source.point_stride,
-                        PackedFloats(t_.inputs(), columns.count), products.point_stride}}
+    t.Transform(op.x, {group, 1}, &tiles[block.first], block.count, source);
+    for (int chunk = band.first; chunk < band.end(); ++chunk) {
+      const Range columns = s.chunks[chunk];
+      const int overall = group * s.chunks.parts() + chunk;
+      if (s.transforms_filter) s.TransformFilter(op.filter->As(), overall, staged, transformed);
+      Product{
+          .rows = block.count,
+          .columns = RoundUp(columns.count, Lanes()),
+          .depth = t.inputs(),
+          .a = source.data,
+          .row_offsets = offsets.data(),
+          .b = s.transforms_filter ? transformed : op.filter->As() + overall * s.ChunkFloats(),
+          .sink = {{products.data, products.row_stride}},
+          .batch = {points, source.point_stride, PackedFloats(t.inputs(), columns.count), width}}
           .Run();
       TileTransform{
           .kind = TileTransform::kResult,
-          .shape = t_.shape,
-          .tiles = &tiles_[all.first + tiles.first],
-          .count = tiles.count,
+          .shape = t.shape,
+          .tiles = &tiles[block.first],
+          .count = block.count,
           .channels = columns.count,
-          .image = t_.ResultImage(),
-          .sink =
-              SinkOf(MatrixOf(op_.y), op_.epilogue).From(0, group * t_.c.outputs + columns.first),
+          .image = t.ResultImage(),
+          .sink = SinkOf(MatrixOf(op.y), op.epilogue).From(0, group * t.c.outputs + columns.first),
           .spectrum = products}
           .Run();
     }
-  }
-
-  static constexpr int kMaxTiles = 72;
-
-  const WinogradConv& op_;
-  const Schedule& s_;
-  const Tiling& t_;
-  std::vector<Tile> tiles_ = t_.Tiles();
-  Spectrum source_ =
-      MatrixSpectrum(nullptr, s_.shares_source ? t_.count() : s_.blocks.longest(), t_.channels());
-  Spectrum products_ =
-      MatrixSpectrum(nullptr, Min(s_.blocks.longest(), kMaxTiles), s_.chunks.longest());
-  std::vector<int> offsets_ = Multiples(s_.blocks.longest(), source_.row_stride);
-};
+  };
+  const int64_t tasks = int64_t{s.blocks.parts()} * t.c.groups * s.bands.parts();
+  return {[=](const Context& /*context*/) { ParallelTasks(tasks, task); }, 0, op.epilogue.residual};
+}
 
 struct WinogradWeightGrad {
   static constexpr const char* kKind = "WinogradWeightGrad";
@@ -329,7 +309,11 @@ class WeightGradKernel {
   void operator()(const Context& context) const {
     Spectrum shared = source_;
     shared.data = static_cast<float*>(context.scratch) + partials_.bytes() / sizeof(float);
-    if (shares_source_) t_.TransformAll(op_.x, tiles_, shared);
+    Spread(shares_source_ ? std::ssize(tiles_) : 0, t_.TransformCycles(t_.channels()),
+           [&](Range range) {
+             t_.Transform(op_.x, {0, t_.c.groups}, &tiles_[range.first], range.count,
+                          shared.From(range.first));
+           });
     const int per_part = shares_source_ ? t_.c.groups * chunks_.parts() : 1;
     ParallelTasks(int64_t{parts_.parts()} * per_part, [&](int64_t task, int /*thread*/) {
       const int chunk = Int(task % per_part);
@@ -356,7 +340,7 @@ class WeightGradKernel {
       const Range tiles{parts_[part].first + blocks[block].first, blocks[block].count};
       Spectrum source = source_;
       source.data = shares_source_ ? shared.From(tiles.first).data : own;
-      if (!shares_source_) t_.Transform(op_.x, &tiles_[tiles.first], tiles.count, source);
+      if (!shares_source_) t_.Transform(op_.x, groups, &tiles_[tiles.first], tiles.count, source);
       for (int group = groups.first; group < groups.end(); ++group) {
         TransformGradient(tiles, group, columns, gradients);
         Product{.rows = t_.inputs(),
@@ -421,16 +405,10 @@ class WeightGradKernel {
   std::vector<int> tile_offsets_ = Multiples(block_, Spectrum::kBlock), channel_offsets_;
 };
 
-template <class Runner, class T>
-Kernel KernelOf(const T& op) {
-  const Runner runner(op);
-  return {runner, runner.scratch_bytes()};
-}
-
 }  // namespace
 
-bool ConvolveByWinograd(Graph& graph, Op& op, const Correlation& c, Value x, Value w,
-                        const Epilogue& epilogue, Value y, bool is_small_net) {
+bool ConvolveByWinograd(Graph& graph, Op& op, const ConvPass& pass, bool is_small_net) {
+  const auto& [c, x, w, y, epilogue] = pass;
   const Weights kept = is_small_net ? Weights::kCache : Weights::kMemory;
   const Weights weights = IsConstant(w) ? kept : Weights::kChanging;
   const std::optional<Tiling> tiling = FastestTiling(c, weights);
@@ -450,8 +428,8 @@ bool ConvolveByWinograd(Graph& graph, Op& op, const Correlation& c, Value x, Val
   return true;
 }
 
-bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c,
-                              const ConvWeightGrad& grad) {
+bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c) {
+  const ConvWeightGrad& grad = *op.As<ConvWeightGrad>();
   const std::optional<Tiling> tiling = FastestTiling(c, Weights::kChanging);
   if (!tiling) return false;
   graph.Replace(op, WinogradWeightGrad{*tiling, tiling->Restated(graph, grad.x), grad.dy, grad.dw});
@@ -459,9 +437,12 @@ bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c,
 }
 
 Implementations WinogradImplementations() {
-  return {Implement<WinogradConv>("winograd", KernelOf<ConvKernel, WinogradConv>),
-          Implement<WinogradWeightGrad>("winograd weight gradient",
-                                        KernelOf<WeightGradKernel, WinogradWeightGrad>)};
+  const auto weight_grad = [](const WinogradWeightGrad& op) {
+    const WeightGradKernel kernel(op);
+    return Kernel{kernel, kernel.scratch_bytes()};
+  };
+  return {Implement<WinogradConv>("winograd", ConvKernel),
+          Implement<WinogradWeightGrad>("winograd weight gradient", weight_grad)};
 }
 
 }  // namespace doppio::cpu

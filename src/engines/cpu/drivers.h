@@ -1,0 +1,33 @@
+// What each family of kernels gives the engine.
+#pragma once
+
+#include "engines/cpu/correlation.h"
+
+namespace doppio::cpu {
+
+// One pass of convolution, to the result y.
+struct ConvPass {
+  Correlation c;
+  Value x, w, y;
+  Epilogue epilogue;
+};
+
+// These add the ops that are needed, and put the last in the place of `op`. Winograd does so only
+// if it expects to be faster. `is_small_net` says that weights stay in the cache from run to run.
+bool ConvolveByWinograd(Graph& graph, Op& op, const ConvPass& pass, bool is_small_net);
+bool ConvolveDepthwise(Graph& graph, Op& op, const ConvPass& pass);
+void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass);
+bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c);
+void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c);
+
+// Packs constant weights ahead of time, and has a large weight gradient update its weights itself.
+void RewriteMatMuls(Graph& graph);
+
+Implementations DirectImplementations();
+Implementations ElementwiseImplementations();
+Implementations MatMulImplementations();
+Implementations NormalizationImplementations();
+Implementations WindowImplementations();
+Implementations WinogradImplementations();
+
+}  // namespace doppio::cpu
