@@ -20,7 +20,7 @@ void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass);
 bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c);
 void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c);
 
-// Packs constant weights ahead of time, and has a large weight gradient update its weights itself.
+// Packs constant weights ahead of time, and has a weight gradient update its weights itself.
 void RewriteMatMuls(Graph& graph);
 
 Implementations DirectImplementations();

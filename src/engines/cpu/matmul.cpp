@@ -192,11 +192,10 @@ bool MayBeWeights(Value value) {
 }
 
 void JoinUpdate(Graph& graph, Op& op, Update update) {
-  constexpr int64_t kLarge = 1 << 17;  // Smaller gradients stay in the cache anyway.
   if (update.entries.size() != 1) return;
   Value gradient = std::exchange(update.entries[0].gradient, nullptr);
   const auto* product = ProducerAs<MatMul>(gradient);
-  if (product == nullptr || !IsPrivate(gradient) || gradient->count() < kLarge) return;
+  if (product == nullptr || !IsPrivate(gradient)) return;
   if (!HasWork(*product) || !product->transpose_a || product->depth() > BlockedProduct::kSlice)
     return;
   if (!product->epilogue.empty() || MayBeWeights(product->a) || MayBeWeights(product->b)) return;
