@@ -15,6 +15,7 @@ endmacro()
 
 set(generated ${PROJECT_BINARY_DIR}/include)
 configure_file(cmake/config.hpp.in ${generated}/caffe/config.hpp)
+include(cmake/ClassicHeaders.cmake)
 file(MAKE_DIRECTORY ${generated}/caffe/proto)
 set(proto_sources ${generated}/caffe/proto/caffe.pb.cc ${generated}/caffe/proto/caffe.pb.h)
 add_custom_command(
@@ -24,7 +25,8 @@ add_custom_command(
   DEPENDS proto/caffe.proto)
 
 find_sources(sources src/core/*.cpp src/formats/*.cpp src/data/*.cpp src/ops/*.cpp src/plan/*.cpp
-             src/layers/*.cpp src/net/*.cpp src/solver/*.cpp src/engines/*.cpp)
+             src/layers/*.cpp src/net/*.cpp src/classic/*.cpp src/solver/*.cpp
+ src/engines/*.cpp)
 find_sources(kernels src/engines/plain/*.cpp src/engines/cpu/*.cpp)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
@@ -32,8 +34,8 @@ add_library(caffe SHARED ${sources} ${kernels} ${proto_sources})
 target_include_directories(caffe PUBLIC include src)
 target_include_directories(caffe SYSTEM PUBLIC ${generated})
 target_link_libraries(caffe
-  PUBLIC protobuf::libprotobuf glog::glog Threads::Threads
-  PRIVATE PkgConfig::OpenBLAS PkgConfig::Highway ${CMAKE_DL_LIBS})
+  PUBLIC protobuf::libprotobuf glog::glog gflags Threads::Threads PkgConfig::OpenBLAS
+  PRIVATE PkgConfig::Highway ${CMAKE_DL_LIBS})
 add_custom_target(programs DEPENDS caffe)
 
 foreach(database lmdb leveldb)

@@ -231,7 +231,7 @@ TEST(GradientCases, CoverEveryLayerThatHasAGradient) {
   std::set<std::string> covered{"Silence", "Threshold", "ArgMax", "Accuracy", "HDF5Output"};
   for (const GradientCase& test : kCases) covered.insert(test.type);
   for (const std::string& type : LayerTypeNames()) {
-    EXPECT_TRUE(covered.contains(type) || FindLayerType(type).bottoms.most == 0) << type;
+    EXPECT_TRUE(covered.contains(type) || FindLayerType(type)->bottoms.most == 0) << type;
   }
 }
 

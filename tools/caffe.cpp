@@ -19,6 +19,7 @@ DEFINE_string(engine, "", "auto, blas or cpu; with a GPU, auto, cuda or cudnn.")
 DEFINE_string(precision, "",
               "fp32; with a GPU also tf32, which is the default there, bf16 or fp16.");
 DEFINE_int32(threads, 0, "Threads on the CPU. The default is $OMP_NUM_THREADS, else all cores.");
+DEFINE_string(plugin, "", "Shared libraries with layers of your own, separated by commas.");
 DEFINE_string(phase, "TRAIN", "TRAIN or TEST, for time.");
 DEFINE_int32(level, 0, "The net's level.");
 DEFINE_string(stage, "", "The net's stages, separated by commas.");
@@ -207,6 +208,7 @@ int Run(const doppio::Arguments& arguments) {
     throw Error("there is no command \"" + arguments[0] + "\"\n" + kUsage);
   if (arguments.size() > 1)
     throw Error("\"" + arguments[1] + "\" is not a flag; write flags as --name=value");
+  for (const string& plugin : caffe::SplitList(FLAGS_plugin)) caffe::LoadPlugin(plugin);
   commands.at(arguments[0])();
   return 0;
 }

@@ -55,11 +55,33 @@ class Blob {
   const Dtype* cpu_diff() const;
   Dtype* mutable_cpu_data();
   Dtype* mutable_cpu_diff();
+  // On the current GPU. Work on CUDA's default stream is in order with Doppio's.
+  const Dtype* gpu_data() const;
+  const Dtype* gpu_diff() const;
+  Dtype* mutable_gpu_data() { return lease(kData, true).get(); }
+  Dtype* mutable_gpu_diff() { return lease(kDiff, true).get(); }
+  // Uses the caller's memory, which must outlive its use, until the blob grows.
+  void set_cpu_data(Dtype* data);
+
+  // A mutable access that keeps its memory alive. The net looks for unannounced writes to a
+  // parameter at each pass while one lives; after mutable_cpu_data() it has to do so for ever.
+  enum Part : uint8_t { kData, kDiff };
+  shared_ptr<Dtype> lease(Part part, bool on_gpu = false);
+
   Dtype data_at(int n, int c, int h, int w) const { return cpu_data()[offset(n, c, h, w)]; }
   Dtype diff_at(int n, int c, int h, int w) const { return cpu_diff()[offset(n, c, h, w)]; }
 
+  Dtype asum_data() const { return Sum(kData, 1); }
+  Dtype asum_diff() const { return Sum(kDiff, 1); }
+  Dtype sumsq_data() const { return Sum(kData, 2); }
+  Dtype sumsq_diff() const { return Sum(kDiff, 2); }
+  void scale_data(Dtype factor) { Scale(kData, factor); }
+  void scale_diff(Dtype factor) { Scale(kDiff, factor); }
   // data -= diff
   void Update();
+
+  // Copies the data, or else the diff.
+  void CopyFrom(const Blob& source, bool copy_diff = false, bool reshape = false);
 
   void FromProto(const BlobProto& proto, bool reshape = true);
   void ToProto(BlobProto* proto, bool write_diff = false) const;
@@ -67,13 +89,14 @@ class Blob {
   void ShareDiff(const Blob& other);
 
   // For Doppio's own use. A Net computes a blob only when it is first asked for, in `refresh`.
-  enum Part : uint8_t { kData, kDiff };
   const shared_ptr<doppio::Storage>& storage(Part part) const { return parts_[part]; }
   void set_refresh(std::function<void(Part)> refresh) { refresh_ = std::move(refresh); }
 
  private:
   doppio::Storage& Fresh(Part part) const;
   void Share(const Blob& other, Part part);
+  Dtype Sum(Part part, int power) const;
+  void Scale(Part part, Dtype factor);
 
   vector<int> shape_;
   int count_ = 0;

@@ -4,7 +4,9 @@
 #include <glog/logging.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -12,8 +14,16 @@
 #include "caffe/config.hpp"
 #include "caffe/error.hpp"
 
+namespace doppio {
+class Device;
+}
+
 namespace caffe {
 
+using std::make_pair;
+using std::map;
+using std::pair;
+using std::set;
 using std::shared_ptr;
 using std::string;
 using std::vector;
@@ -30,6 +40,9 @@ class Caffe {
   static int DeviceCount();
   static void SetDevice(int device_id);
   static void DeviceQuery();  // Logs the current GPU's properties.
+  static bool CheckDevice(int device_id);
+  static int FindDevice(int first_id = 0);  // -1 if there is none from that one on.
+  static int current_device();
 
   // "auto", "blas", "cpu", "cuda" or "cudnn". The default is $DOPPIO_ENGINE, else "auto".
   static void set_engine(const string& engine);
@@ -44,6 +57,12 @@ class Caffe {
 
   // "CPU (2 threads), engine cpu, precision fp32". Fails if the settings cannot be met.
   static string Describe();
+
+  // For Doppio's own use: the current GPU's.
+  static doppio::Device* device_memory();
 };
+
+// Starts glog, with Caffe's form of line, and takes its flags out of the arguments.
+void GlobalInit(int* argc, char*** argv);
 
 }  // namespace caffe

@@ -22,9 +22,31 @@ class Net {
   ~Net();
 
   // Returns the outputs.
-  const vector<Blob<Dtype>*>& Forward(Dtype* loss = nullptr);
+  const vector<Blob<Dtype>*>& Forward(Dtype* loss = nullptr) {
+    ForwardFromTo(0, last_layer(), loss);
+    return output_blobs_;
+  }
+  const vector<Blob<Dtype>*>& ForwardPrefilled(Dtype* loss = nullptr) { return Forward(loss); }
   // Adds to the diffs of the parameters, and overwrites those of other blobs.
-  void Backward();
+  void Backward() { BackwardFrom(last_layer()); }
+
+  // Of some layers, both ends included. Nothing fuses across those ends from then on.
+  void ForwardFromTo(int start, int end, Dtype* loss);  // Only asking for the loss waits for a GPU.
+  Dtype ForwardFromTo(int start, int end) {
+    Dtype loss = 0;
+    ForwardFromTo(start, end, &loss);
+    return loss;
+  }
+  Dtype ForwardFrom(int start) { return ForwardFromTo(start, last_layer()); }
+  Dtype ForwardTo(int end) { return ForwardFromTo(0, end); }
+  void BackwardFromTo(int start, int end);
+  void BackwardFrom(int start) { BackwardFromTo(start, 0); }
+  void BackwardTo(int end) { BackwardFromTo(last_layer(), end); }
+
+  // The hook gets each layer's index. With any, no layers are fused.
+  enum Moment : uint8_t { kBeforeForward, kAfterForward, kBeforeBackward, kAfterBackward };
+  void AddHook(Moment moment, std::function<void(int)> hook);
+
   Dtype ForwardBackward();
   // Gives every blob the shape that the next pass will, after an input has been reshaped.
   void Reshape();
@@ -48,6 +70,11 @@ class Net {
   const vector<string>& layer_names() const { return layer_names_; }
   bool has_layer(const string& name) const { return layer_index_.count(name) > 0; }
   shared_ptr<Layer<Dtype>> layer_by_name(const string& name) const;  // Null if there is none.
+  const vector<vector<Blob<Dtype>*>>& bottom_vecs() const { return bottom_vecs_; }
+  const vector<vector<Blob<Dtype>*>>& top_vecs() const { return top_vecs_; }
+  const vector<int>& bottom_ids(int layer) const;
+  const vector<int>& top_ids(int layer) const;
+  const vector<bool>& layer_need_backward() const { return layer_need_backward_; }
 
   const vector<shared_ptr<Blob<Dtype>>>& blobs() const { return blobs_; }
   const vector<string>& blob_names() const { return blob_names_; }
@@ -72,7 +99,11 @@ class Net {
   doppio::Network& network() const { return *network_; }
 
  private:
+  int last_layer() const { return static_cast<int>(layers_.size()) - 1; }
+
   std::unique_ptr<doppio::Network> network_;
+  vector<vector<Blob<Dtype>*>> bottom_vecs_, top_vecs_;
+  vector<bool> layer_need_backward_;
   vector<shared_ptr<Layer<Dtype>>> layers_;
   vector<shared_ptr<Blob<Dtype>>> blobs_, params_;
   vector<string> layer_names_, blob_names_;

@@ -38,6 +38,17 @@ class Solver {
   void Snapshot();
   void Restore(const char* state_file);
   void SetActionFunction(ActionCallback action);
+  void TestAll();
+
+  // In each iteration: before the passes, and between them and the update, which uses the diffs.
+  class Callback {
+   public:
+    virtual ~Callback() = default;
+    virtual void on_start() = 0;
+    virtual void on_gradients_ready() = 0;
+  };
+  // It must outlive the training.
+  void add_callback(Callback* callback);
 
   const SolverParameter& param() const;
   const char* type() const { return param().type().c_str(); }

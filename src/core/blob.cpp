@@ -1,6 +1,7 @@
 #include "caffe/blob.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/blob_proto.h"
 #include "core/error.h"
@@ -79,6 +80,55 @@ Dtype* Blob<Dtype>::mutable_cpu_data() {
 template <typename Dtype>
 Dtype* Blob<Dtype>::mutable_cpu_diff() {
   return static_cast<Dtype*>(Fresh(kDiff).Expose());
+}
+
+template <typename Dtype>
+const Dtype* Blob<Dtype>::gpu_data() const {
+  return static_cast<const Dtype*>(Fresh(kData).Read(Caffe::device_memory()));
+}
+
+template <typename Dtype>
+const Dtype* Blob<Dtype>::gpu_diff() const {
+  return static_cast<const Dtype*>(Fresh(kDiff).Read(Caffe::device_memory()));
+}
+
+template <typename Dtype>
+void Blob<Dtype>::set_cpu_data(Dtype* data) {
+  Require(data != nullptr, "set_cpu_data was given a null pointer");
+  Fresh(kData).Adopt(data, count_ * sizeof(Dtype));
+}
+
+template <typename Dtype>
+shared_ptr<Dtype> Blob<Dtype>::lease(Part part, bool on_gpu) {
+  return std::static_pointer_cast<Dtype>(
+      Fresh(part).Lease(on_gpu ? Caffe::device_memory() : nullptr));
+}
+
+// Of the magnitudes, or of the squares.
+template <typename Dtype>
+Dtype Blob<Dtype>::Sum(Part part, int power) const {
+  const auto* values = static_cast<const Dtype*>(Fresh(part).Read(nullptr));
+  const auto add = [power](double sum, double x) {
+    return sum + (power == 1 ? std::abs(x) : x * x);
+  };
+  return static_cast<Dtype>(std::accumulate(values, values + count_, 0.0, add));
+}
+
+template <typename Dtype>
+void Blob<Dtype>::Scale(Part part, Dtype factor) {
+  auto* values = static_cast<Dtype*>(Fresh(part).Modify(nullptr));
+  for (int i = 0; i < count_; ++i) values[i] *= factor;
+}
+
+template <typename Dtype>
+void Blob<Dtype>::CopyFrom(const Blob& source, bool copy_diff, bool reshape) {
+  if (reshape) ReshapeLike(source);
+  if (source.shape_ != shape_) {
+    doppio::Fail("cannot copy a blob of shape ", ShapeOf(source), " to one of shape ",
+                 ShapeOf(*this), " without reshape");
+  }
+  const Part part = copy_diff ? kDiff : kData;
+  Fresh(part).CopyFrom(source.Fresh(part), count_ * sizeof(Dtype));
 }
 
 template <typename Dtype>

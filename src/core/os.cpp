@@ -70,6 +70,11 @@ void* LoadFunction(const std::string& module, const char* name) {
   return function;
 }
 
+void LoadLibrary(const std::string& path) {
+  if (dlopen(fs::absolute(path).c_str(), RTLD_NOW | RTLD_GLOBAL) == nullptr)
+    Fail("cannot load ", Quoted(path), ": ", dlerror());
+}
+
 int UsableCores() {
   cpu_set_t allowed;
   int64_t cores = std::thread::hardware_concurrency();

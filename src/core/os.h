@@ -24,6 +24,9 @@ Function* LoadOptional(const char* module, const char* name, const std::string& 
   }
 }
 
+// Loads a shared library for good. A bare name is a file of the working directory.
+void LoadLibrary(const std::string& path);
+
 // The cores and bytes that this process may use, within its affinity, rlimits and cgroup.
 int UsableCores();
 int64_t UsableMemory();

@@ -9,6 +9,14 @@
 #include "core/os.h"
 
 namespace doppio {
+namespace {
+
+void FillBytes(std::byte* memory, uint8_t byte, size_t bytes, Device* device) {
+  if (device != nullptr) return device->Fill(memory, byte, bytes);
+  std::fill_n(memory, bytes, std::byte{byte});
+}
+
+}  // namespace
 
 Buffer::Buffer(size_t bytes, Device* device) : bytes_(bytes) {
   const size_t padded = std::max(bytes, kAlignment);
@@ -18,13 +26,7 @@ Buffer::Buffer(size_t bytes, Device* device) : bytes_(bytes) {
   memory_ = {static_cast<std::byte*>(memory), Release{device}};
 }
 
-void Buffer::Fill(uint8_t byte) const {
-  if (device() != nullptr) {
-    device()->Fill(data(), byte, bytes());
-  } else {
-    std::fill_n(data(), bytes(), std::byte{byte});
-  }
-}
+void Buffer::Fill(uint8_t byte) const { FillBytes(data(), byte, bytes(), device()); }
 
 void Buffer::Release::operator()(std::byte* memory) const {
   if (device != nullptr) {
@@ -36,12 +38,15 @@ void Buffer::Release::operator()(std::byte* memory) const {
 
 void Storage::Reserve(size_t bytes) {
   const std::lock_guard lock(mutex_);
-  if (bytes <= bytes_) return;
+  if (bytes > bytes_) Renew(bytes);
+}
+
+void Storage::Renew(size_t bytes) {
   BeginChange();
-  host_ = {};
-  gpu_ = {};
+  host_ = gpu_ = {};
   fill_ = nullptr;
   exposed_ = false;
+  lease_ = endless_lease_ = nullptr;
   bytes_ = bytes;
 }
 
@@ -70,23 +75,41 @@ void Storage::Reset(std::function<void(void*)> fill) {
   BeginChange();
   host_.current = gpu_.current = false;
   fill_ = std::move(fill);
-  if (exposed_) Reach(nullptr, true);
+  if (!lease_.expired()) Reach(nullptr, true);
+}
+
+std::shared_ptr<void> Storage::Lease(Device* device) {
+  const std::lock_guard lock(mutex_);
+  void* memory = Modify(device);
+  if (device != nullptr) return gpu_.memory;
+  exposed_ = true;
+  std::shared_ptr<void> lease = lease_.lock();
+  if (!lease)
+    lease_ = lease =
+        std::shared_ptr<void>(memory, [kept = host_.memory](void*) mutable { kept.reset(); });
+  return lease;
 }
 
 void* Storage::Expose() {
   const std::lock_guard lock(mutex_);
-  exposed_ = true;
-  return Modify(nullptr);
+  return (endless_lease_ = Lease(nullptr)).get();
+}
+
+void Storage::Adopt(void* memory, size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  Renew(bytes);
+  host_ = {{static_cast<std::byte*>(memory), [](std::byte*) {}}, nullptr, true};
+  Expose();
 }
 
 void Storage::NoticeWrites() {
   const std::lock_guard lock(mutex_);
   if (!exposed_ || !host_.current) return;
-  if (shadow_) {
-    if (std::memcmp(shadow_->Read(nullptr), host_.buffer.data(), bytes_) == 0) return;
+  if (shadow_ && std::memcmp(shadow_->Read(nullptr), host_.memory.get(), bytes_) != 0)
     Modify(nullptr);
-  }
-  shadow_ = Clone();
+  exposed_ = !lease_.expired();
+  if (!exposed_) shadow_.reset();
+  if (exposed_ && !shadow_) shadow_ = Clone();
 }
 
 std::shared_ptr<const Storage::Memento> Storage::Remember() {
@@ -96,17 +119,23 @@ std::shared_ptr<const Storage::Memento> Storage::Remember() {
   return memento;
 }
 
-std::shared_ptr<Storage> Storage::Clone() {
-  const std::lock_guard lock(mutex_);
-  auto clone = std::make_shared<Storage>(bytes_);
-  clone->fill_ = fill_;
-  if (host_.current && (exposed_ || !gpu_.current)) {
-    clone->Assign(host_.buffer.data(), bytes_, nullptr);
-  } else if (gpu_.current) {
-    Device* device = gpu_.buffer.device();
-    device->Copy(clone->Overwrite(device), gpu_.buffer.data(), bytes_);
+void Storage::CopyFrom(Storage& other, size_t bytes) {
+  if (&other == this) return;
+  const std::scoped_lock lock(mutex_, other.mutex_);
+  if (other.gpu_.current && !(other.host_.current && other.exposed_)) {
+    Reserve(bytes);
+    Device* device = other.gpu_.device;
+    device->Copy(Overwrite(device), other.gpu_.memory.get(), bytes);
+  } else {
+    Assign(other.Read(nullptr), bytes, nullptr);
   }
-  return clone;
+}
+
+// Allocating, on a GPU above all, can cost more than the copy.
+std::shared_ptr<Storage> Storage::Clone() {
+  if (spare_.use_count() != 1) spare_ = std::make_shared<Storage>();
+  spare_->CopyFrom(*this, bytes_);
+  return spare_;
 }
 
 std::byte* Storage::Reach(Device* device, bool with_contents) {
@@ -114,21 +143,23 @@ std::byte* Storage::Reach(Device* device, bool with_contents) {
     fill(Reach(nullptr, false));
   }
   Side& side = device != nullptr ? gpu_ : host_;
-  if (side.buffer.data() == nullptr || side.buffer.device() != device) {
+  if (!side.memory || side.device != device) {
     if (side.current) Reach(nullptr, true);  // From one GPU to another by way of the host.
-    side = {Buffer(bytes_, device), false};
+    const auto buffer = std::make_shared<Buffer>(bytes_, device);
+    side = {{buffer, buffer->data()}, device, false};
   }
+  std::byte* memory = side.memory.get();
   if (!side.current && with_contents) {
     if (host_.current) {
-      device->Upload(side.buffer.data(), host_.buffer.data(), bytes_);
+      device->Upload(memory, host_.memory.get(), bytes_);
     } else if (gpu_.current) {
-      gpu_.buffer.device()->Download(side.buffer.data(), gpu_.buffer.data(), bytes_);
+      gpu_.device->Download(memory, gpu_.memory.get(), bytes_);
     } else {
-      side.buffer.Fill(0);
+      FillBytes(memory, 0, bytes_, device);
     }
   }
   side.current = true;
-  return side.buffer.data();
+  return memory;
 }
 
 std::byte* Storage::Write(Device* device, bool with_contents) {

@@ -76,23 +76,30 @@ class Storage {
   // are asked for, so the weights of a net that is then loaded or shared are never drawn.
   void Reset(std::function<void(void*)> fill = nullptr);
 
-  // Modify() on the host, for a pointer that may be written again at any later time.
+  // Modify(), for memory that stays valid and may be written for as long as the result lives.
+  std::shared_ptr<void> Lease(Device* device);
+  // The same on the host, for a raw pointer, which may be written at any later time.
   void* Expose();
-  // Counts a write through such a pointer as a change, by comparing with a copy.
+  // Takes the program's memory, exposed, for its own on the host.
+  void Adopt(void* memory, size_t bytes);
+  // Counts a write to leased or exposed host memory as a change, by comparing with a copy.
   void NoticeWrites();
 
   std::shared_ptr<const Memento> Remember();
-  // What was last written, on the side where it is.
-  std::shared_ptr<Storage> Clone();
+  // Takes the first `bytes` of another's contents, on the side where they are.
+  void CopyFrom(Storage& other, size_t bytes);
 
  private:
   struct Side {
-    Buffer buffer;
+    std::shared_ptr<std::byte> memory;
+    Device* device = nullptr;
     bool current = false;
   };
 
+  std::shared_ptr<Storage> Clone();
   std::byte* Reach(Device* device, bool with_contents);
   std::byte* Write(Device* device, bool with_contents);
+  void Renew(size_t bytes);
   void BeginChange();
 
   std::recursive_mutex mutex_;  // Nets on different threads read shared weights.
@@ -101,7 +108,10 @@ class Storage {
   Side host_, gpu_;
   std::function<void(void*)> fill_;
   std::weak_ptr<Memento> memento_;
-  bool exposed_ = false;
+  bool exposed_ = false;  // Host memory may have been written unannounced.
+  std::weak_ptr<void> lease_;
+  std::shared_ptr<void> endless_lease_;
+  std::shared_ptr<Storage> spare_;   // The last clone, to be used again once it is free.
   std::shared_ptr<Storage> shadow_;  // The contents at NoticeWrites(), until the next change.
 };
 

@@ -21,12 +21,16 @@ const std::map<std::string, LayerType>& AllLayerTypes() {
 
 }  // namespace
 
-const LayerType& FindLayerType(const std::string& name) {
+void LayerType::Range::Check(const char* what, int64_t count) const {
+  if (count >= least && count <= most) return;
+  const char* bound = count < least ? "at least " : "at most ";
+  Fail("it has ", count, " ", what, count == 1 ? "" : "s", ", but takes ",
+       least == most ? "" : bound, count < least ? least : most);
+}
+
+const LayerType* FindLayerType(const std::string& name) {
   const auto found = AllLayerTypes().find(name);
-  if (found != AllLayerTypes().end()) return found->second;
-  const std::string nearest = DidYouMean(name, LayerTypeNames());
-  Fail("there is no layer type ", Quoted(name),
-       nearest.empty() ? "; the types are " + Joined(LayerTypeNames()) : nearest);
+  return found != AllLayerTypes().end() ? &found->second : nullptr;
 }
 
 std::vector<std::string> LayerTypeNames() {

@@ -92,6 +92,7 @@ constexpr int kMany = INT_MAX;
 struct LayerType {
   struct Range {
     int least, most;
+    void Check(const char* what, int64_t count) const;
   };
   const char* name;
   Range bottoms, tops;
@@ -102,8 +103,8 @@ struct LayerType {
   bool reads_on_host = false;
 };
 
-// Fails with the nearest known name.
-const LayerType& FindLayerType(const std::string& name);
+// Null if there is none.
+const LayerType* FindLayerType(const std::string& name);
 std::vector<std::string> LayerTypeNames();
 
 // 0, 1, ... plus `first`, along `axis` of `rank`.

@@ -79,7 +79,9 @@ class Lowering::Builder final : public LayerBuilder {
     if (!replaying) Export(graph, next, node_.carried[state].storage);
   }
 
-  caffe::Layer<float>& Object() override { return *node_.layer; }
+  caffe::Layer<float>& Object() override {
+    return model_.standalone != nullptr ? *model_.standalone : *node_.layer;
+  }
 
   void Warn(const std::string& text) override {
     if (setting_up_) LOG(WARNING) << node_.place << text;
@@ -143,7 +145,7 @@ std::map<int, Shape> Lowering::shapes() const {
   return shapes;
 }
 
-void Lowering::LowerNode(int index, bool setting_up) {
+std::vector<Value> Lowering::LowerBuiltin(int index, bool setting_up) {
   const Node& node = model_.nodes[index];
   const size_t first_tensor = graph_.tensors().size();
   Builder builder(*this, index, setting_up);
@@ -163,6 +165,14 @@ void Lowering::LowerNode(int index, bool setting_up) {
   for (size_t i = first_tensor; i < graph_.tensors().size(); ++i) {
     RequireValidShape(graph_.tensors()[i].shape);
   }
+  return builder.tops;
+}
+
+// An opaque layer is the first of its range, and has run before the plan does.
+void Lowering::LowerNode(int index, bool setting_up) {
+  const Node& node = model_.nodes[index];
+  const std::vector<Value> tops =
+      node.is_opaque() ? std::vector<Value>() : LowerBuiltin(index, setting_up);
   const caffe::LayerParameter& param = node.param();
   const auto blobs = static_cast<int>(node.learnables.size());
   Require(param.param_size() <= blobs, "it has ", param.param_size(), " param blocks, but only ",
@@ -171,16 +181,13 @@ void Lowering::LowerNode(int index, bool setting_up) {
           " blobs, but needs ", blobs);
 
   for (size_t i = 0; i < node.tops.size(); ++i) {
-    Value value = builder.tops[i];
-    if (const int blob = node.tops[i]; blob >= 0) {
-      const NamedBlob& named = model_.blobs[blob];
-      Require(
-          !named.is_written || named.first_writer == index || value->shape == blobs_[blob]->shape,
-          "it changes the shape of the input ", Quoted(named.name), " in place; rename its top");
-      AddProbe({index, false, Str("top blob ", named.name, " data")}, value);
-      value = SetTop(blob, value);
-    }
-    AddLoss(value, node.loss_weights[i], node.tops[i] >= 0 && TakesSeed(node.tops[i], index));
+    const int blob = node.tops[i];
+    const NamedBlob& named = model_.blobs[blob];
+    Value value = node.is_opaque() ? ReadBlob(blob, Blob::kData, sources_.shape(blob)) : tops[i];
+    Require(!named.is_written || !blobs_.contains(blob) || value->shape == blobs_[blob]->shape,
+            "it changes the shape of the input ", Quoted(named.name), " in place; rename its top");
+    AddProbe({index, false, Str("top blob ", named.name, " data")}, value);
+    AddLoss(SetTop(blob, value), node.loss_weights[i], TakesSeed(blob, index));
   }
 }
 
@@ -205,43 +212,49 @@ bool Lowering::TakesSeed(int blob, int writer) const {
 void Lowering::AddLoss(Value top, float weight, bool takes_seed) {
   if (weight == 0) return;
   if (!pass_.replays) loss_ = Plus(graph_, loss_, Total(graph_, {fn::Identity{}, weight}, {top}));
-  if (takes_seed) return;
-  goal_.seeds.emplace_back(top, [this, top, weight] {
-    return ApplyOver(graph_, fn::Identity{}, {Scalar(graph_, weight, top->rank())}, top->shape,
-                     top->shape);
-  });
+  if (!takes_seed) AddSeed(top, [this, top, weight] { return Filled(top->shape, weight); });
+}
+
+// The Tap keeps fusion from doing away with the value.
+void Lowering::AddSeed(Value value, std::function<Value()> make) {
+  if (pass_.backward) goal_.seeds.emplace_back(Tapped(graph_, value, true), std::move(make));
+}
+
+Value Lowering::Filled(const Shape& shape, float value) {
+  return ApplyOver(graph_, fn::Identity{}, {Scalar(graph_, value, shape.rank())}, shape, shape);
 }
 
 void Lowering::EndForward() {
   for (const auto& [blob, value] : blobs_) {
     const NamedBlob& named = model_.blobs[blob];
     graph_.AppendAs(Stage::kForward, {std::clamp(named.last_writer, range_.begin, range_.end - 1)});
-    if (Exports(Blob::kData, blob)) Export(graph_, value, named.blob->storage(Blob::kData));
-    const bool feeds_later = named.last_reader >= range_.end && named.has_gradient;
-    if (feeds_later || (range_.contains(named.last_writer) && TakesSeed(blob, named.last_writer))) {
-      goal_.seeds.emplace_back(value, [this, blob = blob, shape = value->shape] {
+    if (Exports(Blob::kData, blob)) {
+      // Backward must not find its value overwritten by a later layer that works in place.
+      Export(graph_, named.last_writer >= range_.end ? Unshared(value) : value,
+             sources_.targets.contains(blob) ? sources_.targets[blob]
+                                             : named.blob->storage(Blob::kData));
+    }
+    if (!pass_.backward) continue;
+    if (model_.GetsGradient(blob, range_.end) ||
+        (range_.contains(named.last_writer) && TakesSeed(blob, named.last_writer))) {
+      AddSeed(value, [this, blob = blob, shape = value->shape] {
         return ReadBlob(blob, Blob::kDiff, shape);
       });
     }
   }
   if (pass_.replays) return;
   graph_.AppendAs(Stage::kForward, {});
-  if (range_.begin > 0) loss_ = Plus(graph_, loss_, graph_.Bind(sources_.earlier_loss, {}));
-  if (range_.end == std::ssize(model_.nodes)) {
-    graph_.Add(Tick{loss_, clock_, pass_.requires_finite});
-  } else if (loss_ != nullptr) {
-    Export(graph_, loss_, sources_.loss);
-  }
+  if (pass_.follows && pass_.precedes && loss_ == nullptr) return;
+  if (pass_.follows) loss_ = Plus(graph_, loss_, Unshared(graph_.Bind(model_.partial_loss, {})));
+  if (pass_.precedes)
+    return Export(graph_, loss_ != nullptr ? loss_ : Filled({}, 0), model_.partial_loss);
+  graph_.Add(Tick{loss_, clock_, pass_.requires_finite});
 }
 
 void Lowering::EndBackward(const Gradients& gradients) {
   for (const auto& [value, on_gradient] : watches_) {
     Value gradient = gradients.Of(value);
-    if (gradient == nullptr) {
-      gradient = ApplyOver(graph_, fn::Identity{}, {Scalar(graph_, 0, value->rank())}, value->shape,
-                           value->shape);
-    }
-    on_gradient(gradient);
+    on_gradient(gradient != nullptr ? gradient : Filled(value->shape, 0));
   }
   for (const auto& [index, value] : params_) {
     Value gradient = gradients.Of(value);
@@ -322,6 +335,10 @@ Value Lowering::ParamValue(int index) {
   value =
       graph_.Bind(sources_.storage(learnable.blob->storage(Blob::kData)), ShapeOf(*learnable.blob));
   value->constant = !IsUpdated(learnable);
+  if (sources_.undoes_steps && learnable.rate_factor() != 0) {
+    value = Plus(graph_, value,
+                 graph_.Bind(sources_.storage(learnable.blob->storage(Blob::kDiff)), value->shape));
+  }
   const bool forced = model_.settings.force_backward() && !learnable.is_statistic;
   if (learnable.rate_factor() != 0 || forced) goal_.wanted.push_back(value);
   return value;

@@ -20,8 +20,9 @@ struct Pass {
   bool backward = false;
   bool adds_to_diffs = false;            // Of the parameters.
   const Optimizer* optimizer = nullptr;  // Updates them: from their diffs, if there are no layers.
-  bool requires_finite = false;          // Of the loss.
-  bool replays = false;                  // The forward part repeats the last, and changes nothing.
+  bool follows = false, precedes = false;  // Other segments, in this pass of the net.
+  bool requires_finite = false;            // Of the loss.
+  bool replays = false;  // The forward part repeats the last, and changes nothing.
   bool probes = false;
   std::array<std::vector<int>, 2> exports;  // By Blob::Part, the blobs to store.
 
@@ -48,7 +49,8 @@ class Lowering {
     std::function<std::shared_ptr<Storage>(const std::shared_ptr<Storage>&)> storage;
     std::function<Shape(int blob)> shape;
     std::shared_ptr<Storage> clock;
-    std::shared_ptr<Storage> earlier_loss, loss;  // Of the ranges before, and with this one.
+    bool undoes_steps = false;  // Each parameter has since lost the step that its diff holds.
+    std::map<int, std::shared_ptr<Storage>> targets{};  // For exports of data that spare the Blob.
 
     // The model as it is now.
     static Sources Of(const Model& model);
@@ -67,10 +69,13 @@ class Lowering {
  private:
   class Builder;
 
+  std::vector<Value> LowerBuiltin(int index, bool setting_up);
   void LowerNode(int index, bool setting_up);
   Value SetTop(int blob, Value value);
   bool TakesSeed(int blob, int writer) const;
   void AddLoss(Value top, float weight, bool takes_seed);
+  void AddSeed(Value value, std::function<Value()> make);
+  Value Filled(const Shape& shape, float value);
   void EndForward();
   void EndBackward(const Gradients& gradients);
   void AddUpdates(const Gradients& gradients);

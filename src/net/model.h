@@ -21,16 +21,20 @@ struct StoredArray {
 
 struct Node {
   std::shared_ptr<caffe::Layer<float>> layer;
-  const LayerType* type = nullptr;
-  std::string place;  // `train.prototxt:57: layer "conv2" (Convolution): `
+  const LayerType* type = nullptr;  // Null for an opaque layer: one that runs its own code.
+  std::string place;                // `train.prototxt:57: layer "conv2" (Convolution): `
 
-  std::vector<int> bottoms, tops;   // In Model::blobs. A loss may have the nameless top -1.
+  std::vector<int> bottoms, tops;  // In Model::blobs.
+  std::vector<Blob*> bottom_blobs, top_blobs;
   std::vector<float> loss_weights;  // Of each top.
   std::vector<bool> flows;          // Whether each bottom gets a gradient from this layer.
   std::vector<int> learnables;      // For each of the layer's blobs, in Model::learnables.
 
+  bool runs_backward = false;
+
   // What LayerBuilder keeps for the layer.
   std::unique_ptr<Source> source;
+  int64_t batches = 0;  // Read from the source so far.
   LayerBuilder::HostFeed host_feed;
   int host_bottom = 0;
   std::vector<StoredArray> feeds, carried, drained;
@@ -38,6 +42,7 @@ struct Node {
   std::any memo;
 
   const caffe::LayerParameter& param() const { return layer->layer_param(); }
+  bool is_opaque() const { return type == nullptr; }
   bool IsFixed(int bottom) const;  // See LayerType::fixed_bottoms.
   void SetFeeds(const Batch& batch, Device* device);
 
@@ -48,12 +53,14 @@ struct Node {
 struct NamedBlob {
   std::string name;
   std::shared_ptr<Blob> blob = std::make_shared<Blob>();
-  int first_writer = 0, last_writer = 0, last_reader = -1;  // In Model::nodes.
+  int first_writer = 0, last_writer = 0;     // In Model::nodes.
+  std::vector<std::pair<int, int>> readers;  // Each node and bottom, in order.
   bool is_output = false;
-  bool is_written = false;  // By the program: the top of an Input, say.
-  bool has_gradient = false;
+  bool is_written = false;  // From outside any plan: the top of an Input, or of an opaque layer.
   float loss_weight = 0;
   std::array<bool, 2> pinned{};  // By Blob::Part: it has been asked for, so each pass stores it.
+
+  int last_reader() const { return readers.empty() ? -1 : readers.back().first; }
 };
 
 // A parameter, however many layers share it.
@@ -71,14 +78,18 @@ struct Learnable {
 
 struct Model {
   // Filters the layers by the definition's state, inserts Splits, and joins layers by their blobs.
-  explicit Model(NetDefinition definition);
+  Model(NetDefinition definition, caffe::Layer<float>* standalone);
 
-  // Settles Node::flows and NamedBlob::has_gradient, once the parameters are known.
+  // Settles Node::flows, once the parameters are known.
   void RouteGradients();
+  // Whether a gradient comes to a blob from the first layer that reads it from `node` on.
+  bool GetsGradient(int blob, int node) const;
 
   // Makes a layer's next blob, or shares the one that has its ParamSpec's name.
   void AddParam(int node, const char* role, const Shape& shape,
                 const caffe::FillerParameter& filler, bool is_statistic);
+  // The same for a blob that the layer has made. Returns whether it is the first of its name.
+  bool AdoptParam(int node, const char* role, bool is_statistic);
 
   caffe::NetParameter settings;  // Without the layers.
   std::vector<Node> nodes;
@@ -87,7 +98,10 @@ struct Model {
   std::vector<Learnable> learnables;
   std::map<std::string, int> shared_params;
   std::shared_ptr<Storage> clock = std::make_shared<Storage>(sizeof(Clock));
+  // The loss of the segments that have run so far in this pass.
+  std::shared_ptr<Storage> partial_loss = std::make_shared<Storage>(sizeof(float));
   uint64_t seed = NextSeed();
+  caffe::Layer<float>* standalone;  // The layer on its own whose net this is, if any.
 
   // Each data layer has its own random numbers.
   uint64_t SourceSeed(int node) const { return seed + node + 1; }

@@ -17,6 +17,22 @@ doppio::NetDefinition ReadInState(const string& file, Phase phase, int level,
   return definition;
 }
 
+void LogSetUp(const doppio::Model& model) {
+  int64_t bytes = 0;
+  for (const doppio::Node& node : model.nodes) {
+    LOG(INFO) << "Setting up " << node.param().name();
+    for (const int top : node.tops) {
+      LOG(INFO) << "Top shape: " << model.blobs[top].blob->shape_string();
+      bytes += model.blobs[top].blob->count() * int64_t{sizeof(float)};
+    }
+  }
+  LOG(INFO) << "Memory required for data: " << bytes;
+  for (const int output : model.outputs) {
+    LOG(INFO) << "This network produces output " << model.blobs[output].name;
+  }
+  LOG(INFO) << "Network initialization done.";
+}
+
 void Load(doppio::Model& model, const NetParameter& weights, const string& file) {
   if (LoadWeights(model, weights, file) == 0 && !model.learnables.empty())
     RefuseWeights(model, weights, file);
@@ -35,10 +51,14 @@ template <typename Dtype>
 Net<Dtype>::Net(doppio::NetDefinition definition)
     : network_(std::make_unique<doppio::Network>(std::move(definition))) {
   const doppio::Model& model = network_->model();
+  LogSetUp(model);
   for (const doppio::Node& node : model.nodes) {
     layer_index_[node.param().name()] = layers_.size();
     layers_.push_back(node.layer);
     layer_names_.push_back(node.param().name());
+    bottom_vecs_.push_back(node.bottom_blobs);
+    top_vecs_.push_back(node.top_blobs);
+    layer_need_backward_.push_back(node.runs_backward);
     params_.insert(params_.end(), node.layer->blobs().begin(), node.layer->blobs().end());
   }
   for (const doppio::NamedBlob& named : model.blobs) {
@@ -57,22 +77,37 @@ template <typename Dtype>
 Net<Dtype>::~Net() = default;
 
 template <typename Dtype>
-const vector<Blob<Dtype>*>& Net<Dtype>::Forward(Dtype* loss) {
-  network_->Forward();
+void Net<Dtype>::ForwardFromTo(int start, int end, Dtype* loss) {
+  network_->Forward({start, end + 1});
   if (network_->model().settings.debug_info())
     network_->LogProbes(/*forward=*/true, /*backward=*/false);
-  if (loss != nullptr || network_->ChecksIndices()) {
-    const doppio::Clock& clock = network_->ReadClock();
-    if (loss != nullptr) *loss = clock.LossOf(std::max<int64_t>(clock.pass - 1, 0));
-  }
-  return output_blobs_;
+  if (loss == nullptr && !network_->ChecksIndices()) return;
+  const doppio::Clock& clock = network_->ReadClock();
+  if (loss != nullptr) *loss = start <= end ? clock.LossOf(clock.pass - 1) : 0;
 }
 
 template <typename Dtype>
-void Net<Dtype>::Backward() {
-  network_->Backward();
+void Net<Dtype>::BackwardFromTo(int start, int end) {
+  network_->Backward({end, start + 1});
   if (network_->model().settings.debug_info())
     network_->LogProbes(/*forward=*/false, /*backward=*/true);
+}
+
+template <typename Dtype>
+void Net<Dtype>::AddHook(Moment moment, std::function<void(int)> hook) {
+  const std::array hooks{&network_->before_forward, &network_->after_forward,
+                         &network_->before_backward, &network_->after_backward};
+  hooks[moment]->push_back(std::move(hook));
+}
+
+template <typename Dtype>
+const vector<int>& Net<Dtype>::bottom_ids(int layer) const {
+  return network_->model().nodes.at(layer).bottoms;
+}
+
+template <typename Dtype>
+const vector<int>& Net<Dtype>::top_ids(int layer) const {
+  return network_->model().nodes.at(layer).tops;
 }
 
 template <typename Dtype>

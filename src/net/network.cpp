@@ -8,81 +8,154 @@ namespace {
 
 float ValueOf(const Probe& probe) { return *static_cast<const float*>(probe.value->Read(nullptr)); }
 
-void LogSetUp(const Model& model) {
-  int64_t bytes = 0;
-  for (const Node& node : model.nodes) {
-    LOG(INFO) << "Setting up " << node.param().name();
-    for (const int top : node.tops) {
-      if (top < 0) continue;
-      LOG(INFO) << "Top shape: " << model.blobs[top].blob->shape_string();
-      bytes += model.blobs[top].blob->count() * int64_t{sizeof(float)};
-    }
-  }
-  LOG(INFO) << "Memory required for data: " << bytes;
-  for (const int output : model.outputs) {
-    LOG(INFO) << "This network produces output " << model.blobs[output].name;
-  }
-  LOG(INFO) << "Network initialization done.";
+bool NeedsHost(const Node& node) { return node.is_opaque() || node.type->reads_on_host; }
+
+void Call(const Network::Hooks& hooks, const Segment& segment) {
+  for (const auto& hook : hooks) hook(segment.range().begin);
 }
 
 }  // namespace
 
-Network::Network(NetDefinition definition) : model_(std::move(definition)) {
+Network::Network(NetDefinition definition, caffe::Layer<float>* standalone)
+    : model_(std::move(definition), standalone) {
   SetProgress(model_.seed, 0);
   Reshape(/*setting_up=*/true);
   model_.RouteGradients();
-  const auto count = static_cast<int>(model_.nodes.size());
-  for (int begin = 0, end = 1; end <= count; ++end) {
-    if (end < count && !model_.nodes[end].type->reads_on_host) continue;
-    segments_.emplace_back(model_, LayerRange{begin, end},
-                           segments_.empty() ? nullptr : &segments_.back());
+  updater_.emplace(model_, LayerRange{});
+  for (int begin = 0, end = 1; end <= all().end; ++end) {
+    const Node& node = model_.nodes[end - 1];
+    if (!node.is_opaque() && !node.type->fixed_bottoms.empty()) checks_indices_ = true;
+    if (end < all().end && !NeedsHost(model_.nodes[end])) continue;
+    segments_.try_emplace(begin, model_, LayerRange{begin, end});
     begin = end;
   }
   for (int blob = 0; blob < std::ssize(model_.blobs); ++blob) {
-    model_.blobs[blob].blob->set_refresh([this, blob](Blob::Part part) { Refresh(blob, part); });
+    NamedBlob& named = model_.blobs[blob];
+    const auto next = segments_.upper_bound(named.first_writer);
+    named.pinned[Blob::kData] =
+        named.is_output || (next != segments_.end() && named.last_reader() >= next->first);
+    if (model_.nodes[named.first_writer].is_opaque()) Pin(blob, Blob::kDiff);
+    named.blob->set_refresh([this, blob](Blob::Part part) { Pin(blob, part); });
   }
-  LogSetUp(model_);
 }
 
 Network::~Network() {
   for (const NamedBlob& named : model_.blobs) named.blob->set_refresh(nullptr);
 }
 
-void Network::Reshape(bool setting_up) {
-  const Lowering lowering(model_, {0, static_cast<int>(model_.nodes.size())}, {},
-                          Lowering::Sources::Of(model_), setting_up);
-  for (const auto& [blob, shape] : lowering.shapes()) SetShape(*model_.blobs[blob].blob, shape);
-}
-
-void Network::Run(const Pass& pass, bool whole, bool remembers) {
-  Engine& engine = CurrentEngine();
-  Device* device = engine.traits().device;
-  for (Segment& segment : segments_) segment.Forget();
-  for (Segment& segment : segments_) {
-    for (int index = segment.range().begin; index < segment.range().end; ++index) {
-      Node& node = model_.nodes[index];
-      if (node.source) {
-        node.Guard(
-            [&] { node.SetFeeds(node.source->Read(passes_, model_.SourceSeed(index)), device); });
-      } else if (node.host_feed) {
-        const Blob& bottom = *model_.blobs[node.bottoms[node.host_bottom]].blob;
-        node.SetFeeds(node.host_feed(bottom.cpu_data(), bottom.count()), device);
-      }
-    }
-    segment.Run(pass, whole, remembers, passes_, engine);
+void Network::SetUpOpaque(int index) {
+  Node& node = model_.nodes[index];
+  node.layer->SetUp(node.bottom_blobs, node.top_blobs);
+  for (int i = 0; i < std::ssize(node.tops); ++i) {
+    model_.blobs[node.tops[i]].loss_weight = node.loss_weights[i] = node.layer->loss(i);
   }
-  if (!segments_.empty()) ++passes_;
+  while (node.learnables.size() < node.layer->blobs().size())
+    model_.AdoptParam(index, "blob", false);
 }
 
-void Network::Forward() {
-  Run({.backward = expects_backward_, .adds_to_diffs = expects_backward_}, false, true);
+// Lowering finds the shapes, from each opaque layer to the next.
+void Network::Reshape(bool setting_up) {
+  for (int begin = 0, end = 1; end <= all().end; ++end) {
+    if (end < all().end && !model_.nodes[end].is_opaque()) continue;
+    if (const Node& first = model_.nodes[begin]; first.is_opaque()) {
+      first.Guard([&] {
+        setting_up ? SetUpOpaque(begin) : first.layer->Reshape(first.bottom_blobs, first.top_blobs);
+      });
+    }
+    const Lowering lowering(model_, {begin, end}, {}, Lowering::Sources::Of(model_), setting_up);
+    for (const auto& [blob, shape] : lowering.shapes()) SetShape(*model_.blobs[blob].blob, shape);
+    begin = end;
+  }
 }
 
-void Network::Backward() {
+// Makes a segment start at this layer, and returns it.
+Network::Segments::iterator Network::Cut(int at) {
+  if (at == all().end || segments_.contains(at)) return segments_.find(at);
+  const auto whole = std::prev(segments_.upper_bound(at));
+  const LayerRange range = whole->second.range();
+  for (const int blob : whole->second.blobs()) {
+    if (model_.blobs[blob].first_writer < at && model_.blobs[blob].last_reader() >= at)
+      Pin(blob, Blob::kData);
+  }
+  Segments halves;
+  Segment& front =
+      halves.try_emplace(range.begin, model_, LayerRange{range.begin, at}).first->second;
+  whole->second.Bequeath(front,
+                         halves.try_emplace(at, model_, LayerRange{at, range.end}).first->second);
+  segments_.erase(whole);
+  segments_.merge(halves);
+  return segments_.find(at);
+}
+
+bool Network::HasHooks() const {
+  return before_forward.size() + after_forward.size() + before_backward.size() +
+             after_backward.size() >
+         0;
+}
+
+std::vector<Segment*> Network::SegmentsOf(LayerRange range) {
+  Require(0 <= range.begin && range.begin <= range.end && range.end <= all().end, "layers ",
+          range.begin, " to ", range.end - 1, " are not a range of the net's ", all().end,
+          " layers");
+  for (int at = range.begin; at < range.end && HasHooks(); ++at) Cut(at);
+  Cut(range.begin);
+  std::vector<Segment*> segments;
+  for (auto end = Cut(range.end), one = segments_.find(range.begin); one != end; ++one)
+    segments.push_back(&one->second);
+  return segments;
+}
+
+void Network::Forget() {
+  for (auto& [begin, segment] : segments_) segment.Forget();
+}
+
+void Network::RunHostPart(int index, Device* device) {
+  Node& node = model_.nodes[index];
+  if (node.is_opaque()) {
+    node.Guard([&] { node.layer->Forward(node.bottom_blobs, node.top_blobs); });
+  } else if (node.source) {
+    node.Guard(
+        [&] { node.SetFeeds(node.source->Read(node.batches, model_.SourceSeed(index)), device); });
+    ++node.batches;
+  } else if (node.host_feed != nullptr) {
+    const Blob& bottom = *node.bottom_blobs[node.host_bottom];
+    node.SetFeeds(node.host_feed(bottom.cpu_data(), bottom.count()), device);
+  }
+}
+
+void Network::Run(LayerRange range, Pass pass, bool whole, bool remembers) {
+  Engine& engine = CurrentEngine();
+  const std::vector<Segment*> segments = SegmentsOf(range);
+  for (Segment* segment : segments) segment->Forget();
+  for (Segment* segment : segments) {
+    const auto [begin, end] = segment->range();
+    Call(before_forward, *segment);
+    for (int index = begin; index < end; ++index) RunHostPart(index, engine.traits().device);
+    pass.follows = begin > range.begin;
+    pass.precedes = end < range.end;
+    segment->Run(pass, whole, remembers, passes_, engine);
+    if (!pass.precedes) ++passes_;
+    Call(after_forward, *segment);
+  }
+}
+
+void Network::Forward(LayerRange range) {
+  Run(range, {.backward = expects_backward_, .adds_to_diffs = expects_backward_}, false, true);
+}
+
+void Network::Backward(LayerRange range) {
   expects_backward_ = true;
   Engine& engine = CurrentEngine();
-  for (auto segment = segments_.rbegin(); segment != segments_.rend(); ++segment)
-    segment->Backward(engine);
+  const std::vector<Segment*> segments = SegmentsOf(range);
+  for (auto segment = segments.rbegin(); segment != segments.rend(); ++segment) {
+    Call(before_backward, **segment);
+    (*segment)->Backward(engine);
+    const Node& first = model_.nodes[(*segment)->range().begin];
+    if (first.is_opaque() && first.runs_backward) {
+      first.Guard([&] { first.layer->Backward(first.top_blobs, first.flows, first.bottom_blobs); });
+    }
+    Call(after_backward, **segment);
+  }
 }
 
 void Network::ClearDiffs() {
@@ -95,15 +168,23 @@ void Network::Train(const Optimizer* optimizer, bool remembers) {
                   .adds_to_diffs = optimizer == nullptr,
                   .optimizer = optimizer,
                   .requires_finite = true};
-  Run(pass, UpdatesInOnePlan(), remembers || !UpdatesInOnePlan());
-  if (!UpdatesInOnePlan()) Backward();
+  const bool at_once = UpdatesInOnePlan();
+  Run(all(), pass, at_once, remembers || !at_once);
+  if (!at_once) Backward(all());
+}
+
+bool Network::UpdatesInOnePlan() const {
+  return segments_.size() == 1 && !HasHooks() &&
+         !(model_.nodes[0].is_opaque() && model_.nodes[0].runs_backward);
 }
 
 void Network::Update(const Optimizer& optimizer) {
-  updater_.Run({.backward = true, .optimizer = &optimizer}, true, false, passes_, CurrentEngine());
+  updater_->Run({.backward = true, .optimizer = &optimizer}, true, false, passes_, CurrentEngine());
 }
 
 void Network::SetProgress(uint64_t seed, int64_t passes) {
+  for (Node& node : model_.nodes)
+    node.batches = std::max<int64_t>(0, node.batches + passes - passes_);
   ModifyClock() = {model_.seed = seed, passes_ = passes};
 }
 
@@ -113,7 +194,7 @@ const Clock& Network::ReadClock() {
   const Fault fault = std::exchange(ModifyClock().fault, {});
   if (fault.kind == Fault::kNotFinite) {
     Fail(FirstNotFinite(fault.pass), "the loss is ", fault.value,
-         ", so training has stopped and no ",
+         " in this iteration, so training has stopped and no ",
          "snapshot has been overwritten; lower base_lr, set clip_gradients, or check the data");
   }
   Fail(model_.nodes[fault.layer].place, "the label or index ", fault.value,
@@ -124,8 +205,8 @@ const Clock& Network::ReadClock() {
 // The weights have not changed since that pass, so running it again shows where it went wrong.
 std::string Network::FirstNotFinite(int64_t pass) {
   SetProgress(model_.seed, pass);
-  Run({}, false, true);
-  for (Segment& segment : segments_) {
+  Run(all(), {}, false, true);
+  for (auto& [begin, segment] : segments_) {
     for (const Probe& probe : segment.Probes()) {
       if (std::isfinite(ValueOf(probe))) continue;
       return Str(model_.nodes[probe.node].place, "its ", probe.what,
@@ -135,15 +216,10 @@ std::string Network::FirstNotFinite(int64_t pass) {
   return "";
 }
 
-bool Network::ChecksIndices() const {
-  return std::ranges::any_of(model_.nodes,
-                             [](const Node& node) { return !node.type->fixed_bottoms.empty(); });
-}
-
-void Network::Refresh(int blob, Blob::Part part) {
+void Network::Pin(int blob, Blob::Part part) {
   NamedBlob& named = model_.blobs[blob];
   if (named.pinned[part]) return;
-  for (Segment& segment : segments_) segment.Refresh(blob, part);
+  for (auto& [begin, segment] : segments_) segment.Refresh(blob, part);
   if (part == Blob::kDiff && named.is_output) {
     named.blob->storage(part)->Reset(
         [weight = named.loss_weight, count = named.blob->count()](void* to) {
@@ -155,7 +231,7 @@ void Network::Refresh(int blob, Blob::Part part) {
 
 void Network::LogProbes(bool forward, bool backward) {
   std::vector<Probe> probes;
-  for (Segment& segment : segments_)
+  for (auto& [begin, segment] : segments_)
     std::ranges::move(segment.Probes(), std::back_inserter(probes));
   // Forward through the layers, and then back.
   std::ranges::stable_sort(probes, {}, [](const Probe& probe) {
@@ -170,7 +246,7 @@ void Network::LogProbes(bool forward, bool backward) {
 
 std::vector<Network::OpTime> Network::Profile() {
   std::vector<OpTime> times;
-  for (Segment& segment : segments_) {
+  for (auto& [begin, segment] : segments_) {
     for (const auto& [task, milliseconds] : segment.Profile()) {
       times.push_back(
           {task->op->layers, task->name, task->op->stage == Stage::kBackward, milliseconds});

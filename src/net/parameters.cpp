@@ -17,44 +17,50 @@ void MergeMultiplier(const char* field, bool given, float value, std::optional<f
 }  // namespace
 
 bool Node::IsFixed(int bottom) const {
+  if (is_opaque()) return false;
   const auto count = static_cast<int>(bottoms.size());
   return std::ranges::any_of(type->fixed_bottoms, [&](int fixed) {
     return (fixed < 0 ? count + fixed : fixed) == bottom;
   });
 }
 
-void Model::AddParam(int node_index, const char* role, const Shape& shape,
+void Model::AddParam(int node, const char* role, const Shape& shape,
                      const caffe::FillerParameter& filler, bool is_statistic) {
+  const caffe::LayerParameter& param = nodes[node].param();
+  const auto index = static_cast<int>(nodes[node].learnables.size());
+  Blob& blob = *nodes[node].layer->blobs().emplace_back(std::make_shared<Blob>());
+  SetShape(blob, shape);
+  blob.storage(Blob::kData)->Reset([values = Filler(filler, shape), seed = NextSeed()](void* to) {
+    values.Fill(seed, static_cast<float*>(to));
+  });
+  if (!AdoptParam(node, role, is_statistic)) return;
+  learnables.back().starts_at_zero = filler.type() == "constant" && filler.value() == 0;
+  if (index < param.blobs_size()) blob.FromProto(param.blobs(index), /*reshape=*/false);
+}
+
+bool Model::AdoptParam(int node_index, const char* role, bool is_statistic) {
   Node& node = nodes[node_index];
-  const caffe::LayerParameter& param = node.param();
   const auto index = static_cast<int>(node.learnables.size());
+  const std::shared_ptr<Blob>& blob = node.layer->blobs()[index];
   const caffe::ParamSpec spec =
-      index < param.param_size() ? param.param(index) : caffe::ParamSpec();
+      index < node.param().param_size() ? node.param().param(index) : caffe::ParamSpec();
   Require(!is_statistic || !spec.has_lr_mult() || spec.lr_mult() == 0, "its ", role,
           " is measured and not learned, so it cannot have lr_mult: ", spec.lr_mult(), "; write 0");
-  auto blob = std::make_shared<Blob>();
-  SetShape(*blob, shape);
-  const Filler values(filler, shape);
-
   auto number = static_cast<int>(learnables.size());
   if (!spec.name().empty()) number = shared_params.try_emplace(spec.name(), number).first->second;
-  if (number == std::ssize(learnables)) {
-    Storage& storage = *blob->storage(Blob::kData);
-    storage.Reset(
-        [values, seed = NextSeed()](void* to) { values.Fill(seed, static_cast<float*>(to)); });
+  const bool is_first = number == std::ssize(learnables);
+  if (is_first) {
     learnables.push_back({.blob = blob,
                           .owner = node_index,
                           .role = role,
                           .is_statistic = is_statistic,
-                          .starts_at_zero = filler.type() == "constant" && filler.value() == 0,
-                          .first_version = storage.version()});
-    if (index < param.blobs_size()) blob->FromProto(param.blobs(index), /*reshape=*/false);
+                          .first_version = blob->storage(Blob::kData)->version()});
   } else {
     const Blob& owned = *learnables[number].blob;
     const bool permissive = spec.share_mode() == caffe::ParamSpec::PERMISSIVE;
     Require(permissive ? owned.count() == blob->count() : owned.shape() == blob->shape(), "param ",
-            Quoted(spec.name()), " would have shape ", shape, " here, but has ", ShapeOf(owned),
-            " in layer ", Quoted(nodes[learnables[number].owner].param().name()),
+            Quoted(spec.name()), " would have shape ", ShapeOf(*blob), " here, but has ",
+            ShapeOf(owned), " in layer ", Quoted(nodes[learnables[number].owner].param().name()),
             "; layers can share a param only if they agree on it");
     blob->ShareData(owned);
     blob->ShareDiff(owned);
@@ -63,42 +69,51 @@ void Model::AddParam(int node_index, const char* role, const Shape& shape,
   MergeMultiplier("decay_mult", spec.has_decay_mult(), spec.decay_mult(),
                   learnables[number].decay_mult);
   node.learnables.push_back(number);
-  node.layer->blobs().push_back(blob);
+  return is_first;
 }
 
 void Model::RouteGradients() {
+  const bool forced = settings.force_backward();
   // Forwards: a blob needs a gradient if a parameter before it does.
   std::vector<bool> needs(blobs.size());
   for (Node& node : nodes) {
-    bool any = std::ranges::any_of(node.learnables,
-                                   [&](int i) { return learnables[i].rate_factor() != 0; });
+    node.runs_backward = forced;
+    for (int i = 0; i < std::ssize(node.learnables); ++i) {
+      const bool learns = learnables[node.learnables[i]].rate_factor() != 0;
+      node.layer->set_param_propagate_down(i, learns || forced);
+      if (learns) node.runs_backward = true;
+    }
     for (int bottom = 0; bottom < std::ssize(node.bottoms); ++bottom) {
       const auto& asked = node.param().propagate_down();
       node.flows.push_back(asked.empty() ? needs[node.bottoms[bottom]] : asked[bottom]);
-      any = any || node.flows.back();
+      if (node.flows.back()) node.runs_backward = true;
     }
-    for (const int top : node.tops) {
-      if (top >= 0) needs[top] = any;
-    }
+    for (const int top : node.tops) needs[top] = node.runs_backward;
   }
   // Backwards: it gets one if it leads to a loss.
-  const bool forced = settings.force_backward();
+  std::vector<bool> gets(blobs.size());
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    bool runs = false;
-    for (size_t i = 0; i < node->tops.size(); ++i) {
-      runs = runs || node->loss_weights[i] != 0 ||
-             (node->tops[i] >= 0 && blobs[node->tops[i]].has_gradient);
-    }
+    bool leads = forced;
+    for (size_t i = 0; i < node->tops.size(); ++i)
+      leads = leads || node->loss_weights[i] != 0 || gets[node->tops[i]];
+    node->runs_backward = node->runs_backward && leads;
     for (int bottom = 0; bottom < std::ssize(node->bottoms); ++bottom) {
-      NamedBlob& blob = blobs[node->bottoms[bottom]];
       const bool is_fixed = node->IsFixed(bottom);
-      Require(forced || !runs || !node->flows[bottom] || !is_fixed, node->place,
-              "it has no gradient for bottom ", Quoted(blob.name),
-              ", but the layers before it need one; set propagate_down: false for that",
-              " bottom, or lr_mult: 0 in those layers");
-      blob.has_gradient = node->flows[bottom] = forced ? !is_fixed : runs && node->flows[bottom];
+      const bool flows = forced ? !is_fixed && node->layer->AllowForceBackward(bottom)
+                                : leads && node->flows[bottom];
+      Require(!flows || !is_fixed, node->place, "it has no gradient for bottom ",
+              Quoted(node->param().bottom(bottom)),
+              ", but the layers before it need one; set propagate_down: false for that bottom, or "
+              "lr_mult: 0 in those layers");
+      gets[node->bottoms[bottom]] = node->flows[bottom] = flows;
     }
   }
+}
+
+bool Model::GetsGradient(int blob, int node) const {
+  const auto& readers = blobs[blob].readers;
+  const auto reader = std::ranges::lower_bound(readers, std::pair(node, 0));
+  return reader != readers.end() && nodes[reader->first].flows[reader->second];
 }
 
 }  // namespace doppio

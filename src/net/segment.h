@@ -1,4 +1,5 @@
-// Layers that run as one plan. A net is cut only where a layer must see values on the host.
+// Layers that run as one plan. A net is cut only before a layer that needs the host, and where a
+// program has started or ended a partial pass.
 //
 // The Blob is the truth and the plan is a cache: a pass stores only the blobs that are pinned, and
 // any other is computed when it is asked for, by a replay from what the last pass read.
@@ -13,9 +14,12 @@ namespace doppio {
 
 class Segment {
  public:
-  Segment(Model& model, LayerRange range, const Segment* previous);
+  // With no layers, it stands for all parameters.
+  Segment(Model& model, LayerRange range);
 
   LayerRange range() const { return range_; }
+  // The blobs that it reads or writes, in rising order.
+  const std::vector<int>& blobs() const { return blobs_; }
 
   // Runs the pass's forward part, and with `whole` its backward part too. Unless it `remembers`,
   // the blobs that it does not store are lost.
@@ -23,6 +27,9 @@ class Segment {
   // Adds to the parameters' diffs, from the last forward pass.
   void Backward(Engine& engine);
   void Forget() { last_.reset(); }
+
+  // Hands the last pass on to the two segments that take this one's place.
+  void Bequeath(Segment& front, Segment& back);
 
   // Brings a blob up to date with the last pass, if this segment makes it.
   void Refresh(int blob, Blob::Part part);
@@ -33,18 +40,20 @@ class Segment {
 
  private:
   using Slot = const std::shared_ptr<Storage>*;
+  using Shapes = std::map<int, Shape>;
 
   // A plan, and what it was made for.
   struct Entry {
     Pass pass;
     const Engine* engine;
     std::vector<int64_t> key;
-    std::map<int, Shape> shapes;
+    std::shared_ptr<const Shapes> shapes;
     std::map<int, std::vector<Shape>> drained_shapes;
     std::unique_ptr<Plan> plan;
   };
 
   struct Past {
+    Slot slot;
     std::shared_ptr<Storage> storage;
     std::shared_ptr<const Storage::Memento> memento;
   };
@@ -53,27 +62,33 @@ class Segment {
     std::shared_ptr<Entry> entry;
     Engine* engine;
     int64_t number;
-    std::vector<std::pair<Slot, Past>> inputs, seeds;
+    std::shared_ptr<const Shapes> shapes;
+    std::vector<Past> inputs, seeds;
     std::array<std::vector<int>, 2> stored;  // As Pass::exports.
+    bool undoes_steps = false;
     bool went_backward = false;
     bool arena_intact = true;
     int replays = 0;
   };
 
+  bool IsInput(int blob) const;
   bool Makes(int blob, Blob::Part part) const;
   void AddExports(Pass& pass) const;
   std::vector<Slot> InputSlots() const;
+  std::vector<Slot> ParamSlots(Blob::Part part) const;
+  std::vector<Slot> SeedSlots() const;
+  static void Remember(const std::vector<Slot>& slots, const Engine& engine,
+                       std::vector<Past>& pasts);
   std::vector<int64_t> Key(const Pass& pass);
   Lowering::Sources SourcesFor(const Pass& pass);
   std::shared_ptr<Entry> Find(const Pass& pass, Engine& engine);
-  void RememberSeeds();
-  void Replay(const Pass& pass, std::vector<Probe>* probes);
+  void Replay(Lowering& lowering);
+  void RefreshBlobs(Blob::Part part, const std::vector<int>& blobs);
   void RunSinks(const Entry& entry) const;
 
   Model& model_;
   LayerRange range_;
-  std::vector<int> blobs_;  // Those that its layers read or write.
-  std::shared_ptr<Storage> earlier_loss_, loss_ = std::make_shared<Storage>(sizeof(float));
+  std::vector<int> blobs_, learnables_;
   std::shared_ptr<Storage> replay_clock_ = std::make_shared<Storage>(sizeof(Clock));
   Buffer arena_;
   std::list<std::shared_ptr<Entry>> cache_;  // The latest first.

@@ -1,4 +1,6 @@
 // The calling thread's choice of device, engine and precision.
+#include <gflags/gflags.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -66,6 +68,30 @@ void Caffe::SetDevice(int device_id) {
   doppio::Require(device_id >= 0 && device_id < count, "there is no GPU ", device_id,
                   "; this machine has ", count, ", numbered from 0");
   doppio::ChangeSettings().device = device_id;
+}
+
+bool Caffe::CheckDevice(int device_id) {
+  return device_id >= 0 && FindDevice(device_id) == device_id;
+}
+
+int Caffe::FindDevice(int first_id) {
+  try {
+    return first_id < DeviceCount() ? std::max(first_id, 0) : -1;
+  } catch (const Error&) {
+    return -1;
+  }
+}
+
+int Caffe::current_device() { return doppio::settings.device; }
+
+doppio::Device* Caffe::device_memory() {
+  return doppio::GetEngine("cuda", current_device(), doppio::Precision::kFp32).traits().device;
+}
+
+void GlobalInit(int* argc, char*** argv) {
+  FLAGS_log_year_in_prefix = false;
+  gflags::ParseCommandLineFlags(argc, argv, /*remove_flags=*/true);
+  google::InitGoogleLogging(**argv);
 }
 
 void Caffe::DeviceQuery() {

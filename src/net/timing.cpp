@@ -25,7 +25,7 @@ vector<bool> FindIndices(const Model& model) {
   for (auto node = model.nodes.rbegin(); node != model.nodes.rend(); ++node) {
     const bool feeds_index =
         node->learnables.empty() &&
-        std::ranges::any_of(node->tops, [&](int top) { return top >= 0 && is_index[top]; });
+        std::ranges::any_of(node->tops, [&](int top) { return is_index[top]; });
     for (int i = 0; i < std::ssize(node->bottoms); ++i) {
       const bool is_scores = i == 0 && node->learnables.empty();  // As of Accuracy or ArgMax.
       if (feeds_index || (node->IsFixed(i) && !is_scores)) is_index[node->bottoms[i]] = true;
@@ -56,21 +56,27 @@ void MakeWorkReal(Model& model) {
   }
 }
 
-bool HasBackward(const Model& model) {
-  return std::ranges::any_of(model.nodes, [&](const Node& node) {
-    const bool has_loss =
-        std::ranges::any_of(node.loss_weights, [](float weight) { return weight != 0; });
-    return std::ranges::count(node.flows, true) > 0 || (has_loss && !node.learnables.empty());
-  });
+}  // namespace
+
+Timer::Timer() = default;
+Timer::~Timer() = default;
+
+void Timer::Start() {
+  stopwatch_ = doppio::CurrentEngine().NewStopwatch();
+  stopwatch_->Mark();
 }
 
-}  // namespace
+void Timer::Stop() {
+  if (!stopwatch_) return;
+  stopwatch_->Mark();
+  milliseconds_ = static_cast<float>(std::exchange(stopwatch_, nullptr)->Laps()[0]);
+}
 
 NetTiming TimeNet(Net<float>& net, int iterations) {
   doppio::Require(iterations > 0, "the number of iterations must be at least 1, not ", iterations);
   Model& model = net.network().model();
   MakeWorkReal(model);
-  const bool has_backward = HasBackward(model);
+  const bool has_backward = std::ranges::any_of(model.nodes, &Node::runs_backward);
   for (int i = 0; i < kWarmUps; ++i) {
     net.Forward();
     if (has_backward) net.Backward();

@@ -119,30 +119,32 @@ std::vector<PlacedLayer> InsertSplits(std::vector<PlacedLayer> layers) {
   return result;
 }
 
-void RequireCount(const char* what, int count, LayerType::Range range) {
-  if (count >= range.least && count <= range.most) return;
-  const char* bound = count < range.least ? "at least " : "at most ";
-  Fail("it has ", count, " ", what, count == 1 ? "" : "s", ", but takes ",
-       range.least == range.most ? "" : bound, count < range.least ? range.least : range.most);
-}
-
-// Finds the type, checks the counts, and sets the loss weights.
-void Classify(Node& node) {
-  const LayerParameter& param = node.param();
-  node.type = &FindLayerType(param.type());
-  const bool is_loss = param.type().ends_with("Loss");
-  const int tops = std::max(param.top_size(), is_loss ? 1 : 0);
-  RequireCount("bottom", param.bottom_size(), node.type->bottoms);
-  RequireCount("top", tops, node.type->tops);
+// Makes the layer, checks its counts, and sets its loss weights, one for each top that it will
+// have.
+void MakeLayer(Node& node, const LayerParameter& param, bool is_standalone) {
+  using Builtin = caffe::BuiltinLayer<float>;
+  node.layer = is_standalone ? std::make_shared<Builtin>(param, param.type())
+                             : caffe::LayerRegistry<float>::CreateLayer(param);
+  const caffe::Layer<float>& layer = *node.layer;
+  int tops = param.top_size();
+  if (typeid(layer) == typeid(Builtin) || typeid(layer) == typeid(caffe::MemoryDataLayer<float>)) {
+    node.type = FindLayerType(param.type());
+    node.layer->blobs().clear();
+    if (param.type().ends_with("Loss")) node.loss_weights = {1};
+    tops = std::max<int>(tops, node.loss_weights.size());
+    node.type->bottoms.Check("bottom", param.bottom_size());
+    node.type->tops.Check("top", tops);
+  } else if (layer.AutoTopBlobs()) {
+    tops = std::max({tops, layer.MinTopBlobs(), layer.ExactNumTopBlobs()});
+  }
   Require(param.loss_weight().empty() || param.loss_weight_size() == tops, "loss_weight is given ",
           param.loss_weight_size(), " times for ", tops, " tops; give one for each, or none");
   Require(param.propagate_down().empty() || param.propagate_down_size() == param.bottom_size(),
           "propagate_down is given ", param.propagate_down_size(), " times for ",
           param.bottom_size(), " bottoms; give one for each, or none");
-  node.loss_weights.assign(param.loss_weight().begin(), param.loss_weight().end());
-  if (node.loss_weights.empty() && is_loss) node.loss_weights = {1};
+  if (!param.loss_weight().empty())
+    node.loss_weights.assign(param.loss_weight().begin(), param.loss_weight().end());
   node.loss_weights.resize(tops, 0);
-  node.tops.resize(tops, -1);
 }
 
 }  // namespace
@@ -164,35 +166,39 @@ void Node::SetFeeds(const Batch& batch, Device* device) {
   }
 }
 
-Model::Model(NetDefinition definition) {
+Model::Model(NetDefinition definition, caffe::Layer<float>* standalone) : standalone(standalone) {
   std::map<std::string, int> blob_index;
   for (PlacedLayer& placed : InsertSplits(Filter(definition))) {
     const auto index = static_cast<int>(nodes.size());
+    LayerParameter& param = placed.param;
     Node& node = nodes.emplace_back();
     node.place = placed.Place();
-    if (!placed.param.has_phase()) placed.param.set_phase(definition.param.state().phase());
-    if (placed.param.type() == "MemoryData") {
-      node.layer = std::make_shared<caffe::MemoryDataLayer<float>>(std::move(placed.param));
-    } else {
-      node.layer = std::make_shared<caffe::Layer<float>>(std::move(placed.param));
-    }
-    node.Guard([&] { Classify(node); });
-    for (const std::string& name : node.param().bottom()) {
+    if (!param.has_phase()) param.set_phase(definition.param.state().phase());
+    node.Guard([&] { MakeLayer(node, param, standalone != nullptr); });
+    for (const std::string& name : param.bottom()) {
+      NamedBlob& named = blobs[blob_index[name]];
+      named.readers.emplace_back(index, node.bottoms.size());
       node.bottoms.push_back(blob_index[name]);
-      blobs[node.bottoms.back()].last_reader = index;
+      node.bottom_blobs.push_back(named.blob.get());
     }
-    for (int top = 0; top < node.param().top_size(); ++top) {
-      const std::string& name = node.param().top(top);
-      const auto [found, is_new] = blob_index.try_emplace(name, blobs.size());
-      if (is_new) blobs.push_back({.name = name, .first_writer = index});
-      node.tops[top] = found->second;
-      blobs[found->second].last_writer = index;
-      blobs[found->second].loss_weight = node.loss_weights[top];
-      if (node.param().type() == "Input") inputs.push_back(found->second);
+    for (int top = 0; top < std::ssize(node.loss_weights); ++top) {
+      const bool has_name = top < param.top_size();
+      auto blob = static_cast<int>(blobs.size());
+      if (has_name) blob = blob_index.try_emplace(param.top(top), blob).first->second;
+      if (blob == std::ssize(blobs)) {
+        blobs.push_back({.name = has_name ? param.top(top) : "(automatic)",
+                         .first_writer = index,
+                         .is_written = node.is_opaque()});
+      }
+      blobs[blob].last_writer = index;
+      blobs[blob].loss_weight = node.loss_weights[top];
+      node.tops.push_back(blob);
+      node.top_blobs.push_back(blobs[blob].blob.get());
+      if (param.type() == "Input") inputs.push_back(blob);
     }
   }
   for (const auto& [name, index] : blob_index) {
-    blobs[index].is_output = blobs[index].last_reader <= blobs[index].last_writer;
+    blobs[index].is_output = blobs[index].last_reader() <= blobs[index].last_writer;
     if (blobs[index].is_output) outputs.push_back(index);
   }
   settings = std::move(definition.param);

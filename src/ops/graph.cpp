@@ -86,6 +86,7 @@ void Graph::Absorb(Op& op) {
   std::vector<int> both;
   std::ranges::set_union(layers_, op.layers, std::back_inserter(both));
   layers_ = std::move(both);
+  op.layers = std::vector<int>();  // Or a long chain of fusions would keep each link's list.
   Erase(op);
 }
 

@@ -29,6 +29,9 @@ class Plan {
   // Runs every stage but the constants, timing each op.
   std::vector<TimedTask> Profile();
 
+  // The memory that it holds beside the arena.
+  size_t kept_bytes() const { return kept_.bytes(); }
+
  private:
   // A storage, and how the ops of each stage use it.
   struct Binding {

@@ -15,6 +15,7 @@ void SaveProgress(Network& network, caffe::NetProgress& progress) {
   progress.set_seed(network.model().seed);
   progress.set_passes(network.passes());
   for (const Node& node : network.model().nodes) {
+    if (node.source) progress.add_batches(node.batches);
     for (const StoredArray& state : node.carried) {
       caffe::BlobProto& blob = *progress.add_recurrent_state();
       const auto* values = static_cast<const float*>(state.storage->Read(nullptr));
@@ -27,6 +28,11 @@ void SaveProgress(Network& network, caffe::NetProgress& progress) {
 // A recurrent state whose shape has changed since, with the batch size say, starts afresh.
 void RestoreProgress(Network& network, const caffe::NetProgress& progress) {
   network.SetProgress(progress.seed(), progress.passes());
+  auto batches = progress.batches().begin();
+  for (Node& node : network.model().nodes) {
+    if (node.source && batches != progress.batches().end())
+      node.batches = std::max<int64_t>(0, *batches++);
+  }
   auto stored = progress.recurrent_state().begin();
   for (const Node& node : network.model().nodes) {
     for (const StoredArray& state : node.carried) {

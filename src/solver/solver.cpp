@@ -51,6 +51,16 @@ void Solver<Dtype>::SetActionFunction(ActionCallback action) {
 }
 
 template <typename Dtype>
+void Solver<Dtype>::TestAll() {
+  trainer_->TestAll();
+}
+
+template <typename Dtype>
+void Solver<Dtype>::add_callback(Callback* callback) {
+  trainer_->callbacks.push_back(callback);
+}
+
+template <typename Dtype>
 const SolverParameter& Solver<Dtype>::param() const {
   return trainer_->param();
 }

@@ -80,6 +80,7 @@ void Trainer::Step(int iterations, bool keeps_steps) {
   while (iteration_ < stop && !stop_requested_) {
     if (TestsAt(iteration_)) TestAll();
     if (stop_requested_) break;
+    for (auto* callback : callbacks) callback->on_start();
     const int end = iteration_ + Horizon(stop);
     SetRates(end - iteration_);
     pass_losses_.clear();
@@ -107,7 +108,8 @@ bool Trainer::TestsAt(int iteration) const {
 
 // How many iterations can run before the host has something to do.
 int Trainer::Horizon(int stop) const {
-  if (CurrentEngine().traits().device == nullptr) return 1;  // Waiting is free.
+  // On the CPU waiting is free, and a callback may ask what the iteration is.
+  if (CurrentEngine().traits().device == nullptr || !callbacks.empty()) return 1;
   const int most = std::min(stop - iteration_, Clock::kSlots / param().iter_size());
   int count = 1;
   for (int next = iteration_ + 1; count < most; ++next, ++count) {
@@ -134,13 +136,14 @@ void Trainer::SetRates(int iterations) {
 
 void Trainer::RunIteration(bool remembers) {
   Network& network = net->network();
-  if (param().iter_size() == 1 && network.UpdatesInOnePlan())
+  if (param().iter_size() == 1 && callbacks.empty() && network.UpdatesInOnePlan())
     return network.Train(&optimizer_, remembers);
   network.ClearDiffs();
   for (int pass = 1; pass <= param().iter_size(); ++pass) {
     if (network.passes() - collected_ == Clock::kSlots) CollectLosses();
     network.Train(nullptr, remembers && pass == param().iter_size());
   }
+  for (auto* callback : callbacks) callback->on_gradients_ready();
   network.Update(optimizer_);
 }
 

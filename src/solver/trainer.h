@@ -20,6 +20,8 @@ class Trainer {
   // With `keeps_steps`, each parameter's diff ends up holding its update.
   void Step(int iterations, bool keeps_steps);
 
+  void TestAll();
+
   // In snapshots.cpp.
   void CheckSnapshotsPossible() const;
   void Snapshot();
@@ -31,6 +33,7 @@ class Trainer {
   std::shared_ptr<Net> net;
   std::vector<std::shared_ptr<Net>> test_nets;
   caffe::ActionCallback action;
+  std::vector<caffe::Solver<float>::Callback*> callbacks;
 
  private:
   void LoadWeights(const std::string& file);
@@ -44,7 +47,6 @@ class Trainer {
   double Smoothed(double loss);
   void Display(double loss);
   void HearRequest();
-  void TestAll();
   void Test(int index);
   std::string SnapshotPath(const char* extension, int iteration) const;
 

@@ -3,7 +3,31 @@
 
 #include "caffe/net.hpp"
 
+namespace doppio {
+class Stopwatch;
+}
+
 namespace caffe {
+
+// In GPU mode it times the device's work.
+class Timer {
+ public:
+  Timer();
+  ~Timer();
+  void Start();
+  void Stop();
+  // These stop it if it is running.
+  float MilliSeconds() {
+    Stop();
+    return milliseconds_;
+  }
+  float MicroSeconds() { return MilliSeconds() * 1e3F; }
+  float Seconds() { return MilliSeconds() / 1e3F; }
+
+ private:
+  std::unique_ptr<doppio::Stopwatch> stopwatch_;
+  float milliseconds_ = 0;
+};
 
 // Times are in milliseconds.
 struct NetTiming {

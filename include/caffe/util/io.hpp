@@ -46,6 +46,37 @@ inline bool ReadImageToDatum(const std::string& path, int label, Datum* datum) {
 // Stores an image file as it is.
 bool ReadFileToDatum(const std::string& path, int label, Datum* datum);
 
+// From a cv::Mat of bytes. These are templates so that only their callers need OpenCV.
+template <class Mat>
+void CVMatToDatum(const Mat& image, Datum* datum) {
+  if (image.depth() != 0) throw Error("the image must hold unsigned bytes; convert it to CV_8U");
+  const int channels = image.channels();
+  datum->Clear();
+  datum->set_channels(channels);
+  datum->set_height(image.rows);
+  datum->set_width(image.cols);
+  std::string& planes = *datum->mutable_data();
+  for (int channel = 0; channel < channels; ++channel) {
+    for (int row = 0; row < image.rows; ++row) {
+      const unsigned char* pixels = image.ptr(row) + channel;
+      for (int column = 0; column < image.cols; ++column)
+        planes += static_cast<char>(pixels[column * channels]);
+    }
+  }
+}
+
+template <class Mat>
+std::vector<Datum> MatsToDatums(const std::vector<Mat>& images) {
+  std::vector<Datum> datums(images.size());
+  for (size_t i = 0; i < images.size(); ++i) CVMatToDatum(images[i], &datums[i]);
+  return datums;
+}
+
+template <class Mat>
+std::vector<Datum> MatsToDatums(const Mat& image) {
+  return MatsToDatums(std::vector<Mat>{image});
+}
+
 // Turn an encoded Datum into planes, and return whether it was encoded.
 bool DecodeDatumNative(Datum* datum);
 bool DecodeDatum(Datum* datum, bool is_color);

@@ -1,0 +1,41 @@
+// The built-in layers as classes. A Net lowers them to its plan; on its own, each is a net of one.
+#pragma once
+
+#include "caffe/layer.hpp"
+
+namespace doppio {
+class Network;
+}
+
+namespace caffe {
+
+template <typename Dtype>
+class BuiltinLayer : public Layer<Dtype> {
+ public:
+  using Blobs = typename Layer<Dtype>::Blobs;
+
+  // `type` replaces that of the definition.
+  BuiltinLayer(const LayerParameter& param, const string& type);
+  ~BuiltinLayer() override;
+
+  void LayerSetUp(const Blobs& bottom, const Blobs& top) override;
+  void Reshape(const Blobs& bottom, const Blobs& top) override;
+
+ protected:
+  void Forward_cpu(const Blobs& bottom, const Blobs& top) override;
+  void Backward_cpu(const Blobs& top, const vector<bool>& propagate_down,
+                    const Blobs& bottom) override;
+
+ private:
+  std::unique_ptr<doppio::Network> net_;
+};
+
+extern template class BuiltinLayer<float>;
+
+#define CAFFE_BUILTIN_LAYER(type)                                                            \
+  template <typename Dtype>                                                                  \
+  struct type##Layer : BuiltinLayer<Dtype> {                                                 \
+    explicit type##Layer(const LayerParameter& param) : BuiltinLayer<Dtype>(param, #type) {} \
+  }
+
+}  // namespace caffe
