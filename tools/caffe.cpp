@@ -19,6 +19,7 @@ DEFINE_string(engine, "", "auto, blas or cpu; with a GPU, auto, cuda or cudnn.")
 DEFINE_string(precision, "",
               "fp32; with a GPU also tf32, which is the default there, bf16 or fp16.");
 DEFINE_int32(threads, 0, "Threads on the CPU. The default is $OMP_NUM_THREADS, else all cores.");
+DEFINE_bool(deterministic, false, "On a GPU, repeat runs bit for bit, at some cost in speed.");
 DEFINE_string(plugin, "", "Shared libraries with layers of your own, separated by commas.");
 DEFINE_string(phase, "TRAIN", "TRAIN or TEST, for time.");
 DEFINE_int32(level, 0, "The net's level.");
@@ -77,6 +78,7 @@ void ChooseDevice(const caffe::SolverParameter& solver = {}) {
   }
   if (!FLAGS_engine.empty()) Caffe::set_engine(FLAGS_engine);
   if (!FLAGS_precision.empty()) Caffe::set_precision(FLAGS_precision);
+  Caffe::set_deterministic(FLAGS_deterministic);
   if (FLAGS_threads != 0) Caffe::set_threads(FLAGS_threads);
   const string choice = Caffe::Describe();
   LOG(INFO) << "Using " << choice;

@@ -49,6 +49,8 @@ class Caffe {
   // "fp32", "tf32", "bf16" or "fp16". The default is $DOPPIO_PRECISION, else "auto": fp32 on the
   // CPU and tf32 on a GPU.
   static void set_precision(const string& precision);
+  // On a GPU, chooses kernels by shape and not by timing, so that runs repeat bit for bit.
+  static void set_deterministic(bool deterministic);
   // For the CPU, in the whole process.
   static void set_threads(int count);
 

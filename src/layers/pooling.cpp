@@ -120,7 +120,7 @@ void LowerPooling(LayerBuilder& layer) {
   Shape kernel = PerAxis(param, "kernel_size", "kernel", input.rank());
   const Shape stride = PerAxis(param, "stride", "stride", input.rank());
   const Shape pad = PerAxis(param, "pad", "pad", input.rank());
-  const bool has_pad = pad != Shape(input.size(), 0);
+  const bool has_pad = param.pad() > 0 || param.pad_h() > 0 || param.pad_w() > 0;
   if (param.global_pooling()) {
     Require(!param.has_kernel_size() && !param.has_kernel_h() && !has_pad && stride.Count() == 1,
             "global_pooling takes no kernel, pad or stride; remove them");

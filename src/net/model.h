@@ -100,6 +100,7 @@ struct Model {
   std::shared_ptr<Storage> clock = std::make_shared<Storage>(sizeof(Clock));
   // The loss of the segments that have run so far in this pass.
   std::shared_ptr<Storage> partial_loss = std::make_shared<Storage>(sizeof(float));
+  std::shared_ptr<Storage> loss_scale;  // Once it has trained in fp16.
   uint64_t seed = NextSeed();
   caffe::Layer<float>* standalone;  // The layer on its own whose net this is, if any.
 

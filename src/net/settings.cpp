@@ -106,6 +106,10 @@ void Caffe::set_precision(const string& precision) {
   doppio::ChangeSettings().precision = precision;
 }
 
+void Caffe::set_deterministic(bool deterministic) {
+  doppio::ThreadPlanOptions().tune = !deterministic;
+}
+
 void Caffe::set_threads(int count) {
   constexpr int kMost = 1024;
   doppio::Require(count >= 1 && count <= kMost, "the number of threads must be from 1 to ", kMost,

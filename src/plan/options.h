@@ -17,6 +17,7 @@ struct PlanOptions {
   bool schedule_updates = true;
   bool reuse_memory = true;
 
+  bool tune = true;     // Else timings, even remembered ones, play no part in choosing kernels.
   bool poison = false;  // Fills the arena with NaNs before each run.
 
   // This implementation runs every op that it accepts.

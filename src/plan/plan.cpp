@@ -84,7 +84,7 @@ Task Plan::Select(const Op& op, bool may_time) const {
       return {&op, one->name, std::move(*kernel)};
     }
   }
-  return engine_.Select(op, may_time);
+  return options_.tune ? engine_.Select(op, may_time) : engine_.Engine::Select(op, false);
 }
 
 void Plan::SelectKernels(bool may_time) {
@@ -188,7 +188,7 @@ void Plan::SetAddresses() {
 void Plan::Run(Stage first, Stage last) {
   if (first == Stage::kForward) {
     // A shape is worth tuning for once it has come twice.
-    if (runs_++ == 1 && engine_.traits().tunes) SelectKernels(true);
+    if (runs_++ == 1 && engine_.traits().tunes && options_.tune) SelectKernels(true);
     ReserveArena();
     RefreshConstants();
   }
