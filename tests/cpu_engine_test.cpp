@@ -155,8 +155,9 @@ const ConvCase kConvCases[] = {
     {"Dilated", {1, 32, 25, 27}, 32, {3, 1, 2, 2}, 1, kWinograd, kWinograd, kWinograd},
     {"FirstLayerStrideTwo", {2, 3, 48, 47}, 64, {7, 2, 3}, 1, kWinograd, kDirect, kWinograd},
     {"FirstLayerStrideFour", {2, 3, 59, 63}, 48, {11, 4}, 1, kWinograd, kDirect, kWinograd},
+    {"ThinGroups", {1, 24, 5, 6}, 18, {3, 2, 1}, 6, kDirect, kDirect, kDirect},
     {"Depthwise", {2, 75, 9, 40}, 75, {3, 1, 1}, 75, kDepthwise, kDepthwise, kDepthwise},
-    {"DepthwiseStrided", {2, 67, 12, 11}, 67, {3, 2, 1}, 67, kDepthwise, kDepthwise, kDepthwise},
+    {"DepthwiseStrided", {2, 67, 12, 19}, 67, {3, 2, 1}, 67, kDepthwise, kDepthwise, kDepthwise},
     {"DepthwiseDilated", {1, 5, 12, 11}, 5, {5, 3, 7, 2}, 5, kDepthwise, kDepthwise, kDepthwise},
 };
 
@@ -221,6 +222,22 @@ TEST(CpuEngine, FusesDepthwiseIntoPointwise) {
   ExpectAgreement(build, "separable", kRounding);
 }
 
+TEST(CpuEngine, PoolsALightConvolutionBandByBand) {
+  const auto build = [](Bench& b) {
+    Value between = b.graph.NewTensor({3, 37, 60, 50}), y = b.Image({3, 37, 31, 26});
+    const WindowAxis axis{3, 2, 1};
+    b.graph.Add(Conv{{},
+                     1,
+                     b.Filled(b.Image({3, 2, 60, 50})),
+                     b.Weights({37, 2, 1, 1}, true),
+                     between,
+                     {b.Filled(b.Plain({37}))}});
+    b.graph.Add(Pool{PoolMethod::kMax, {2, {axis, axis}}, between, y});
+    return y;
+  };
+  ExpectAgreement(build, "direct and pool", kRounding);
+}
+
 struct MatMulCase {
   std::string name;
   int64_t rows, columns, depth;
@@ -272,6 +289,18 @@ TEST(CpuEngine, PoolsBothWays) {
     };
     ExpectAgreement(build, "pool gradient", kRounding);
   }
+}
+
+TEST(CpuEngine, AveragesALargeImageBothWays) {
+  const auto build = [](Bench& b) {
+    const Window window{2, {{40}, {33}}};
+    Value x = b.Filled(b.Image({2, 5, 40, 33}), 0), y = b.Image({2, 5, 1, 1}),
+          dx = b.Image(x->shape);
+    b.graph.Add(Pool{PoolMethod::kAverage, window, x, y});
+    b.graph.Add(PoolGrad{PoolMethod::kAverage, window, y, nullptr, dx});
+    return dx;
+  };
+  ExpectAgreement(build, "pool gradient", kRounding);
 }
 
 TEST(CpuEngine, NormalizesAcrossChannelsBothWays) {

@@ -211,6 +211,50 @@ Kernel DirectKernel(const DirectConv& op) {
   return {run, 0, op.epilogue.residual};
 }
 
+// A convolution that makes a band of rows at a time, which is pooled while it is in the cache.
+struct PooledConv {
+  static constexpr const char* kKind = "PooledConv";
+  DirectConv conv;  // Without its y,
+  Pool pool;        // and without its x.
+  std::shared_ptr<const Windows> windows;
+
+  void Declare(Operands& operands) {
+    conv.Declare(operands);
+    pool.Declare(operands);
+  }
+};
+
+Kernel PooledKernel(const PooledConv& op) {
+  constexpr int kBandFloats = 128 << 10;  // Where windows overlap, each band repeats a row or so.
+  const Correlation& c = op.conv.c;
+  const Phase phase = PhasesOf(c)[0];
+  const int width = RoundUp(c.outputs, Lanes());
+  const int tasks = TaskCount(ProductCycles(c.pixels(), c.outputs, phase.depth(c)) +
+                              1.0 * c.pixels() * width / 4);
+  const int threads = Min(tasks, ThreadCount());
+  const Cut bands(op.windows->rows(),
+                  RoundUp(CeilDiv(int64_t{c.pixels()} * width, kBandFloats), threads));
+  const auto task = [=, &op, &c, windows = phase.WindowOffsets(c, op.conv.source.x->strides),
+                     taps = phase.TapOffsets(c, op.conv.source)](int64_t band, int /*thread*/) {
+    const Range pixels = op.windows->SourcePixels(bands[band]);
+    const auto [between] = ThreadScratch(int64_t{pixels.count} * width);
+    Sink sink = SinkOf({}, op.conv.epilogue).From(pixels.first, 0);
+    sink.y = {between, width};
+    const Product product{.rows = pixels.count,
+                          .columns = c.outputs,
+                          .depth = Int(std::ssize(taps)),
+                          .a = op.conv.source.x->As(),
+                          .row_offsets = windows.data() + pixels.first,
+                          .depth_offsets = taps.data(),
+                          .b = op.conv.packed->As(),
+                          .sink = sink};
+    if (pixels.count > 0) product.Run();
+    op.windows->Apply(PoolStencil(op.pool, {between, width}, op.pool.y), bands[band], 0,
+                      pixels.first);
+  };
+  return {[=](const Context& /*context*/) { ParallelTasks(bands.parts(), task); }};
+}
+
 // A depthwise convolution and the pointwise one after it. What lies between stays in the cache.
 struct SeparableConv {
   static constexpr const char* kKind = "SeparableConv";
@@ -372,6 +416,19 @@ void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass) {
   }
 }
 
+void JoinPool(Graph& graph, Op& op, const Pool& pool) {
+  constexpr int kLightDepth = 128;  // A deeper convolution takes too long to gain by it.
+  const auto* conv = ProducerAs<DirectConv>(pool.x);
+  if (conv == nullptr || !IsPrivate(pool.x) || pool.x->producer->stage != op.stage) return;
+  const Correlation& c = conv->c;
+  if (c.backward || c.groups > 1 || c.inputs * c.taps() > kLightDepth) return;
+  const WindowAxis& down = pool.window.axis[0];
+  PooledConv joined{*conv, pool, PoolWindows(pool, pool.x, pool.y)};
+  if (!joined.windows || down.kernel > Min(2 * down.stride, 4)) return;
+  joined.conv.y = joined.pool.x = nullptr;
+  graph.Replace(op, joined, {pool.x->producer});
+}
+
 void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c) {
   const ConvWeightGrad& grad = *op.As<ConvWeightGrad>();
   graph.Replace(op, DirectWeightGrad{c, WithBorder(graph, c, grad.x), grad.dy, grad.dw});
@@ -383,6 +440,7 @@ Implementations DirectImplementations() {
     return Kernel{kernel, kernel.scratch_bytes()};
   };
   return {Implement<DirectConv>("direct", DirectKernel),
+          Implement<PooledConv>("direct and pool", PooledKernel),
           Implement<SeparableConv>("separable", SeparableKernel),
           Implement<DirectWeightGrad>("direct weight gradient", weight_grad)};
 }

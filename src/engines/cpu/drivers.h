@@ -5,6 +5,8 @@
 
 namespace doppio::cpu {
 
+void RestateAwkwardShapes(Graph& graph);
+
 // One pass of convolution, to the result y.
 struct ConvPass {
   Correlation c;
@@ -19,6 +21,9 @@ bool ConvolveDepthwise(Graph& graph, Op& op, const ConvPass& pass);
 void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass);
 bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c);
 void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c);
+
+// Has a light direct convolution do the Pool after it too.
+void JoinPool(Graph& graph, Op& op, const Pool& pool);
 
 // Packs constant weights ahead of time, and has a weight gradient update its weights itself.
 void RewriteMatMuls(Graph& graph);

@@ -63,7 +63,9 @@ class CpuEngine : public Engine {
 
   void Rewrite(Graph& graph, Moment moment) override {
     if (moment != Moment::kBeforeLayout || !HasVectors()) return;
+    RestateAwkwardShapes(graph);
     RewriteConvolutions(graph);
+    graph.ForEach<Pool>([&](Op& op, const Pool& pool) { JoinPool(graph, op, pool); });
     RewriteMatMuls(graph);
   }
 };

@@ -20,7 +20,7 @@ namespace {
 constexpr int kPanelVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;
 constexpr int kRun = Product::kRun;
-constexpr int kLine = 16;  // The floats in a cache line.
+
 constexpr int kMaxDepth = 1024;
 
 constexpr auto kCounting = [] {
@@ -256,7 +256,8 @@ bool IsSparse(const Slice& s) {
     const int row = static_cast<int>(int64_t{p.rows} * (2 * sample + 1) / (2 * kSamples));
     for (int k = 0; k < s.depth; k += kRun) non_zeros += std::popcount(NonZeros(s, row, k));
   }
-  return non_zeros < 0.75 * kSamples * s.depth;
+  // On Zen 3 a non-zero costs a tenth more than a dense element, and a run as much as eleven.
+  return 1.1 * non_zeros / kSamples + 11 * CeilDiv(s.depth, kRun) < s.depth;
 }
 
 // ---- Transposing

@@ -36,10 +36,12 @@ struct Stencil {
 
   // In place of the runs, for a kFilter of 3 x 3 with a padding of 1.
   struct Rows3x3 {
+    static constexpr int kMinResults = 7;
     int stride, width;  // Of the source.
-    int ahead;          // The pixels from here to the next result's rows.
-    int pixel[3];       // Where each row starts, counted from source_pixel.
-    int tap[3][3];      // -1 in a row that is outside the source.
+    int count;          // Of the filter's rows that meet the source.
+    int pixel[3];       // Where each starts, counted from source_pixel.
+    int tap[3];         // The leftmost of each,
+    int tap_step;       // and the way to the next.
   };
   const Rows3x3* rows3x3 = nullptr;
   const PixelRun* runs = nullptr;

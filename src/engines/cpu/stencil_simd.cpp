@@ -112,45 +112,44 @@ void AddFilterGradient(const Stencil& s, const PixelRun& run) {
   }
 }
 
-// The commonest filter, 3 x 3, keeps its weights in registers, and at stride 1 its inputs too.
+// The commonest filter loads each weight and input once for several results.
 template <int kStride>
 HWY_NOINLINE void Filter3x3(const Stencil s) {
+  constexpr int kResults = Stencil::Rows3x3::kMinResults, kInputs = (kResults - 1) * kStride + 3;
   const Stencil::Rows3x3 rows = *s.rows3x3;
-  const Sink sink = s.sink.From(s.result_pixel, 0);
-  ForVectors(0, s.channels, [&](auto part, int c) DOPPIO_BODY {
-    Vector w[3][3];
-    const float* x[3];
-    DOPPIO_UNROLL for (int i = 0; i < 3; ++i) {
-      x[i] = Opaque(s.x[s.source_pixel + rows.pixel[i]] + c);
-      DOPPIO_UNROLL for (int j = 0; j < 3; ++j) {
-        w[i][j] = rows.tap[i][j] >= 0 ? Load(s.filter[rows.tap[i][j]] + c) : Zeros();
+  const int results = CeilDiv(rows.width, kStride);
+  for (int next = 0; next < results; next += kResults) {
+    const int first = Min(next, results - kResults);
+    const int left = first * kStride - 1;
+    const bool has_left = left >= 0, has_right = left + kInputs <= rows.width;
+    ForVectors(0, s.channels, [&](auto part, int c) DOPPIO_BODY {
+      Vector v[kResults][1];
+      DOPPIO_UNROLL for (auto& sum : v) sum[0] = Zeros();
+      for (int i = 0; i < rows.count; ++i) {
+        Vector w[3];
+        DOPPIO_UNROLL for (int j = 0; j < 3; ++j) w[j] =
+            Load(s.filter[rows.tap[i] + j * rows.tap_step] + c);
+        const float* from = s.x[s.source_pixel + rows.pixel[i] + left] + c;
+        DOPPIO_UNROLL for (int p = 0; p < kInputs; ++p, from = Opaque(from + s.x.pitch)) {
+          if ((p == 0 && !has_left) || (p == kInputs - 1 && !has_right)) continue;
+          const Vector x = part.Load(from);
+          DOPPIO_UNROLL for (int j = 0; j < 3; ++j) {
+            const int result = (p - j) / kStride;
+            if (p < j || (p - j) % kStride != 0 || result >= kResults) continue;
+            v[result][0] = hn::MulAdd(x, w[j], v[result][0]);
+          }
+        }
       }
+      Finish(s.sink, v, s.result_pixel + first, c, part);
+    });
+    // The hardware is slow to foresee the new rows that the next row of results reads.
+    for (int i = 0; i < kStride && rows.count > 0; ++i) {
+      const int64_t pixel =
+          s.source_pixel + rows.pixel[rows.count - 1] + (i + 1) * rows.width + left;
+      for (const float* at = s.x[pixel]; at < s.x[pixel + kResults * kStride]; at += kLine)
+        Prefetch(at);
     }
-    const auto add = [&](Vector sum, int64_t at, int j) DOPPIO_BODY {
-      DOPPIO_UNROLL for (int i = 0; i < 3; ++i) sum =
-          hn::MulAdd(part.Load(x[i] + at), w[i][j], sum);
-      return sum;
-    };
-    // Source pixel p ends result p - 1, is the middle of p, and starts p + 1.
-    const Vector bias = sink.bias != nullptr ? part.Load(sink.bias + c) : Zeros();
-    Sink rest = sink;
-    rest.bias = nullptr;
-    Vector current = add(bias, 0, 1), next = kStride == 1 ? add(bias, 0, 0) : bias;
-    int result = 0;
-    int64_t at = s.x.pitch;
-    for (int p = 1; p < rows.width; p += kStride, at += kStride * s.x.pitch) {
-      Prefetch(x[2] + at + rows.ahead * s.x.pitch);
-      Vector ended = add(current, at, 2);
-      if constexpr (kStride == 1) {
-        current = add(next, at, 1);
-        next = add(bias, at, 0);
-      } else if (p + 1 < rows.width) {
-        current = add(add(bias, at, 0), at + s.x.pitch, 1);
-      }
-      Finish(rest, ended, result++, c, part);
-    }
-    if (kStride == 1 || rows.width % 2 == 1) Finish(rest, current, result, c, part);
-  });
+  }
 }
 
 }  // namespace

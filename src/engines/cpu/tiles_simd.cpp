@@ -259,7 +259,7 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
             const float* next = matrix[pixel + T::kOut] + c;
             DOPPIO_UNROLL for (int j = 0; j < T::kOut; ++j, next += matrix.pitch) Prefetch(next);
           };
-          if (c % Spectrum::kBlock == 0) {
+          if (c % kLine == 0) {
             fetch_next_tile(sink.y);
             fetch_next_tile(sink.residual);
             fetch_next_tile(sink.gate);

@@ -25,6 +25,8 @@ using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 constexpr int kLanes = static_cast<int>(hn::MaxLanes(Floats()));
 
+constexpr int kLine = 16;  // The floats in a cache line.
+
 HWY_INLINE Vector Splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE Vector Zeros() { return hn::Zero(Floats()); }
 HWY_INLINE Vector Load(const float* from) { return hn::LoadU(Floats(), from); }

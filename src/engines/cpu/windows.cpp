@@ -36,21 +36,15 @@ std::vector<Span> SpansWithin(const Correlation& c, const Correlation::Axis& axi
 }
 
 bool Is3x3(const Correlation& c) {
-  return c.y.kernel == 3 && c.y.pad == 1 && c.y.dilation == 1 && c.y.stride == c.x.stride &&
-         c.x.kernel == 3 && c.x.pad == 1 && c.x.dilation == 1 && c.x.stride <= (c.backward ? 1 : 2);
+  return c.y.kernel == 3 && c.x.kernel == 3 && c.x.pad == 1 && c.x.dilation == 1 &&
+         c.x.stride <= (c.backward ? 1 : 2) && c.x.out >= Stencil::Rows3x3::kMinResults;
 }
 
 Stencil::Rows3x3 Rows3x3Of(const Correlation& c, const Span& down) {
-  Stencil::Rows3x3 rows{c.x.stride, c.x.in, down.source_step * c.x.in};
-  const int count = Int(std::ssize(down.taps));
-  for (int i = 0; i < 3; ++i) {
-    rows.pixel[i] =
-        down.taps[c.backward ? Max(count - 1 - i, 0) : Min(i, count - 1)].source * c.x.in;
-    for (int j = 0; j < 3; ++j) {
-      rows.tap[i][j] = i >= count   ? -1
-                       : c.backward ? down.taps[count - 1 - i].index * 3 + 2 - j
-                                    : down.taps[i].index * 3 + j;
-    }
+  Stencil::Rows3x3 rows{.stride = c.x.stride, .width = c.x.in, .tap_step = c.backward ? -1 : 1};
+  for (const Span::Tap& tap : down.taps) {
+    rows.pixel[rows.count] = tap.source * c.x.in;
+    rows.tap[rows.count++] = tap.index * 3 + (c.backward ? 2 : 0);
   }
   return rows;
 }
@@ -98,7 +92,16 @@ std::shared_ptr<const Windows> Windows::Of(const Correlation& c) {
   return windows;
 }
 
-void Windows::Apply(Stencil stencil, Range rows, int origin) const {
+Range Windows::SourcePixels(Range rows) const {
+  const auto edge = [&](int row, int taps) {
+    const int within = row % c_.y.out * c_.y.stride - c_.y.pad + taps;
+    return (row / c_.y.out * c_.y.in + std::clamp(within, 0, c_.y.in)) * c_.x.in;
+  };
+  const int first = edge(rows.first, 0);
+  return {first, edge(rows.end() - 1, c_.y.kernel) - first};
+}
+
+void Windows::Apply(Stencil stencil, Range rows, int origin, int source_origin) const {
   stencil.channels = c_.groups;
   stencil.run_count = runs_per_row_;
   for (int index = rows.first; index < rows.end(); ++index) {
@@ -106,7 +109,8 @@ void Windows::Apply(Stencil stencil, Range rows, int origin) const {
     stencil.runs = &runs_[row.first_run];
     if (stencil.kind == Stencil::kFilter && !rows3x3_.empty())
       stencil.rows3x3 = &rows3x3_[row.span];
-    stencil.source_pixel = (int64_t{index / c_.y.out} * c_.y.in + row.source) * c_.x.in;
+    stencil.source_pixel =
+        (int64_t{index / c_.y.out} * c_.y.in + row.source) * c_.x.in - source_origin;
     stencil.result_pixel = int64_t{index - origin} * c_.x.out;
     stencil.Run();
   }
@@ -173,18 +177,11 @@ std::optional<Kernel> DepthwiseWeightGradKernel(const ConvWeightGrad& op) {
 }
 
 template <class PoolOp>
-std::optional<Kernel> PoolKernel(const PoolOp& op, Value source, Value result, bool backward) {
-  const auto c = Correlation::Of(op.window, Int(source->channels()), source, result, backward);
-  if (!c || !AreImages({source, result}, op.epilogue)) return std::nullopt;
-  if (op.argmax != nullptr && op.argmax->type != DType::kByte) return std::nullopt;
-  const std::shared_ptr<const Windows> windows = Windows::Of(*c);
-  if (!windows) return std::nullopt;
-  const Stencil::Kind of_maximum = backward ? Stencil::kUnpool : Stencil::kMax;
+std::optional<Kernel> PoolKernel(const PoolOp& op, Value source, Value result) {
+  const std::shared_ptr<const Windows> windows = PoolWindows(op, source, result);
+  if (!windows || !AreImages({source, result}, op.epilogue)) return std::nullopt;
   const auto run = [=, &op](const Context& /*context*/) {
-    windows->ApplyToAll({.kind = op.method == PoolMethod::kMax ? of_maximum : Stencil::kAverage,
-                         .x = SourceOf(source),
-                         .argmax = {DataOf<uint8_t>(op.argmax), source->channels()},
-                         .sink = SinkOf(MatrixOf(result), op.epilogue)});
+    windows->ApplyToAll(PoolStencil(op, SourceOf(source), result));
   };
   return Kernel{run, 0, op.epilogue.residual};
 }
@@ -195,9 +192,9 @@ Implementations WindowImplementations() {
   return {
       Implement<DepthwiseConv>("depthwise", DepthwiseKernel),
       Implement<ConvWeightGrad>("depthwise weight gradient", DepthwiseWeightGradKernel),
-      Implement<Pool>("pool", [](const Pool& op) { return PoolKernel(op, op.x, op.y, false); }),
+      Implement<Pool>("pool", [](const Pool& op) { return PoolKernel(op, op.x, op.y); }),
       Implement<PoolGrad>("pool gradient",
-                          [](const PoolGrad& op) { return PoolKernel(op, op.dy, op.dx, true); }),
+                          [](const PoolGrad& op) { return PoolKernel(op, op.dy, op.dx); }),
   };
 }
 

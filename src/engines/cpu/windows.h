@@ -18,8 +18,11 @@ class Windows {
   int width() const { return c_.x.out; }
   double cycles_per_row() const { return cycles_per_row_; }
 
-  // The stencil's results start at row `origin`.
-  void Apply(Stencil stencil, Range rows, int origin = 0) const;
+  // The pixels of the source that some rows of the result read, going forward.
+  Range SourcePixels(Range rows) const;
+
+  // The stencil's results start at row `origin`, and its source at pixel `source_origin`.
+  void Apply(Stencil stencil, Range rows, int origin = 0, int source_origin = 0) const;
   void ApplyToAll(const Stencil& stencil) const;
 
  private:
@@ -36,6 +39,23 @@ class Windows {
   std::vector<PixelRun> runs_;
   std::vector<PixelRun::Tap> taps_;
 };
+
+// For a Pool or a PoolGrad. Null if Stencil cannot do it.
+template <class T>
+std::shared_ptr<const Windows> PoolWindows(const T& op, Value source, Value result) {
+  const auto c = Correlation::Of(op.window, Int(source->channels()), source, result,
+                                 std::is_same_v<T, PoolGrad>);
+  return c && (op.argmax == nullptr || op.argmax->type == DType::kByte) ? Windows::Of(*c) : nullptr;
+}
+
+template <class T>
+Stencil PoolStencil(const T& op, const Source& source, Value result) {
+  const Stencil::Kind of_maximum = std::is_same_v<T, Pool> ? Stencil::kMax : Stencil::kUnpool;
+  return {.kind = op.method == PoolMethod::kMax ? of_maximum : Stencil::kAverage,
+          .x = source,
+          .argmax = {DataOf<uint8_t>(op.argmax), result->channels()},
+          .sink = SinkOf(MatrixOf(result), op.epilogue)};
+}
 
 // A depthwise convolution or its data gradient, without its result.
 struct DepthwiseFilter {
