@@ -35,12 +35,32 @@ Network::Network(NetDefinition definition, caffe::Layer<float>* standalone)
     named.pinned[Blob::kData] =
         named.is_output || (next != segments_.end() && named.last_reader() >= next->first);
     if (model_.nodes[named.first_writer].is_opaque()) Pin(blob, Blob::kDiff);
-    named.blob->set_refresh([this, blob](Blob::Part part) { Pin(blob, part); });
+    named.blob->set_refresh([this, blob](Blob::Part part) { OnAccess(blob, part); });
   }
 }
 
 Network::~Network() {
   for (const NamedBlob& named : model_.blobs) named.blob->set_refresh(nullptr);
+}
+
+void Network::OnAccess(int blob, Blob::Part part) {
+  Pin(blob, part);
+  if (part != Blob::kData) return;
+  if (behind_source_.erase(blob) > 0) FollowSource(blob);
+  for (const auto& [reader, bottom] : model_.blobs[blob].readers) {
+    const Node& node = model_.nodes[reader];
+    if (node.param().type() != "Split") continue;
+    for (const int top : node.tops) {
+      if (model_.blobs[top].last_writer == reader) behind_source_.insert(top);
+    }
+  }
+}
+
+void Network::FollowSource(int top) {
+  const Blob& copy = *model_.blobs[top].blob;
+  const Blob& source = *model_.nodes[model_.blobs[top].first_writer].bottom_blobs[0];
+  if (copy.shape() != source.shape()) return;
+  copy.storage(Blob::kData)->CopyFrom(*source.storage(Blob::kData), copy.count() * sizeof(float));
 }
 
 void Network::SetUpOpaque(int index) {
@@ -127,6 +147,10 @@ void Network::Run(LayerRange range, Pass pass, bool whole, bool remembers) {
   Engine& engine = CurrentEngine();
   const std::vector<Segment*> segments = SegmentsOf(range);
   for (Segment* segment : segments) segment->Forget();
+  for (const int top : behind_source_) {
+    const NamedBlob& named = model_.blobs[top];
+    if (named.first_writer < range.begin && range.contains(named.last_reader())) FollowSource(top);
+  }
   for (Segment* segment : segments) {
     const auto [begin, end] = segment->range();
     Call(before_forward, *segment);
@@ -134,6 +158,9 @@ void Network::Run(LayerRange range, Pass pass, bool whole, bool remembers) {
     pass.follows = begin > range.begin;
     pass.precedes = end < range.end;
     segment->Run(pass, whole, remembers, passes_, engine);
+    std::erase_if(behind_source_, [&](int top) {
+      return segment->range().contains(model_.blobs[top].first_writer);
+    });
     if (!pass.precedes) ++passes_;
     Call(after_forward, *segment);
   }

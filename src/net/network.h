@@ -63,6 +63,8 @@ class Network {
   using Segments = std::map<int, Segment>;  // By their first layers.
 
   void SetUpOpaque(int index);
+  void OnAccess(int blob, Blob::Part part);
+  void FollowSource(int top);
   bool HasHooks() const;
   Segments::iterator Cut(int at);
   std::vector<Segment*> SegmentsOf(LayerRange range);
@@ -73,6 +75,9 @@ class Network {
   Model model_;
   Segments segments_;
   std::optional<Segment> updater_;
+  // In Caffe a Split's tops share their bottom's memory, and programs write to that bottom and
+  // start a pass beyond the Split. These are the tops whose bottom may have been written since.
+  std::set<int> behind_source_;
   int64_t passes_ = 0;
   bool expects_backward_ = false, checks_indices_ = false;
 };

@@ -176,8 +176,14 @@ std::shared_ptr<Segment::Entry> Segment::Find(const Pass& pass, Engine& engine) 
   return cache_.emplace_front(std::move(entry));
 }
 
-void Segment::Run(Pass pass, bool whole, bool remembers, int64_t pass_number, Engine& engine) {
+void Segment::Forget() {
+  if (last_ && last_->went_backward) earlier_ = std::move(last_);
   last_.reset();
+}
+
+void Segment::Run(Pass pass, bool whole, bool remembers, int64_t pass_number, Engine& engine) {
+  Forget();
+  if (whole || pass.requires_finite) earlier_.reset();  // A solver's pass goes backward too.
   AddExports(pass);
   const std::shared_ptr<Entry> entry = Find(pass, engine);
   for (const auto& [blob, shape] : *entry->shapes) {
@@ -219,6 +225,7 @@ void Segment::RunSinks(const Entry& entry) const {
 
 void Segment::Backward(Engine& engine) {
   Require(last_.has_value(), "Backward needs the results of a forward pass; call Forward first");
+  earlier_.reset();
   last_->seeds.clear();
   Remember(SeedSlots(), engine, last_->seeds);
   Pass pass{.backward = true, .adds_to_diffs = true, .replays = true};
@@ -243,8 +250,8 @@ void Segment::Replay(Lowering& lowering) {
 }
 
 void Segment::Bequeath(Segment& front, Segment& back) {
+  RefreshDiffs(blobs_);
   if (!last_) return;
-  if (last_->went_backward) RefreshBlobs(Blob::kDiff, blobs_);
   last_->entry = nullptr;
   last_->went_backward = last_->arena_intact = false;
   front.last_ = back.last_ = last_;
@@ -258,8 +265,8 @@ void Segment::Bequeath(Segment& front, Segment& back) {
     sources.targets[blob] = std::make_shared<Storage>();
   }
   Lowering lowering(model_, front.range_, pass, sources);
-  front.Replay(lowering);
   Shapes shapes = lowering.shapes();
+  front.Replay(lowering);
   shapes.insert(last_->shapes->begin(), last_->shapes->end());
   back.last_->shapes = std::make_shared<Shapes>(std::move(shapes));
   for (const auto& [blob, storage] : sources.targets) {
@@ -283,10 +290,25 @@ void Segment::RefreshBlobs(Blob::Part part, const std::vector<int>& blobs) {
   std::ranges::sort(stored);
 }
 
+void Segment::RefreshDiffs(const std::vector<int>& blobs) {
+  if (last_ && last_->went_backward) return RefreshBlobs(Blob::kDiff, blobs);
+  if (!earlier_) return;
+  std::optional<LastPass> later = std::exchange(last_, std::exchange(earlier_, std::nullopt));
+  try {
+    RefreshBlobs(Blob::kDiff, blobs_);
+  } catch (...) {
+    last_ = std::move(later);
+    throw;
+  }
+  last_ = std::move(later);
+}
+
 void Segment::Refresh(int blob, Blob::Part part) {
-  if (!last_ || (part == Blob::kDiff && !last_->went_backward)) return;
   if (!std::ranges::binary_search(blobs_, blob) || !Makes(blob, part)) return;
-  RefreshBlobs(part, last_->replays < kSingleReplays ? std::vector{blob} : blobs_);
+  const std::vector<int> blobs =
+      last_ && last_->replays < kSingleReplays ? std::vector{blob} : blobs_;
+  if (part == Blob::kDiff) return RefreshDiffs(blobs);
+  if (last_) RefreshBlobs(part, blobs);
 }
 
 std::vector<Probe> Segment::Probes() {

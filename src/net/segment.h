@@ -26,7 +26,8 @@ class Segment {
   void Run(Pass pass, bool whole, bool remembers, int64_t pass_number, Engine& engine);
   // Adds to the parameters' diffs, from the last forward pass.
   void Backward(Engine& engine);
-  void Forget() { last_.reset(); }
+  // Gives up the blobs of the last pass. Diffs stay until the next backward pass.
+  void Forget();
 
   // Hands the last pass on to the two segments that take this one's place.
   void Bequeath(Segment& front, Segment& back);
@@ -84,6 +85,7 @@ class Segment {
   std::shared_ptr<Entry> Find(const Pass& pass, Engine& engine);
   void Replay(Lowering& lowering);
   void RefreshBlobs(Blob::Part part, const std::vector<int>& blobs);
+  void RefreshDiffs(const std::vector<int>& blobs);
   void RunSinks(const Entry& entry) const;
 
   Model& model_;
@@ -93,6 +95,7 @@ class Segment {
   Buffer arena_;
   std::list<std::shared_ptr<Entry>> cache_;  // The latest first.
   std::optional<LastPass> last_;
+  std::optional<LastPass> earlier_;  // The last that went backward, if others have followed it.
 };
 
 }  // namespace doppio
