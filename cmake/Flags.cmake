@@ -7,6 +7,7 @@ set(USE_OPENCV "" CACHE STRING "0 to leave out image files")
 set(USE_LMDB "" CACHE STRING "0 to leave out LMDB databases")
 set(USE_LEVELDB "" CACHE STRING "0 to leave out LevelDB databases")
 set(USE_HDF5 "" CACHE STRING "0 to leave out HDF5 files")
+set(USE_PYTHON "" CACHE STRING "0 to leave out the Python package and Python layers")
 set(SANITIZE "" CACHE STRING "What -fsanitize= gets, such as address,undefined")
 
 # Gives a flag its value for this configuration, and keeps the reason for the summary.

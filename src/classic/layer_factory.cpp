@@ -38,6 +38,8 @@ void LayerRegistry<Dtype>::AddCreator(const string& type, Creator creator) {
 template <typename Dtype>
 shared_ptr<Layer<Dtype>> LayerRegistry<Dtype>::CreateLayer(const LayerParameter& param) {
   const string& type = param.type();
+  if (type == "Python" && !FindCreator(type))
+    doppio::LoadOptional<void()>("doppio_python", "ImportCaffe", "a Python layer", "USE_PYTHON")();
   if (const Creator creator = FindCreator(type)) return creator(param);
   if (type == "MemoryData") return std::make_shared<MemoryDataLayer<Dtype>>(param);
   if (doppio::FindLayerType(type) != nullptr)

@@ -1,0 +1,25 @@
+# What find_package(Caffe) reads. It gives the target `caffe`, also named by Caffe_LIBRARIES.
+
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+find_dependency(Protobuf)
+find_dependency(gflags)
+find_dependency(glog)
+find_dependency(PkgConfig)
+pkg_check_modules(Caffe_BLAS REQUIRED QUIET IMPORTED_TARGET openblas)
+
+get_filename_component(Caffe_PREFIX ${CMAKE_CURRENT_LIST_DIR}/../../.. ABSOLUTE)
+set(Caffe_INCLUDE_DIRS ${Caffe_PREFIX}/include)
+set(Caffe_LIBRARIES caffe)
+set(Caffe_DEFINITIONS "")  # caffe/config.hpp has them.
+file(STRINGS ${Caffe_INCLUDE_DIRS}/caffe/config.hpp Caffe_CPU_ONLY REGEX "^#define CPU_ONLY")
+string(COMPARE NOTEQUAL "${Caffe_CPU_ONLY}" "" Caffe_CPU_ONLY)
+
+if(NOT TARGET caffe)
+  add_library(caffe SHARED IMPORTED)
+  set_target_properties(caffe PROPERTIES IMPORTED_LOCATION ${Caffe_PREFIX}/lib/libcaffe.so)
+  target_include_directories(caffe INTERFACE ${Caffe_INCLUDE_DIRS})
+  target_compile_features(caffe INTERFACE cxx_std_17)
+  target_link_libraries(caffe INTERFACE protobuf::libprotobuf glog::glog gflags Threads::Threads
+                        PkgConfig::Caffe_BLAS)
+endif()

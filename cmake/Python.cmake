@@ -1,0 +1,56 @@
+# Settles USE_PYTHON, and makes the target pycaffe: the package, in the build folder's python/.
+
+set(Python_FIND_UNVERSIONED_NAMES FIRST)  # The python3 that the user would get.
+find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.Embed)
+set(python_with_nanobind)
+if(Python_FOUND)
+  execute_process(
+    COMMAND ${CMAKE_COMMAND} -E env "PYTHONPATH=$ENV{PYTHONPATH}:${PROJECT_BINARY_DIR}/nanobind"
+            ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_package(nanobind 3 CONFIG QUIET)
+  if(nanobind_FOUND)
+    set(python_with_nanobind ${Python_EXECUTABLE})
+  endif()
+endif()
+choose_library(USE_PYTHON python_with_nanobind
+               "Python 3.10 or later with nanobind 3 was not found: install python3-dev and nanobind")
+
+# For Python layers in the programs.
+set(embeds 0)
+if(USE_PYTHON AND TARGET Python::Python)
+  set(embeds 1)
+  set_source_files_properties(python/embed.cpp PROPERTIES
+                              COMPILE_DEFINITIONS DOPPIO_PYTHON="${Python_EXECUTABLE}")
+endif()
+add_module(doppio_python ${embeds} python/embed.cpp Python::Python)
+if(NOT USE_PYTHON)
+  add_custom_target(pycaffe COMMAND echo "USE_PYTHON is 0: build with USE_PYTHON=1 to see why" COMMAND false)
+  return()
+endif()
+
+set(package ${PROJECT_BINARY_DIR}/python/caffe)
+nanobind_add_module(_caffe NB_SUPPRESS_WARNINGS python/module.cpp)
+target_link_libraries(_caffe PRIVATE caffe)
+set_target_properties(_caffe PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
+find_sources(package_sources python/caffe/*.py python/caffe/*.pyi python/caffe/py.typed
+             python/caffe/proto/*.py)
+add_custom_command(
+  OUTPUT ${package}/proto/caffe_pb2.py
+  COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/python/caffe ${package}
+  COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR}/proto --python_out=${package}/proto
+          $<$<VERSION_GREATER_EQUAL:${Protobuf_VERSION},3.20>:--pyi_out=${package}/proto> caffe.proto
+  DEPENDS proto/caffe.proto ${package_sources}
+  COMMAND_EXPAND_LISTS)
+add_custom_target(pycaffe ALL DEPENDS ${package}/proto/caffe_pb2.py)
+add_dependencies(pycaffe _caffe modules)
+add_dependencies(programs pycaffe)
+
+if(NOT SKBUILD)
+  add_library(oracle MODULE tests/python/oracle.cpp)
+  target_link_libraries(oracle PRIVATE caffe)
+  add_dependencies(pycaffe oracle)
+endif()

@@ -1,0 +1,4 @@
+function reset_all()
+% Frees every net and solver.
+caffe_('reset_all');
+end

@@ -1,0 +1,132 @@
+"""Solvers."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from . import _caffe
+from .net import Net, Path, weakly
+
+
+class Solver:
+    """Trains by the rule that the file's `type` names. A subclass decides the rule itself."""
+
+    _rule = ""
+
+    def __init__(self, file: Path) -> None:
+        self._native = _caffe.Solver(os.fspath(file), self._rule)
+        self._callbacks: list[object] = []
+        self.net = Net._of(self._native.net())
+        self.test_nets = [Net._of(net) for net in self._native.test_nets()]
+
+    @property
+    def iter(self) -> int:
+        return self._native.iter()
+
+    @cached_property
+    def param(self) -> Any:
+        """A copy of the SolverParameter."""
+        from .proto import caffe_pb2
+
+        return caffe_pb2.SolverParameter.FromString(self._native.param())
+
+    def step(self, iterations: int) -> None:
+        """Trains, with none of the work that solve() does at the end."""
+        self._native.step(iterations)
+
+    def solve(self, resume_file: Path | None = None) -> None:
+        """Trains to max_iter, and ends with a snapshot and a test."""
+        if resume_file is not None:
+            self.restore(resume_file)
+        self._native.solve()
+
+    def restore(self, state_file: Path) -> None:
+        self._native.restore(os.fspath(state_file))
+
+    def snapshot(self) -> None:
+        self._native.snapshot()
+
+    def share_weights(self, net: Net) -> None:
+        """Makes that net use the training net's parameters."""
+        net.share_with(self.net)
+
+    def add_callback(
+        self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
+    ) -> None:
+        """In each iteration: before the passes, and between them and the update."""
+        self._native.add_callback(
+            weakly(on_start, self._callbacks), weakly(on_gradients_ready, self._callbacks)
+        )
+
+
+class SGDSolver(Solver):
+    _rule = "SGD"
+
+
+class NesterovSolver(Solver):
+    _rule = "Nesterov"
+
+
+class AdaGradSolver(Solver):
+    _rule = "AdaGrad"
+
+
+class RMSPropSolver(Solver):
+    _rule = "RMSProp"
+
+
+class AdaDeltaSolver(Solver):
+    _rule = "AdaDelta"
+
+
+class AdamSolver(Solver):
+    _rule = "Adam"
+
+
+def get_solver(file: Path) -> Solver:
+    """The solver of the class that the file's `type` names."""
+    solver = Solver(file)
+    rule = solver._native.type()
+    solver.__class__ = next((c for c in Solver.__subclasses__() if c._rule == rule), Solver)
+    return solver
+
+
+# Scripts ask about several GPUs, though Doppio trains on one.
+
+_ONE_GPU = "Doppio trains on one GPU, so there is one solver, of rank 0"
+
+
+def has_nccl() -> bool:
+    return False
+
+
+def solver_count() -> int:
+    return 1
+
+
+def solver_rank() -> int:
+    return 0
+
+
+def set_solver_count(count: int) -> None:
+    if count != 1:
+        raise _caffe.Error(_ONE_GPU)
+
+
+def set_solver_rank(rank: int) -> None:
+    if rank != 0:
+        raise _caffe.Error(_ONE_GPU)
+
+
+def set_multiprocess(on: bool) -> None:
+    """Makes no difference to one solver."""
+
+
+class NCCL:
+    def __init__(self, solver: Solver, uid: object = None) -> None:
+        raise _caffe.Error(_ONE_GPU)
+
+    @staticmethod
+    def new_uid() -> bytes:
+        raise _caffe.Error(_ONE_GPU)

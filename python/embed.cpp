@@ -1,0 +1,59 @@
+// Starts Python for a program that has none, when one of its nets has a Python layer.
+#include <Python.h>
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <string>
+
+#include "caffe/error.hpp"
+
+namespace {
+
+std::filesystem::path LibraryOf(const void* symbol) {
+  Dl_info found{};
+  if (dladdr(symbol, &found) == 0) throw caffe::Error("cannot find a loaded library's path");
+  return found.dli_fname;
+}
+
+void Require(const PyStatus& status) {
+  if (PyStatus_Exception(status) != 0)
+    throw caffe::Error(std::string("cannot start Python: ") + status.err_msg);
+}
+
+void Start() {
+  // Extension modules expect Python's symbols to be global.
+  if (dlopen(LibraryOf(Py_None).c_str(), RTLD_NOW | RTLD_GLOBAL) == nullptr)
+    throw caffe::Error(dlerror());
+  PyConfig config;
+  PyConfig_InitPythonConfig(&config);
+  config.install_signal_handlers = 0;
+  config.buffered_stdio = 0;  // Python is never ended, so nothing would flush them.
+  // The executable's place decides which packages are seen.
+  const char* chosen = std::getenv("DOPPIO_PYTHON");
+  Require(PyConfig_SetBytesString(&config, &config.program_name,
+                                  chosen != nullptr ? chosen : DOPPIO_PYTHON));
+  Require(Py_InitializeFromConfig(&config));
+  PyConfig_Clear(&config);
+  PyEval_SaveThread();
+}
+
+}  // namespace
+
+// Importing the package registers the layer type.
+extern "C" void ImportCaffe() {
+  if (Py_IsInitialized() == 0) Start();
+  const auto folder = LibraryOf(reinterpret_cast<void*>(ImportCaffe)).parent_path() / "../python";
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* name = PyUnicode_DecodeFSDefault(folder.c_str());
+  const bool imported = name != nullptr && PyList_Insert(PySys_GetObject("path"), 0, name) == 0 &&
+                        PyImport_ImportModule("caffe") != nullptr;
+  Py_XDECREF(name);
+  if (!imported) PyErr_Print();
+  PyGILState_Release(state);
+  if (!imported) {
+    throw caffe::Error(
+        "Python could not import caffe, for the reason above; install NumPy for " DOPPIO_PYTHON
+        ", or set DOPPIO_PYTHON to a virtual environment's python of the same version");
+  }
+}
