@@ -91,7 +91,8 @@ caffe::NetParameter ReadHdf5Weights(const std::string& path) {
   const auto named_itself = [&](const std::string& group) {
     return !file->Has(Str(kLayerNames, "/", group));
   };
-  std::ranges::stable_partition(groups, named_itself);  // Keeps layers of one name in order.
+  // Layers of one name stay in their order.
+  std::stable_partition(groups.begin(), groups.end(), named_itself);
   caffe::NetParameter weights;
   for (const std::string& group : groups) {
     caffe::LayerParameter& layer = *weights.add_layer();
