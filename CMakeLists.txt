@@ -28,7 +28,9 @@ find_sources(sources src/core/*.cpp src/formats/*.cpp src/data/*.cpp src/ops/*.c
              src/layers/*.cpp src/net/*.cpp src/classic/*.cpp src/solver/*.cpp
  src/engines/*.cpp)
 find_sources(kernels src/engines/plain/*.cpp src/engines/cpu/*.cpp)
-set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+if(NOT SANITIZE)
+  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+endif()
 
 add_library(caffe SHARED ${sources} ${kernels} ${proto_sources})
 target_include_directories(caffe PUBLIC include src)
