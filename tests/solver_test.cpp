@@ -110,6 +110,34 @@ TEST_P(SolverTest, ALossThatIsNotFiniteStopsAtItsFirstLayer) {
   EXPECT_THAT(Listing(), ElementsAre("run_iter_5.caffemodel", "run_iter_5.solverstate"));
 }
 
+TEST_P(SolverTest, ALateBadLabelKeepsTheWorkSoFar) {
+  // The label is -w, which leaves the 150 classes at iteration 150.
+  const auto solver = MakeSolver(
+      kSlope + LayerText("Power", "w", "label", "propagate_down: false power_param { scale: -1 }") +
+          InputText("scores", {1, 150}) + LayerText("Accuracy", "scores label", "accuracy"),
+      "base_lr: 1 max_iter: 1000 snapshot_prefix: 'run' snapshot_after_train: true");
+  EXPECT_THAT(ErrorOf([&] { solver->Solve(); }),
+              testing::ContainsRegex("index 150 is out of range.*at iteration 150"));
+  EXPECT_THAT(Listing(), ElementsAre("run_iter_150.caffemodel", "run_iter_150.solverstate"));
+  EXPECT_THAT(Data(*solver->net()->params()[0]), Near({-150}));
+}
+
+#ifdef USE_LMDB
+TEST_P(SolverTest, ABadLabelFarIntoADatabaseIsFoundBeforeTraining) {
+  WriteImages("db", 100, {1, 1, 1}, 100);
+  const std::string net =
+      LayerText("Data", "", "x label", "data_param { source: 'db' batch_size: 1 }") +
+      LayerText("InnerProduct", "x", "scores", "inner_product_param { num_output: 99 }");
+  EXPECT_THAT(
+      ErrorOf([&] { MakeSolver(net + LayerText("SoftmaxWithLoss", "scores label", "loss"), ""); }),
+      HasSubstr("layer \"loss\" (SoftmaxWithLoss): the label or index 99 is out of range"));
+  MakeSolver(
+      net + LayerText("SoftmaxWithLoss", "scores label", "loss", "loss_param { ignore_label: 99 }"),
+      "")
+      ->Step(100);
+}
+#endif
+
 TEST_P(SolverTest, WeightsThatAreNotFiniteAreNotSaved) {
   const auto solver = MakeSolver(
       kSlope, "base_lr: inf max_iter: 1 snapshot_prefix: 'run' snapshot_after_train: true");

@@ -65,6 +65,15 @@ class DatabaseReader final : public Reader {
     db->Open(source_, caffe::db::READ);
     cursor_.reset(db->NewCursor());
     Require(cursor_->valid(), "the database ", Quoted(source_), " is empty; convert it again");
+    constexpr size_t kSampledBytes = 1 << 24;  // Some milliseconds' worth.
+    for (size_t bytes = 0; layer.top_size() > 1 && cursor_->valid() && bytes < kSampledBytes;
+         cursor_->Next()) {
+      const std::string_view record = cursor_->view();
+      bytes += record.size() + sizeof(image_);
+      if (image_.ParseFromArray(record.data(), static_cast<int>(record.size())))
+        known_labels.insert(image_.label());
+    }
+    cursor_->SeekToFirst();
   }
 
   void Fill(int64_t number, uint64_t seed, Batch& batch) override {
@@ -118,6 +127,7 @@ class ImageListReader final : public Reader {
     Require(std::max(param_.new_height(), param_.new_width()) <= kMaxCount,
             "new_height or new_width is too large for a blob");
     images_ = caffe::ReadImageList(param_.source(), param_.root_folder());
+    for (const caffe::ListedImage& image : images_) known_labels.insert(image.label);
     const auto missing = std::ranges::find(images_, false, &caffe::ListedImage::exists);
     if (missing != images_.end()) {
       Fail(Place(*missing), Quoted(missing->path), ": ", NotFound(missing->path), "; ",

@@ -16,7 +16,9 @@ namespace {
 class Prefetcher final : public Source {
  public:
   Prefetcher(std::unique_ptr<Reader> reader, int64_t depth)
-      : reader_(std::move(reader)), asked_depth_(depth) {}
+      : reader_(std::move(reader)), asked_depth_(depth) {
+    known_labels = reader_->known_labels;
+  }
 
   ~Prefetcher() override {
     std::unique_lock lock(mutex_);

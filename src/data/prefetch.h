@@ -16,6 +16,8 @@ class Reader {
   virtual ~Reader() = default;
   // `batch` is empty or an earlier one, whose memory can be used again.
   virtual void Fill(int64_t number, uint64_t seed, Batch& batch) = 0;
+
+  std::set<int> known_labels;  // See Source.
 };
 
 // Keeps about `depth` batches ready, or more if they are small.

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "caffe/proto/caffe.pb.h"
@@ -33,6 +34,8 @@ class Source {
   // Batch `number`, valid until the next call. Asking for the same or the next number is quick;
   // any other seeks. An error met while reading ahead is thrown when its batch is asked for.
   virtual const Batch& Read(int64_t number, uint64_t seed) = 0;
+
+  std::set<int> known_labels;  // As many as are cheap to find before the work starts.
 };
 
 // The arrays of a batch of images. The source crops, and the Transform op does the rest.

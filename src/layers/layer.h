@@ -74,6 +74,9 @@ class LayerBuilder {
     return std::any_cast<decltype(make())&>(Memo());
   }
 
+  // Fails now if `labels` come straight from a data layer that is known to hold a bad one.
+  virtual void CheckLabels(Value labels, const IndexRule& rule, int classes) = 0;
+
   // What programs see of the layer.
   virtual caffe::Layer<float>& Object() = 0;
 

@@ -39,6 +39,7 @@ struct Classes {
     Require(layer.bottoms[1]->count() == shape.Count() && scores->channels() > 0, layer.Describe(0),
             " needs ", shape.Count(), " labels, but they are ", layer.Describe(1),
             "; the scores come first, and each label is one class number");
+    layer.CheckLabels(layer.bottoms[1], rule, static_cast<int>(scores->channels()));
     labels = Reshaped(layer.graph, layer.bottoms[1], shape);
   }
 

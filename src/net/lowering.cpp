@@ -79,6 +79,19 @@ class Lowering::Builder final : public LayerBuilder {
     if (!replaying) Export(graph, next, node_.carried[state].storage);
   }
 
+  void CheckLabels(Value labels, const IndexRule& rule, int classes) override {
+    if (!setting_up_ || !labels->storage) return;
+    Clock clock;
+    for (const Node& node : model_.nodes) {
+      if (!node.source || node.feeds.size() <= kLabels ||
+          node.feeds[kLabels].storage != labels->storage)
+        continue;
+      for (const int label : node.source->known_labels)
+        rule.Read(static_cast<float>(label), classes, clock);
+    }
+    if (clock.failed()) Fail(DescribeBadIndex(clock.fault));
+  }
+
   caffe::Layer<float>& Object() override {
     return model_.standalone != nullptr ? *model_.standalone : *node_.layer;
   }
@@ -136,13 +149,8 @@ Lowering::Lowering(Model& model, LayerRange range, Pass pass, Sources sources, b
     model.nodes[index].Guard([&] { LowerNode(index, setting_up); });
   }
   if (range.begin < range.end) EndForward();
+  for (const auto& [blob, value] : blobs_) shapes_[blob] = value->shape;
   goal_.finish = [this](const Gradients& gradients) { EndBackward(gradients); };
-}
-
-std::map<int, Shape> Lowering::shapes() const {
-  std::map<int, Shape> shapes;
-  for (const auto& [blob, value] : blobs_) shapes[blob] = value->shape;
-  return shapes;
 }
 
 std::vector<Value> Lowering::LowerBuiltin(int index, bool setting_up) {

@@ -63,7 +63,7 @@ class Lowering {
   // Null for a forward pass. It refers to this object.
   const BackwardGoal* goal() const { return pass_.backward ? &goal_ : nullptr; }
   // Of the blobs that the range reads or writes.
-  std::map<int, Shape> shapes() const;
+  const std::map<int, Shape>& shapes() const { return shapes_; }
   const std::vector<Probe>& probes() const { return probes_; }
 
  private:
@@ -98,6 +98,7 @@ class Lowering {
   Value loss_ = nullptr;
   std::map<int, Value> blobs_, params_;  // The latest value of each.
   std::vector<std::pair<Value, std::function<void(Value)>>> watches_;
+  std::map<int, Shape> shapes_;
   BackwardGoal goal_;
   std::vector<Probe> probes_;
 };

@@ -76,6 +76,8 @@ struct Learnable {
   float rate_factor() const { return is_statistic ? 0 : lr_mult.value_or(1); }
 };
 
+std::string DescribeBadIndex(const Fault& fault);
+
 struct Model {
   // Filters the layers by the definition's state, inserts Splits, and joins layers by their blobs.
   Model(NetDefinition definition, caffe::Layer<float>* standalone);

@@ -216,17 +216,12 @@ void Network::SetProgress(uint64_t seed, int64_t passes) {
 }
 
 const Clock& Network::ReadClock() {
-  const Clock& clock = *static_cast<const Clock*>(model_.clock->Read(nullptr));
-  if (!clock.failed()) return clock;
+  if (!PeekClock().failed()) return PeekClock();
   const Fault fault = std::exchange(ModifyClock().fault, {});
-  if (fault.kind == Fault::kNotFinite) {
-    Fail(FirstNotFinite(fault.pass), "the loss is ", fault.value,
-         " in this iteration, so training has stopped and no ",
-         "snapshot has been overwritten; lower base_lr, set clip_gradients, or check the data");
-  }
-  Fail(model_.nodes[fault.layer].place, "the label or index ", fault.value,
-       " is out of range: it must be from 0 to ", fault.bound - 1,
-       "; number the classes from 0, raise num_output, or set ignore_label");
+  if (fault.kind == Fault::kBadIndex)
+    Fail(model_.nodes[fault.layer].place, DescribeBadIndex(fault));
+  Fail(FirstNotFinite(fault.pass), "the loss is ", fault.value,
+       "; lower base_lr, set clip_gradients, or check the data");
 }
 
 // The weights have not changed since that pass, so running it again shows where it went wrong.

@@ -48,7 +48,8 @@ class Network {
   // Also moves each data layer by as many batches as this moves the passes.
   void SetProgress(uint64_t seed, int64_t passes);
 
-  // Waits for the device, and fails with the first fault of the passes so far.
+  // Both wait for the device. The second fails with the first fault of the passes so far.
+  const Clock& PeekClock() const { return *static_cast<const Clock*>(model_.clock->Read(nullptr)); }
   const Clock& ReadClock();
   Clock& ModifyClock() { return *static_cast<Clock*>(model_.clock->Modify(nullptr)); }
   // Whether a pass can find a label or index out of range.

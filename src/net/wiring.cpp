@@ -149,6 +149,11 @@ void MakeLayer(Node& node, const LayerParameter& param, bool is_standalone) {
 
 }  // namespace
 
+std::string DescribeBadIndex(const Fault& fault) {
+  return Str("the label or index ", fault.value, " is out of range: it must be from 0 to ",
+             fault.bound - 1, "; number the classes from 0, raise num_output, or set ignore_label");
+}
+
 void Node::Guard(const std::function<void()>& work) const {
   try {
     work();

@@ -104,6 +104,16 @@ void Trainer::Snapshot() {
   SaveProgress(net->network(), *state.add_progress());
   for (const auto& test : test_nets) SaveProgress(test->network(), *state.add_progress());
   write("solver state ", state, SnapshotPath(".solverstate", iteration_));
+  saved_iteration_ = iteration_;
+}
+
+// Its own failure must not hide the one that called for it.
+void Trainer::Rescue() {
+  try {
+    Snapshot();
+  } catch (const caffe::Error& error) {
+    LOG(WARNING) << "The work so far could not be saved: " << error.what();
+  }
 }
 
 void Trainer::Restore(const std::string& state_file) {

@@ -52,11 +52,21 @@ void Trainer::Solve() {
   if (param().snapshot_after_train()) CheckSnapshotsPossible();
   LOG(INFO) << "Solving " << net->name();
   LOG(INFO) << "Learning Rate Policy: " << param().lr_policy();
+  saved_iteration_ = -1;
   const int start = iteration_;
-  Step(param().max_iter() - iteration_, param().snapshot_diff());
-  const bool has_snapshot =
-      Falls(param().snapshot(), iteration_) && (iteration_ > start || !stop_requested_);
-  if (param().snapshot_after_train() && !has_snapshot) Snapshot();
+  const bool takes_snapshots = param().snapshot_after_train() || param().snapshot() > 0;
+  try {
+    Step(param().max_iter() - iteration_, param().snapshot_diff());
+  } catch (const caffe::Error& error) {
+    // A bad record or label spoils no weights, so more than a moment's work on them is kept.
+    constexpr int kWorthKeeping = 100;
+    if (takes_snapshots && !diverged_ &&
+        iteration_ - std::max(start, saved_iteration_) >= kWorthKeeping)
+      Rescue();
+    Fail(error.what(), " (at iteration ", iteration_, ")");
+  }
+  const bool wants_snapshot = stop_requested_ ? takes_snapshots : param().snapshot_after_train();
+  if (wants_snapshot && saved_iteration_ != iteration_) Snapshot();
   if (!stop_requested_ && Falls(param().display(), iteration_)) {
     float loss = 0;
     net->Forward(&loss);
@@ -81,23 +91,43 @@ void Trainer::Step(int iterations, bool keeps_steps) {
     if (TestsAt(iteration_)) TestAll();
     if (stop_requested_) break;
     for (auto* callback : callbacks) callback->on_start();
-    const int end = iteration_ + Horizon(stop);
-    SetRates(end - iteration_);
-    pass_losses_.clear();
-    collected_ = net->network().passes();
-    int next = iteration_;
-    do {
-      RunIteration(next + 1 == stop || (param().debug_info() && Falls(param().display(), next)));
-      HearRequest();
-    } while (++next < end && !stop_requested_ && !snapshot_requested_);
-    CollectLosses();
-    for (auto first = pass_losses_.begin(); first != pass_losses_.end();
-         first += param().iter_size()) {
-      FinishIteration(std::accumulate(first, first + param().iter_size(), 0.0) /
-                      param().iter_size());
-    }
+    RunUntil(iteration_ + Horizon(stop), stop);
     if (std::exchange(snapshot_requested_, false) || Falls(param().snapshot(), iteration_))
       Snapshot();
+  }
+}
+
+// A failure leaves the counts and the data at the start of the iteration that failed.
+void Trainer::RunUntil(int end, int stop) {
+  Network& network = net->network();
+  SetRates(end - iteration_);
+  pass_losses_.clear();
+  const int64_t first_pass = collected_ = network.passes();
+  std::exception_ptr failure;
+  int next = iteration_;
+  try {
+    while (next < end && !stop_requested_ && (next == iteration_ || !snapshot_requested_)) {
+      RunIteration(next + 1 == stop || (param().debug_info() && Falls(param().display(), next)));
+      ++next;
+      HearRequest();
+    }
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  CollectLosses();
+  const int size = param().iter_size();
+  int64_t passes = 0;
+  for (; passes + size <= std::ssize(pass_losses_) && iteration_ < next; passes += size) {
+    const auto first = pass_losses_.begin() + passes;
+    FinishIteration(std::accumulate(first, first + size, 0.0) / size);
+  }
+  diverged_ = network.PeekClock().fault.kind == Fault::kNotFinite;
+  try {
+    network.ReadClock();
+    if (failure) std::rethrow_exception(failure);
+  } catch (...) {
+    network.SetProgress(network.model().seed, first_pass + passes);
+    throw;
   }
 }
 
@@ -140,7 +170,7 @@ void Trainer::RunIteration(bool remembers) {
     return network.Train(&optimizer_, remembers);
   network.ClearDiffs();
   for (int pass = 1; pass <= param().iter_size(); ++pass) {
-    if (network.passes() - collected_ == Clock::kSlots) CollectLosses();
+    if (network.passes() - collected_ >= Clock::kSlots) CollectLosses();
     network.Train(nullptr, remembers && pass == param().iter_size());
   }
   for (auto* callback : callbacks) callback->on_gradients_ready();
@@ -148,8 +178,9 @@ void Trainer::RunIteration(bool remembers) {
 }
 
 void Trainer::CollectLosses() {
-  const Clock& clock = net->network().ReadClock();
-  for (; collected_ < clock.pass; ++collected_) pass_losses_.push_back(clock.LossOf(collected_));
+  const Clock& clock = net->network().PeekClock();
+  const int64_t good = clock.failed() ? clock.fault.pass : clock.pass;
+  for (; collected_ < good; ++collected_) pass_losses_.push_back(clock.LossOf(collected_));
 }
 
 void Trainer::FinishIteration(double loss) {

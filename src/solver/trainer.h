@@ -41,6 +41,7 @@ class Trainer {
   bool TestsAt(int iteration) const;
   int Horizon(int stop) const;
   void SetRates(int iterations);
+  void RunUntil(int end, int stop);
   void RunIteration(bool remembers);
   void CollectLosses();
   void FinishIteration(double loss);
@@ -48,13 +49,14 @@ class Trainer {
   void Display(double loss);
   void HearRequest();
   void Test(int index);
+  void Rescue();
   std::string SnapshotPath(const char* extension, int iteration) const;
 
   SolverDefinition definition_;
   RateSchedule rates_;
   Optimizer optimizer_;
-  int iteration_ = 0;
-  bool has_weights_ = false, has_started_ = false;
+  int iteration_ = 0, saved_iteration_ = -1;
+  bool has_weights_ = false, has_started_ = false, diverged_ = false;
   bool stop_requested_ = false, snapshot_requested_ = false;
 
   int64_t collected_ = 0;             // The passes whose losses have been read.
