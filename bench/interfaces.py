@@ -92,6 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--calls", type=int, default=20, help="in each round")
+    parser.add_argument("--repeats", type=int, default=3, help="of all rounds, in turn")
     options = parser.parse_args()
     caffe.init_log(2)
     if options.gpu:
@@ -105,7 +106,8 @@ def main() -> None:
             write_net("train", sizes, trains=True)
             for job, measure in ("forward", time_forward), ("step", time_step):
                 row = "{:28}{:10.0f}{:10.0f}{:10.0f}{:12.0f}"
-                figures = measure(options.gpu, options.calls)
+                runs = [measure(options.gpu, options.calls) for _ in range(options.repeats)]
+                figures = np.min(runs, axis=0)
                 print(row.format(f"{name}, {job}", *figures).replace("nan", "  -"), flush=True)
 
 
