@@ -42,6 +42,7 @@ all: configure
 
 matcaffe: MORE_PACKAGES := octave-dev
 pycaffe matcaffe: configure
+	@cmake "$(BUILD_DIR)" > /dev/null  # To find what has just been installed.
 	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target $@
 
 install: all
