@@ -114,7 +114,7 @@ class Pool {
     for (int thread = 1; thread < team; ++thread) {
       std::atomic<State>& state = seats_[thread].state;
       State offered = kOffered;
-      if (state.compare_exchange_strong(offered, kIdle)) continue;
+      if (state == offered && state.compare_exchange_strong(offered, kIdle)) continue;
       while (!SpinUntil([&] { return state != kWorking; })) std::this_thread::yield();
     }
     if (failed_) {

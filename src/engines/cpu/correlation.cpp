@@ -7,7 +7,7 @@ namespace doppio::cpu {
 std::optional<Correlation> Correlation::Of(const Window& window, int groups, Value source,
                                            Value result, bool backward) {
   if (window.rank != 2 || source->count() == 0 || result->count() == 0) return std::nullopt;
-  // Offsets are ints, even in a source with its border.
+  // Offsets are ints, even in a source with its border; nor may that be out of all proportion.
   double framed = static_cast<double>(source->shape.Count(0, 2));
   Axis axes[2];
   for (int i = 0; i < 2; ++i) {
@@ -15,7 +15,8 @@ std::optional<Correlation> Correlation::Of(const Window& window, int groups, Val
     axes[i] = {axis, Int(source->shape[i + 2]), Int(result->shape[i + 2])};
     framed *= axes[i].in + 2.0 * (axis.pad + (axis.kernel - 1.0) * axis.dilation) + axis.stride - 1;
   }
-  if (framed > kMaxCount) return std::nullopt;
+  const auto needed = static_cast<double>(source->count() + result->count());
+  if (framed > kMaxCount || framed > 100 * needed + 1e6) return std::nullopt;
   return Correlation{backward,
                      Int(source->items()),
                      groups,

@@ -28,7 +28,7 @@ struct Correlation {
   int inputs = 0, outputs = 0;  // The channels of a group in the source and the result.
   Axis y, x;
 
-  // Nothing unless there are two axes, and values to work on.
+  // Nothing unless there are two axes, and sizes that the kernels can take.
   static std::optional<Correlation> Of(const Window& window, int groups, Value source, Value result,
                                        bool backward);
 

@@ -320,8 +320,9 @@ class WeightGradKernel {
         taps_(phase.TapOffsets(op.c, op.source)),
         filter_rows_(phase.FilterRows(op.c)),
         transposes_(op.c.inputs >= 2 * kThin),
-        tasks_(
-            TaskCount(ProductCycles(op.c.pixels(), op.c.outputs, phase.depth(op.c)) * op.c.groups)),
+        tasks_(Min(2 * ThreadCount(),
+                   TaskCount(ProductCycles(op.c.pixels(), op.c.outputs, phase.depth(op.c)) *
+                             op.c.groups))),
         grid_(Grid::For(CeilDiv(tasks_, op.c.groups * CeilDiv(op.c.pixels(), 4 * kPixels)),
                         {phase.depth(op.c), transposes_ ? 16 : Product::kTileRows, 256},
                         {op.c.outputs, WideColumns(), 384})),

@@ -141,8 +141,9 @@ void MultiplyDense(Slice s, int first_row, int rows, int first_column) {
       for (int tile = 0, row = first_row; tile < tiles; ++tile) {
         const int count = height + (tile < taller ? 1 : 0);
         if (column < whole_end) AnyTiles(count, kPanelVectors, s, row, column, whole_end, ahead);
-        if (whole_end < end)
+        if (whole_end < end) {
           AnyTiles(count, (end - whole_end) / kLanes, s, row, whole_end, end, ahead);
+        }
         row += count;
       }
     }
@@ -340,7 +341,7 @@ void RunRowProduct(const RowProduct& p) {
   for (int& row : coming) row = next_row();
   while (coming[0] < p.depth) {
     Vector x[kStreams];
-    const float* rows[kStreams];
+    const float* rows[kStreams] = {};
     const float* ahead[kStreams];
     DOPPIO_UNROLL for (int i = 0; i < kStreams; ++i) {
       const bool is_real = coming[i] < p.depth;

@@ -5,7 +5,8 @@
 namespace doppio::cpu {
 
 int TaskCount(double cycles) {
-  // A thread's help costs about 2,000 cycles. More tasks than threads make up for a slow one.
+  // Between the chiplets of an EPYC, a thread's help cost LeNet's ops 3 to 4 microseconds each.
+  // More tasks than threads make up for a slow one.
   constexpr double kWorthAThread = 12e3, kWorthSplitting = 2e5, kMaxPerThread = 8;
   const int threads = ThreadCount();
   if (cycles < kWorthAThread * threads) return Max(static_cast<int>(cycles / kWorthAThread), 1);
@@ -25,7 +26,8 @@ Grid Grid::For(int tasks, Side rows, Side columns) {
     const bool rows_can = down < rows.size / rows.unit;
     const bool columns_can = across < columns.size / columns.unit;
     if (!rows_can && !columns_can) break;
-    const bool is_wide = columns.size / across > 4 * rows.size / down;
+    // Rows are cut first: the same rows of the next op then come from the same core.
+    const bool is_wide = columns.size / across / 4 > rows.size / down;
     ++(columns_can && (is_wide || !rows_can) ? across : down);
   }
   return {{rows.size, down, rows.unit}, {columns.size, across, columns.unit}};
@@ -47,7 +49,9 @@ void* ThreadMemory(size_t bytes) {
   thread_local Buffer memory;
   if (memory.bytes() < bytes) {
     memory = {};
-    memory = Buffer(RoundUp(bytes, size_t{bytes > 200000 ? 2 << 20 : 1U}), nullptr);  // Huge pages.
+    // What may fill the second-level cache gets huge pages, whose lines spread evenly over it.
+    constexpr size_t kHugePage = size_t{2} << 20;
+    memory = Buffer(bytes > kHugePage / 16 ? RoundUp(bytes, kHugePage) : bytes, nullptr);
   }
   return memory.data();
 }
