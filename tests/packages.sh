@@ -62,7 +62,7 @@ pip() {
   expect '^class 9$' venv/bin/python "$top/examples/lenet.py" solver.prototxt deploy.prototxt boot.pgm
   grep -E '^accuracy 0\.[7-9]' output
   echo 'input: "x" input_shape { dim: 2 } layer { name: "y" type: "Python" bottom: "x" top: "y"
-        python_param { module: "scripts" layer: "Square" } }' > python.prototxt
+        python_param { module: "scripts" layer: "Wave" } }' > python.prototxt
   PYTHONPATH=$top/tests/python GLOG_minloglevel=0 expect 'Benchmark ends' \
     venv/bin/caffe time --model=python.prototxt
 }

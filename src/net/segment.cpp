@@ -279,8 +279,14 @@ void Segment::RefreshBlobs(Blob::Part part, const std::vector<int>& blobs) {
   std::vector<int>& stored = last_->stored[part];
   Pass pass{.backward = part == Blob::kDiff, .replays = true};
   std::vector<int>& stale = pass.exports[part];
+  // A later segment may since have left a newer diff where this pass found its seed.
+  const auto is_superseded = [&](int blob) {
+    return std::ranges::any_of(last_->seeds, [&](const Past& seed) {
+      return seed.slot == &model_.blobs[blob].blob->storage(part) && seed.memento->copy;
+    });
+  };
   std::ranges::copy_if(blobs, std::back_inserter(stale), [&](int blob) {
-    return Makes(blob, part) && !std::ranges::binary_search(stored, blob);
+    return Makes(blob, part) && !std::ranges::binary_search(stored, blob) && !is_superseded(blob);
   });
   if (stale.empty()) return;
   Lowering lowering(model_, range_, pass, SourcesFor(pass));

@@ -17,8 +17,8 @@ import numpy as np
 import caffe
 
 
-class Square(caffe.Layer):
-    """y = x + w * x^2"""
+class Wave(caffe.Layer):
+    """y = x + w * sin(x)"""
 
     def setup(self, bottom, top):
         self.blobs.add_blob(1)
@@ -27,12 +27,12 @@ class Square(caffe.Layer):
         top[0].reshape(*bottom[0].shape)
 
     def forward(self, bottom, top):
-        top[0].data[...] = bottom[0].data + self.blobs[0].data * bottom[0].data ** 2
+        top[0].data[...] = bottom[0].data + self.blobs[0].data * np.sin(bottom[0].data)
 
     def backward(self, top, propagate_down, bottom):
-        self.blobs[0].diff[...] += (top[0].diff * bottom[0].data ** 2).sum()
+        self.blobs[0].diff[...] += (top[0].diff * np.sin(bottom[0].data)).sum()
         if propagate_down[0]:
-            bottom[0].diff[...] = top[0].diff * (1 + 2 * self.blobs[0].data * bottom[0].data)
+            bottom[0].diff[...] = top[0].diff * (1 + self.blobs[0].data * np.cos(bottom[0].data))
 
 
 def random_net(pick, portable):
@@ -70,7 +70,7 @@ def random_net(pick, portable):
         lambda x: then("ReLU", add("Eltwise", [x, conv(x)])),
         lambda x: add("Pooling", [conv(x)], fields="pooling_param { pool: AVE kernel_size: 2 }"),
         lambda x: conv(add("Concat", [conv(x), add("Sigmoid", [x])])),
-        lambda x: add("Python", [x], fields='python_param { module: "scripts" layer: "Square" }'),
+        lambda x: add("Python", [x], fields='python_param { module: "scripts" layer: "Wave" }'),
     ]
     if not portable:
         blocks.append(lambda x: then("Dropout", conv(x)))

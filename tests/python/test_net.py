@@ -98,6 +98,15 @@ def test_diffs_outlast_later_forward_passes():
     assert net.blobs["h"].diff.tolist() == [[12], [28]]
 
 
+def test_a_backward_pass_in_parts_is_not_disturbed_by_the_one_before():
+    net = make_net(INPUT + BODY + LOSS)
+    net.forward(x=X, end="fc")
+    net.forward(start="square")
+    net._backward(3, 0)
+    net.forward(x=-X)
+    assert net.backward(end="square")["h"].tolist() == [[-12], [-28]]
+
+
 def test_any_number_of_rows():
     net, rows = make_net(), np.arange(10).reshape(5, 2)
     assert net.forward_all(x=rows)["y"].ravel().tolist() == [4, 100, 324, 676, 1156]
