@@ -152,6 +152,7 @@ class RandomNetTest : public EngineTest {
 
     for (auto& [candidate, options] : due) {
       std::tie(options.forced, options.forced_variant) = candidate;
+      options.tune = false;
       bool ran = false;
       options.on_select = [&, name = candidate.first](const Task& task) {
         ran = ran || task.name == name;

@@ -1,0 +1,140 @@
+// Chooses a tile for a PackedConv, and launches its phases.
+#include <algorithm>
+#include <numeric>
+
+#include "engines/cuda/conv_tile.cuh"
+#include "engines/cuda/staging.h"
+
+namespace doppio::cuda {
+namespace {
+
+struct ConvChoice {
+  ConvTile tile;
+  int splits = 1;  // Blocks that share the depth of a tile.
+};
+
+ConvTiles TilesFor(Precision precision, const Tally& tally) {
+  if (precision == Precision::kBf16) return Bf16ConvTiles(tally);
+  if (precision == Precision::kFp16) return Fp16ConvTiles(tally);
+  return precision == Precision::kTf32 ? Tf32ConvTiles(tally) : ExactConvTiles(tally);
+}
+
+std::vector<ConvChoice> ChoicesFor(Precision precision, const Tally& tally) {
+  const bool has_clusters = Gpu::Current().instructions().version >= 90;
+  std::vector<ConvChoice> choices;
+  for (const ConvTile& tile : TilesFor(precision, tally)) {
+    const int most_splits = has_clusters && tile.columns <= 64 ? 8 : 1;
+    for (int splits = 1; splits <= most_splits; splits *= 2) choices.push_back({tile, splits});
+  }
+  return choices;
+}
+
+// The taps that meet real pixels, rather than the zeros between them, at outputs of one phase.
+ConvAxis AxisOf(const WindowAxis& axis, int spread, int phase) {
+  const auto input_of = [&](int tap) { return phase - axis.pad + tap * axis.dilation; };
+  const int common = std::gcd(axis.dilation, spread), tap_step = spread / common;
+  int first = 0;
+  while (first < axis.kernel && input_of(first) % spread != 0) ++first;
+  return {axis.stride,
+          input_of(first) / spread,
+          axis.dilation / common,
+          CeilDiv(axis.kernel - first, tap_step),
+          first,
+          tap_step,
+          spread,
+          phase};
+}
+
+// The choice with the least estimated time, which is that of filling the stages.
+ConvChoice Guess(const std::vector<ConvChoice>& choices, const ConvProblem& p, int groups) {
+  const auto cost = [&](const ConvChoice& choice) {
+    constexpr int kStepsOfOverhead = 4;
+    const ConvTile& tile = choice.tile;
+    if (ResidentBlocks(tile.kernel, 2 * tile.rows, tile.shared_bytes) == 0) return INT64_MAX;
+    const int64_t blocks = int64_t{CeilDiv(p.pixels, tile.rows)} * groups *
+                           CeilDiv(p.group_outputs, tile.columns) * choice.splits;
+    const int steps = CeilDiv(p.chunks, kRowChunks * choice.splits) +
+                      kStepsOfOverhead * (choice.splits > 1 ? 2 : 1);
+    return CeilDiv(blocks, Gpu::Current().processors()) * steps * (tile.rows + tile.columns);
+  };
+  return *std::ranges::min_element(choices, {}, cost);
+}
+
+std::optional<Kernel> MakeConv(const PackedConv& op, const std::vector<ConvChoice>& choices,
+                               int variant) {
+  std::vector<ConvProblem> phases = PhasesOf(op);
+  const auto [tile, splits] =
+      variant == 0 ? Guess(choices, phases[0], op.groups) : choices[(variant - 1) % choices.size()];
+  const int resident = ResidentBlocks(tile.kernel, 2 * tile.rows, tile.shared_bytes);
+  if (resident == 0) return std::nullopt;
+  int parts = 0;
+  for (ConvProblem& p : phases) {
+    p.steps = Max(1, CeilDiv(p.chunks, kRowChunks * splits));
+    p.group_tiles = Divisor(CeilDiv(p.group_outputs, tile.columns));
+    p.column_tiles = Divisor(p.group_tiles.value * op.groups);
+    const int row_tiles = CeilDiv(p.pixels, tile.rows);
+    if (variant > 0 && splits > 1 && row_tiles * p.column_tiles.value > resident)
+      return std::nullopt;
+    p.walkers = splits > 1 ? row_tiles : std::clamp(resident / p.column_tiles.value, 1, row_tiles);
+    parts += p.walkers * splits;
+  }
+  const auto run = [=, &op, tile = tile, splits = splits](const Context& context) {
+    const FinishView whole(op.y, op.epilogue, op.tally, context.scratch);
+    FinishView view = whole;
+    for (ConvProblem p : phases) {
+      p.x = Rows(op.x);
+      p.w = Rows(op.w);
+      p.w.pitch = static_cast<int>(op.w->shape.Count(1)) * SizeOf(op.w->type);
+      const dim3 blocks(p.walkers * p.column_tiles.value, splits);
+      Launch(tile.kernel, {blocks, dim3(2 * tile.rows), tile.shared_bytes, splits}, context, p,
+             view);
+      view.partials += TallyBytes(op.tally, op.y, p.walkers * splits) / sizeof(float);
+    }
+    FinishTally(context, op.tally, whole, parts);
+  };
+  return Kernel{run, TallyBytes(op.tally, op.y, parts), OverwritableResidual(op.epilogue, op.x)};
+}
+
+}  // namespace
+
+std::vector<ConvProblem> PhasesOf(const PackedConv& op) {
+  const Shape& shape = op.y->shape;
+  std::vector<ConvProblem> phases;
+  for (int down = 0; down < Min<int64_t>(op.spread[0], shape[2]); ++down) {
+    for (int across = 0; across < Min<int64_t>(op.spread[1], shape[3]); ++across) {
+      ConvProblem& p = phases.emplace_back();
+      p.down = AxisOf(op.window.axis[0], op.spread[0], down);
+      p.across = AxisOf(op.window.axis[1], op.spread[1], across);
+      p.input = Plane(op.x);
+      p.output = Plane(op.y);
+      p.results = {CeilDiv(shape[2] - down, op.spread[0]),
+                   CeilDiv(shape[3] - across, op.spread[1])};
+      p.pixels = static_cast<int>(shape[0]) * p.results.height.value * p.results.width.value;
+      p.is_direct = op.spread[0] == 1 && op.spread[1] == 1;
+      p.group_inputs = static_cast<int>(op.x->channels()) / op.groups;
+      p.group_outputs = static_cast<int>(shape[1]) / op.groups;
+      p.filter_width = op.window.axis[1].kernel;
+      p.tap_chunks = Divisor(op.w->shape[1] / VectorLanes(op.w->type));
+      p.row_taps = Divisor(p.across.taps);
+      p.chunks = p.down.taps * p.across.taps * p.tap_chunks.value;
+      p.is_thin = (op.window.taps() > 1 && p.tap_chunks.value < kRowChunks) ||
+                  p.group_inputs != op.w->shape[1];
+    }
+  }
+  return phases;
+}
+
+Implementations ConvKernels(Precision precision) {
+  const auto make = [precision](const PackedConv& op, int variant) {
+    // What feeds a label stays float in a 16-bit plan.
+    const Precision own = op.x->type == NarrowType(precision) ? precision : Precision::kFp32;
+    if (variant == 0 && own != Precision::kFp32 && Gpu::Current().instructions().wgmma) {
+      if (std::optional<Kernel> piped = GuessPipedConv(op)) return piped;
+    }
+    return MakeConv(op, ChoicesFor(own, op.tally), variant);
+  };
+  const auto variants = 1 + static_cast<int>(ChoicesFor(precision, {}).size());
+  return {ImplementStaged<PackedConv>("cuda conv", make, variants)};
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,99 @@
+// What the files of kernels offer one another and the engine. All of it needs a Gpu::Turn.
+#pragma once
+
+#include <vector>
+
+#include "engines/cuda/gpu.h"
+#include "engines/cuda/ops.h"
+#include "ops/engine.h"
+#include "ops/views.h"
+
+namespace doppio {
+struct GemmProblem;
+}
+
+namespace doppio::cuda {
+
+using Implementations = std::vector<Implementation>;
+
+Implementations ConvKernels(Precision precision);
+Implementations PipedConvKernels(Precision precision);
+Implementations WeightGradKernels(Precision precision);
+Implementations PackingKernels(Precision precision);
+Implementations DepthwiseKernels();
+Implementations NormalizeKernels();
+Implementations PoolKernels();
+Implementations LrnKernels();
+Implementations ElementwiseKernels();
+Implementations SoftmaxKernels();
+Implementations UpdateKernels();
+Implementations MatMulKernels(Precision precision);
+Implementations CublasKernels(Precision precision);
+Implementations PlainKernels();
+
+// Kernels reach images in vectors of this many bytes.
+constexpr int kVectorBytes = 16;
+
+inline int VectorLanes(DType type) { return kVectorBytes / SizeOf(type); }
+inline int RowsOf(Value image) { return static_cast<int>(image->items() * image->pixels()); }
+
+// Whether an image is channels-last with each pixel at a multiple of `lanes` elements. Channels
+// that end within a vector are read to its end, and written so too if the rest is padding.
+bool HasVectors(Value image, Access access, int lanes);
+
+// Whether all the op's kImage operands have vectors, and are not empty.
+template <class T>
+bool HasVectors(T op) {
+  Operands operands;
+  op.Declare(operands);
+  for (const Operand& operand : operands) {
+    if (operand.role != Role::kImage) continue;
+    Value image = operand.value();
+    if (image->count() == 0 || !HasVectors(image, operand.access, VectorLanes(image->type))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Channels-last strides with the channels padded to a multiple of `lanes`.
+Shape PaddedStrides(const Shape& shape, int lanes);
+
+// The residual, which the result may replace unless the op reads it also as `input`.
+Value OverwritableResidual(const Epilogue& epilogue, Value input);
+
+// Keeps the stream busy for as long as it takes to queue this many launches, so that their times
+// do not include the host's.
+void HoldBack(cudaStream_t stream, int launches);
+
+// Any strides and types.
+void CopyTensor(const Context& context, Value from, Value to);
+void FillWithNoise(const Context& context, Value tensor);
+// y = epilogue(result), both being dense matrices.
+void FinishProduct(const Context& context, const float* result, const Epilogue& epilogue, Value y);
+
+// Applies an epilogue to y in place, and takes a tally of it. They must have vectors.
+Kernel FinishingPass(Value y, const Epilogue& epilogue, const Tally& tally);
+
+// sums = scale * the sum of each channel of x, which must have vectors.
+Kernel ChannelSum(Value x, float scale, Value sums);
+
+// The piped kernel, if the op fills the GPU and is deep enough for the products to matter.
+std::optional<Kernel> GuessPipedConv(const PackedConv& op);
+
+// Gradients of a packed filter that are yet to be added up: [splits][rows][pitch]. The bias's
+// follows the last tap.
+struct PartialGradients {
+  void* data;
+  DType type;
+  int splits, pitch;
+};
+void UnpackGradient(const Context& context, const PartialGradients& partials,
+                    const Packing& packing, Value dw, Value bias_gradient);
+
+size_t CublasVersion();
+
+// In true fp32.
+void Gemm(const Context& context, const GemmProblem& problem);
+
+}  // namespace doppio::cuda

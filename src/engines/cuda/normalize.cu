@@ -1,0 +1,275 @@
+// BatchNorm both ways, and other sums by channel.
+#include "engines/cuda/sweep.cuh"
+
+namespace doppio::cuda {
+namespace {
+
+constexpr int kAhead = 4;
+
+template <class T, class Inputs>
+struct Fetched {
+  Packet<T> value, x;
+  Inputs inputs;
+};
+
+// Adds up the partial sums of 8 channels, and calls store(channel, first, second).
+constexpr int kTotalChannels = 8, kTotalRows = 64;
+
+template <class Store>
+__global__ void __launch_bounds__(kTotalChannels* kTotalRows)
+    TotalKernel(const float* partials, int blocks, int channels, Store store) {
+  constexpr int kWarps = kTotalChannels * kTotalRows / kWarp;
+  __shared__ double shared[2][kWarps][kTotalChannels];
+  AwaitEarlierKernels();
+  const int c = Min<int>(blockIdx.x * kTotalChannels + threadIdx.x, channels - 1);
+  double totals[2] = {};
+#pragma unroll 8
+  for (int block = threadIdx.y; block < blocks; block += kTotalRows) {
+    for (int k = 0; k < 2; ++k) totals[k] += partials[(int64_t{block} * 2 + k) * channels + c];
+  }
+  for (int k = 0; k < 2; ++k) {
+    for (int distance = kTotalChannels; distance < kWarp; distance *= 2) {
+      totals[k] += __shfl_xor_sync(kAllLanes, totals[k], distance);
+    }
+    const int rows_in_warp = kWarp / kTotalChannels;
+    if (threadIdx.y % rows_in_warp == 0)
+      shared[k][threadIdx.y / rows_in_warp][threadIdx.x] = totals[k];
+  }
+  __syncthreads();
+  if (threadIdx.y != 0 || blockIdx.x * kTotalChannels + threadIdx.x >= channels) return;
+  for (int warp = 1; warp < kWarps; ++warp) {
+    for (int k = 0; k < 2; ++k) totals[k] += shared[k][warp][threadIdx.x];
+  }
+  store(c, totals[0], totals[1]);
+}
+
+template <class Store>
+void Total(const Context& context, const FinishView& view, int blocks, Store store) {
+  const auto columns = static_cast<unsigned>(CeilDiv(view.channels, kTotalChannels));
+  Launch(TotalKernel<Store>, {columns, {kTotalChannels, kTotalRows}}, context, view.partials,
+         blocks, view.channels, store);
+}
+
+struct StoreMoments {
+  MomentsOutput output;
+  Elements pivot;
+  double share;  // Of one value in the mean.
+
+  __device__ void operator()(int c, double sum, double squares) const {
+    const double offset = sum * share;
+    output.Store(c, static_cast<float>((pivot.data != nullptr ? pivot.Get(c) : 0) + offset),
+                 static_cast<float>(Max(squares * share - offset * offset, 0.0)));
+  }
+};
+
+struct StoreSums {
+  NormalizationView norm;
+  float *sum, *dot;
+  float scale;
+
+  __device__ void operator()(int c, double first, double second) const {
+    if (sum != nullptr) sum[c] = scale * static_cast<float>(first);
+    if (dot != nullptr) dot[c] = static_cast<float>(second) * norm.Channel(c).inverse_deviation;
+  }
+};
+
+// Reads y, and with kStores finishes it in place.
+template <class T, unsigned kFeatures, bool kStores>
+__global__ void __launch_bounds__(kSweepThreads)
+    FinishKernel(const __grid_constant__ FinishView view, int rows) {
+  constexpr int V = kLanes<T>;
+  const Sweep<T, V, kFeatures> sweep(view);
+  const int c = sweep.channel;
+  using In = Fetched<T, typename Finisher<T, V, kFeatures>::Inputs>;
+  float sums[2 * V] = {};
+  sweep.template Stream<kStores ? 2 : kAhead>(
+      rows,
+      [&](int row) {
+        return In{view.y.Load<T>(row, c), {}, sweep.Fetch(row, c)};
+      },
+      [&](int row, const In& in) {
+        if constexpr (kStores) {
+          float v[V];
+          for (int i = 0; i < V; ++i) v[i] = in.value[i];
+          sweep.Finish(v, in.inputs, row, c, sums);
+        } else {
+          sweep.Count(in.value, in.inputs, c, sums);
+        }
+      });
+  sweep.StoreTally(sums);
+}
+
+// Both run from the last row to the first: those are still in L2, and the next op starts there.
+template <class T>
+__global__ void __launch_bounds__(kSweepThreads)
+    NormalizeKernel(const __grid_constant__ FinishView view, Rows x, NormalizationView norm,
+                    int rows) {
+  constexpr int V = kLanes<T>;
+  const Sweep<T, V, kResidual> sweep(view);
+  const int c = sweep.channel;
+  using In = Fetched<T, typename Finisher<T, V, kResidual>::Inputs>;
+  ChannelNorm channels[V];
+#pragma unroll
+  for (int i = 0; i < V; ++i) channels[i] = norm.Channel(Min(c + i, view.channels - 1));
+  sweep.template Stream<kAhead>(
+      rows,
+      [&](int i) {
+        return In{x.Load<T>(rows - 1 - i, c), {}, sweep.Fetch(rows - 1 - i, c)};
+      },
+      [&](int item, const In& in) {
+        float v[V];
+#pragma unroll
+        for (int i = 0; i < V; ++i) v[i] = channels[i].Value(in.value[i]);
+        sweep.Finish(v, in.inputs, rows - 1 - item, c);
+      });
+}
+
+struct NormalizeGradView {
+  Rows x, dy;
+  NormalizationView norm;
+  const float *sum, *dot;
+  float slope;
+  int rows;
+};
+
+template <class T, unsigned kFeatures>
+__global__ void __launch_bounds__(kSweepThreads)
+    NormalizeGradKernel(const __grid_constant__ FinishView view, NormalizeGradView op) {
+  constexpr int V = kLanes<T>;
+  const Sweep<T, V, kFeatures> sweep(view);
+  const int c = sweep.channel;
+  using In = Fetched<T, typename Finisher<T, V, kFeatures>::Inputs>;
+  // ChannelNorm::Gradient() as gain * g + tilt * (x - mean) + level.
+  ChannelNorm channels[V];
+  float tilt[V], level[V];
+#pragma unroll
+  for (int i = 0; i < V; ++i) {
+    const int own = Min(c + i, view.channels - 1);
+    channels[i] = op.norm.Channel(own);
+    const float factor = -channels[i].gain / static_cast<float>(op.rows);
+    tilt[i] = op.dot != nullptr ? factor * op.dot[own] * channels[i].inverse_deviation : 0;
+    level[i] = op.sum != nullptr ? factor * op.sum[own] : 0;
+  }
+  sweep.template Stream<kFeatures == 0 ? kAhead : 2>(
+      op.rows,
+      [&](int item) {
+        const int row = op.rows - 1 - item;
+        return In{op.dy.Load<T>(row, c), op.x.Load<T>(row, c), sweep.Fetch(row, c)};
+      },
+      [&](int item, const In& in) {
+        float v[V];
+#pragma unroll
+        for (int i = 0; i < V; ++i) {
+          const float g = channels[i].Value(in.x[i]) > 0 ? in.value[i] : in.value[i] * op.slope;
+          v[i] = channels[i].gain * g + (tilt[i] * (in.x[i] - channels[i].mean) + level[i]);
+        }
+        sweep.Finish(v, in.inputs, op.rows - 1 - item, c);
+      });
+}
+
+using FinishFunction = void (*)(FinishView, int);
+
+FinishFunction FinishKernelFor(DType type, bool stores, bool gradients) {
+  return WithType(type, [&]<class T>(T) -> FinishFunction {
+    if (stores) return FinishKernel<T, kAllFeatures, true>;
+    return gradients ? FinishKernel<T, kGradients, false> : FinishKernel<T, kMoments, false>;
+  });
+}
+
+constexpr int kLeastSummed = 2 * kAhead;  // Rows for a thread, which keeps partial sums few.
+
+// A bias's gradient.
+std::optional<Kernel> MakeChannelSum(const Reduce& op) {
+  Value x = op.x[0];
+  Function unscaled = op.f;
+  unscaled.scale = 1;
+  if (!unscaled.Is<fn::Identity>() || x->shape != op.domain || x->rank() < 2 || x->count() == 0 ||
+      op.y->count() != x->channels() || op.y->shape[1] != x->channels() ||
+      !HasVectors(x, Access::kRead, VectorLanes(x->type))) {
+    return std::nullopt;
+  }
+  return ChannelSum(x, op.f.scale, op.y);
+}
+
+std::optional<Kernel> MakeMoments(const Moments& op) {
+  if (!HasVectors(op)) return std::nullopt;
+  return FinishingPass(op.x, {}, {.moments = op});
+}
+
+std::optional<Kernel> MakeNormalizeSums(const NormalizeSums& op) {
+  if (!HasVectors(op)) return std::nullopt;
+  return FinishingPass(op.dy, {}, {.gradients = op});
+}
+
+std::optional<Kernel> MakeNormalize(const Normalize& op) {
+  if (!HasVectors(op) || (FeaturesOf(op.epilogue) & ~kResidual) != 0) return std::nullopt;
+  const auto kernel = WithType(op.y->type, []<class T>(T) { return NormalizeKernel<T>; });
+  const Grid grid = SweepGrid(kernel, RowsOf(op.y), VectorsOf(op.y), kAhead);
+  const auto run = [=, &op](const Context& context) {
+    Launch(kernel, grid, context, FinishView(op.y, op.epilogue), Rows(op.norm.x),
+           NormalizationView(op.norm), RowsOf(op.y));
+  };
+  return Kernel{run, 0, op.norm.x};
+}
+
+std::optional<Kernel> MakeNormalizeGrad(const NormalizeGrad& op) {
+  if (!HasVectors(op) || op.epilogue.bias != nullptr) return std::nullopt;
+  const auto kernel = WithType(op.dx->type, [&]<class T>(T) {
+    return FeaturesOf(op.epilogue) == 0 ? NormalizeGradKernel<T, 0>
+                                        : NormalizeGradKernel<T, kResidual | kGate>;
+  });
+  const Grid grid = SweepGrid(kernel, RowsOf(op.dx), VectorsOf(op.dx), kAhead);
+  const auto run = [=, &op](const Context& context) {
+    Launch(kernel, grid, context, FinishView(op.dx, op.epilogue),
+           {Rows(op.norm.x), Rows(op.dy), NormalizationView(op.norm), DataOf(op.sum),
+            DataOf(op.dot), op.activation.slope, RowsOf(op.dx)});
+  };
+  return Kernel{run, 0, op.dy};
+}
+
+}  // namespace
+
+void FinishTally(const Context& context, const Tally& tally, const FinishView& view, int blocks) {
+  if (const auto& op = tally.moments) {
+    Total(context, view, blocks, StoreMoments{MomentsOutput(*op), view.pivot, 1.0 / RowsOf(op->x)});
+  }
+  if (const auto& op = tally.gradients) {
+    Total(context, view, blocks, StoreSums{view.norm, DataOf(op->sum), DataOf(op->dot), 1});
+  }
+}
+
+Kernel ChannelSum(Value x, float scale, Value sums) {
+  const FinishFunction kernel = FinishKernelFor(x->type, false, false);
+  const Grid grid = SweepGrid(kernel, RowsOf(x), VectorsOf(x), kLeastSummed);
+  const Tally tally{Moments{}};
+  const auto run = [=](const Context& context) {
+    const FinishView view(x, {}, tally, context.scratch);
+    Launch(kernel, grid, context, view, RowsOf(x));
+    Total(context, view, grid.blocks.x, StoreSums{view.norm, DataOf(sums), nullptr, scale});
+  };
+  return {run, TallyBytes(tally, x, grid.blocks.x)};
+}
+
+Kernel FinishingPass(Value y, const Epilogue& epilogue, const Tally& tally) {
+  const bool stores = !epilogue.empty();
+  if (!stores && tally.empty()) return {[](const Context&) {}};
+  const FinishFunction kernel = FinishKernelFor(y->type, stores, tally.gradients.has_value());
+  const Grid grid = SweepGrid(kernel, RowsOf(y), VectorsOf(y), tally.empty() ? 2 : kLeastSummed);
+  const auto run = [=](const Context& context) {
+    FinishView view(y, epilogue, tally, context.scratch);
+    if (!stores) view.pivot = Elements(y);  // Its first pixel.
+    Launch(kernel, grid, context, view, RowsOf(y));
+    FinishTally(context, tally, view, grid.blocks.x);
+  };
+  return {run, TallyBytes(tally, y, grid.blocks.x)};
+}
+
+Implementations NormalizeKernels() {
+  return {Implement<Reduce>("cuda channel sum", MakeChannelSum),
+          Implement<Moments>("cuda moments", MakeMoments),
+          Implement<Normalize>("cuda normalize", MakeNormalize),
+          Implement<NormalizeSums>("cuda normalize sums", MakeNormalizeSums),
+          Implement<NormalizeGrad>("cuda normalize gradient", MakeNormalizeGrad)};
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,168 @@
+// The convolution kernel for Hopper's large problems. One thread has the copy engine fill two
+// rings, with patches of x and with filters. Two warpgroups take tiles in turn, so that one
+// multiplies while the other stores.
+//
+// At stride 1 a patch can have a halo. Pixels are then numbered through images that include their
+// padding, so every tap is the same patch seen some rows on, and x is copied once and not for each.
+#pragma once
+
+#include "engines/cuda/piped_problem.cuh"
+
+namespace doppio::cuda {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <class T, int kRows>
+__device__ void FillRings(const PipedProblem& p, const TilePlace& place, Ring patches,
+                          Ring filters) {
+  constexpr int kChunk = kRowBytes / sizeof(T);
+  const ConvProblem& conv = p.conv;
+  bool copies_filters = true;
+  for (int pixel = place.walker * kRows; pixel < conv.pixels; pixel += conv.walkers * kRows) {
+    const Pixel at = conv.results.At(pixel);
+    const Pixel start{at.item, at.down * conv.down.stride + conv.down.start,
+                      at.across * conv.across.stride + conv.across.start};
+    for (int tap = 0; tap < p.taps; ++tap) {
+      int down = tap;
+      const int across = conv.row_taps.Split(down);
+      for (int chunk = 0; chunk < p.chunks; ++chunk) {
+        patches.Claim(p.patch_bytes);
+        patches.CopyPixels(0, p.x, place.group * conv.group_inputs + chunk * kChunk, start,
+                           down * conv.down.step, across * conv.across.step);
+        patches.Advance();
+        for (int step = 0; copies_filters && step < p.steps; ++step) {
+          filters.Claim(p.filters.slot_bytes);
+          filters.CopyBox(p.w, (tap + step) * p.step_stride + chunk * kChunk,
+                          place.first - place.offset, place.offset / (4 * kLanes<T>));
+          filters.Advance();
+        }
+      }
+    }
+    copies_filters = !p.keeps_filters;
+  }
+}
+
+// Starts the products of one tile, and returns the barriers to free once they have ended.
+template <class T, int kParts, int kCount>
+__device__ uint2 MultiplyTile(const PipedProblem& p, Ring& patches, Ring& filters,
+                              float (&d)[kParts][kCount]) {
+  uint2 used{0, 0};
+  for (int patch = 0, chunk = 0; patch < p.taps * p.chunks; ++patch) {
+    chunk = chunk == p.chunks ? 1 : chunk + 1;
+    const int most_slices = chunk == p.chunks ? p.last_slices : 4;
+    patches.AwaitFull();
+    const uint64_t x = Describe(patches.buffer(), kVectorBytes, p.row_bytes);
+#pragma unroll 1
+    for (int step = 0; step < p.steps; ++step) {
+      const int slices = Min(most_slices, p.patch_slices - 4 * step);
+      filters.AwaitFull();
+      const uint64_t w = Describe(filters.buffer());
+      const auto multiply = [&]<int kSlices>() {
+        FenceWgmma();
+#pragma unroll
+        for (int i = 0; i < kSlices * kParts; ++i) {
+          const int slice = i / kParts, part = i % kParts;
+          Wgmma<T>(d[part], x + (p.offsets[4 * step + slice] + part * (64 / 16) * p.row_bytes),
+                   w + 2 * slice);
+        }
+        CommitWgmma();
+      };
+      if (slices == 4) {
+        multiply.template operator()<4>();
+      } else if (slices == 3) {
+        multiply.template operator()<3>();
+      } else if (slices == 2) {
+        multiply.template operator()<2>();
+      } else {
+        multiply.template operator()<1>();
+      }
+      AwaitWgmma<1>();
+      Ring::Free(used.x);
+      Ring::Free(used.y);
+      used = {step + 1 == p.steps ? patches.free_barrier() : 0,
+              p.keeps_filters ? 0 : filters.free_barrier()};
+      filters.Advance();
+    }
+    patches.Advance();
+  }
+  return used;
+}
+
+#endif
+
+template <class T, unsigned kFeatures, int kRows, int kColumns>
+__global__ void __launch_bounds__(kPipedThreads, 1)
+    PipedConvKernel(const __grid_constant__ PipedProblem p,
+                    const __grid_constant__ FinishView view) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kWorkers = 2 * kWarpgroup, kParts = kRows / 64;
+  constexpr int kTurnBarrier = 1, kWorkersBarrier = 3;
+  extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
+  const ConvProblem& conv = p.conv;
+  const TilePlace place(conv, kColumns);
+  std::byte* barriers = shared + p.patches.bytes() + p.filters.bytes();
+  Ring patches(p.patches, SharedAddress(shared), SharedAddress(barriers));
+  Ring filters(p.filters, SharedAddress(shared + p.patches.bytes()),
+               SharedAddress(barriers + RingShape::kBarrierBytes));
+  if (threadIdx.x < kWarp) {
+    patches.Initialize(kWarpgroup / kWarp);
+    filters.Initialize(kWarpgroup / kWarp);
+  }
+  if (threadIdx.x == kWorkers) {
+    PrefetchMap(p.x);
+    PrefetchMap(p.w);
+  }
+  __syncthreads();
+  AwaitEarlierKernels();
+  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+  if (warpgroup == 2) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == kWorkers) FillRings<T, kRows>(p, place, patches, filters);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    const TileFinisher<T, kFeatures, kColumns, kWorkers / kWarp> finisher(
+        view, barriers + 2 * RingShape::kBarrierBytes, place.first, place.end, threadIdx.x);
+    Meet(kWorkersBarrier, kWorkers);
+    const int stride = conv.walkers * kRows, warp_row = threadIdx.x % kWarpgroup / kWarp * 16;
+    for (int turn = warpgroup; place.walker * kRows + turn * stride < conv.pixels; turn += 2) {
+      const int pixel = place.walker * kRows + turn * stride;
+      patches.Seek(turn * p.taps * p.chunks);
+      filters.Seek(p.keeps_filters ? 0 : turn * p.taps * p.chunks * p.steps);
+      float d[kParts][kColumns / 2] = {};
+#pragma unroll 1
+      for (int part = 0; part < kParts; ++part)
+        finisher.Prefetch(conv, pixel + 64 * part + warp_row);
+      for (auto& part : d) PinRegisters(part);
+      if (turn > 0) Meet(kTurnBarrier + warpgroup, kWorkers);
+      const uint2 used = MultiplyTile<T>(p, patches, filters, d);
+      if (pixel + stride < conv.pixels) Pass(kTurnBarrier + 1 - warpgroup, kWorkers);
+      AwaitWgmma<0>();
+      for (auto& part : d) PinRegisters(part);
+      Ring::Free(used.x);
+      Ring::Free(used.y);
+      finisher.Finish(conv, pixel + warp_row, d);
+    }
+    if (finisher.tallies()) {
+      Meet(kWorkersBarrier, kWorkers);
+      finisher.StoreTally(place.walker);
+    }
+  }
+#endif
+}
+
+template <class T, int kRows, int kColumns>
+PipedTile PipedTileOf(const Tally& tally) {
+  return WithFeatures(tally, [](auto features) {
+    return PipedTile{PipedConvKernel<T, features(), kRows, kColumns>, kRows, kColumns,
+                     TileFinisher<T, features(), kColumns, 2 * kWarpgroup / kWarp>::kSharedBytes};
+  });
+}
+
+template <class T>
+PipedTiles PipedTilesOf(const Tally& tally) {
+  return {PipedTileOf<T, 256, 32>(tally), PipedTileOf<T, 128, 64>(tally),
+          PipedTileOf<T, 256, 64>(tally), PipedTileOf<T, 128, 96>(tally),
+          PipedTileOf<T, 128, 128>(tally)};
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,211 @@
+#include "engines/cuda/program.h"
+
+#include <algorithm>
+#include <bitset>
+#include <numeric>
+
+#include "engines/cuda/kernels.h"
+
+namespace doppio::cuda {
+namespace {
+
+// Bytes that a task touches: within [begin, end), `width` of every `pitch` if there is a pitch.
+struct Span {
+  uintptr_t begin, end;
+  bool written;
+  uintptr_t pitch = 0, width = 0;
+};
+
+std::vector<Span> SpansOf(const Task& task) {
+  std::vector<Span> spans;
+  for (const Operand& operand : task.op->operands()) {
+    const Tensor& tensor = *operand.value();
+    const auto begin = reinterpret_cast<uintptr_t>(tensor.data);
+    Span& span = spans.emplace_back(
+        Span{begin, begin + tensor.ExtentBytes(), operand.access != Access::kRead});
+    if (tensor.base != nullptr && tensor.IsChannelsLast()) {
+      span.pitch = tensor.pitch() * SizeOf(tensor.type);
+      span.width = tensor.channels() * SizeOf(tensor.type);
+    }
+  }
+  const auto scratch = reinterpret_cast<uintptr_t>(task.scratch);
+  spans.push_back({scratch, scratch + task.kernel.scratch_bytes, true});
+  // Kernels may touch the rest of a tensor's last vector.
+  for (Span& span : spans) span.end = RoundUp(span.end, uintptr_t{kVectorBytes});
+  return spans;
+}
+
+bool Conflict(const Span& a, const Span& b) {
+  if (!a.written && !b.written) return false;
+  if (std::max(a.begin, b.begin) >= std::min(a.end, b.end)) return false;
+  if (a.pitch == 0 || a.pitch != b.pitch) return true;
+  const auto& [low, high] = a.begin <= b.begin ? std::tie(a, b) : std::tie(b, a);
+  const uintptr_t column = (high.begin - low.begin) % a.pitch;
+  return column < low.width || column + high.width > a.pitch;
+}
+
+bool Conflict(const std::vector<Span>& a, const std::vector<Span>& b) {
+  return std::ranges::any_of(a, [&](const Span& first) {
+    return std::ranges::any_of(b, [&](const Span& second) { return Conflict(first, second); });
+  });
+}
+
+// The earlier tasks that each must wait for, less those that it waits for through another.
+std::vector<std::vector<size_t>> Dependencies(const std::vector<Task>& tasks) {
+  constexpr size_t kBlock = 1024;  // Each block's first task joins all, which bounds the search.
+  std::vector<std::vector<size_t>> dependencies(tasks.size());
+  std::vector<std::vector<Span>> spans;
+  std::vector<std::bitset<kBlock>> ancestors(kBlock);
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    spans.push_back(SpansOf(tasks[i]));
+    if (i == 0) continue;
+    const size_t first = (i - 1) / kBlock * kBlock;
+    const bool joins = i % kBlock == 0;
+    std::bitset<kBlock> reached;
+    for (size_t j = i; j-- > first;) {
+      if (reached[j - first]) continue;
+      if (!joins && (j != first || first == 0) && !Conflict(spans[i], spans[j])) continue;
+      dependencies[i].push_back(j);
+      reached |= ancestors[j - first];
+    }
+    for (const size_t j : dependencies[i]) reached[j - first] = true;
+    ancestors[i % kBlock] = joins ? std::bitset<kBlock>() : reached;
+  }
+  return dependencies;
+}
+
+using Nodes = std::vector<cudaGraphNode_t>;
+
+// What the next work captured on the stream will wait for.
+Nodes CaptureFrontier(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  const cudaGraphNode_t* nodes = nullptr;
+  size_t count = 0;
+#if CUDART_VERSION >= 13000
+  const cudaGraphEdgeData* edges = nullptr;
+  Check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &edges, &count),
+        "capture a graph");
+#else
+  Check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &count),
+        "capture a graph");
+#endif
+  return {nodes, nodes + count};
+}
+
+void SetCaptureFrontier(cudaStream_t stream, Nodes nodes) {
+  std::ranges::sort(nodes);
+  nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
+  Check(cudaStreamUpdateCaptureDependencies(stream, nodes.data(),
+#if CUDART_VERSION >= 13000
+                                            nullptr,
+#endif
+                                            nodes.size(), cudaStreamSetCaptureDependencies),
+        "capture a graph");
+}
+
+class GpuProgram : public Program {
+ public:
+  GpuProgram(Gpu& gpu, std::vector<Task> tasks) : gpu_(gpu), tasks_(std::move(tasks)) {}
+
+  void Run() override {
+    if (tasks_.empty()) return;
+    const Gpu::Turn turn(gpu_);
+    if (!std::exchange(has_run_, true)) {
+      for (const Task& task : tasks_) task.kernel.run({task.scratch, gpu_.stream()});
+    } else {
+      if (!graph_) Capture();
+      Check(cudaGraphLaunch(graph_.get(), gpu_.stream()), "launch a graph");
+    }
+    gpu_.Throttle(tasks_.size());
+  }
+
+  std::vector<double> Profile() override {
+    const Gpu::Turn turn(gpu_);
+    const std::unique_ptr<Stopwatch> stopwatch = NewGpuStopwatch(gpu_);
+    HoldBack(gpu_.stream(), static_cast<int>(tasks_.size()));
+    stopwatch->Mark();
+    for (const Task& task : tasks_) {
+      task.kernel.run({task.scratch, gpu_.stream()});
+      stopwatch->Mark();
+    }
+    return stopwatch->Laps();
+  }
+
+ private:
+  void Capture() {
+    const Stream stream = NewStream(cudaStreamNonBlocking);
+    Check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed), "capture a graph");
+    std::exception_ptr failure;
+    try {
+      CaptureTasks(stream.get());
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    cudaGraph_t captured = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(stream.get(), &captured);
+    const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
+    if (failure) std::rethrow_exception(failure);
+    Check(status, "capture a graph");
+    cudaGraphExec_t executable = nullptr;
+    Check(cudaGraphInstantiate(&executable, captured, 0), "instantiate a graph");
+    graph_.reset(executable);
+  }
+
+  void CaptureTasks(cudaStream_t stream) {
+    const std::vector<std::vector<size_t>> dependencies = Dependencies(tasks_);
+    std::vector<Nodes> ends(tasks_.size());
+    const auto ends_of = [&](const std::vector<size_t>& tasks) {
+      Nodes nodes;
+      for (const size_t task : tasks)
+        nodes.insert(nodes.end(), ends[task].begin(), ends[task].end());
+      return nodes;
+    };
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      SetCaptureFrontier(stream, ends_of(dependencies[i]));
+      tasks_[i].kernel.run({tasks_[i].scratch, stream});
+      ends[i] = CaptureFrontier(stream);
+    }
+    // A capture must end with every branch joined.
+    std::vector<size_t> all(tasks_.size());
+    std::iota(all.begin(), all.end(), 0);
+    SetCaptureFrontier(stream, ends_of(all));
+  }
+
+  Gpu& gpu_;
+  std::vector<Task> tasks_;
+  bool has_run_ = false;
+  Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
+};
+
+class GpuStopwatch : public Stopwatch {
+ public:
+  explicit GpuStopwatch(Gpu& gpu) : gpu_(gpu) {}
+
+  void Mark() override {
+    const Gpu::Turn turn(gpu_);
+    marks_.push_back(RecordEvent(gpu_.stream()));
+  }
+
+  std::vector<double> Laps() override {
+    const Gpu::Turn turn(gpu_);
+    std::vector<double> laps;
+    for (size_t i = 1; i < marks_.size(); ++i) {
+      laps.push_back(Milliseconds(marks_[i - 1], marks_[i]));
+    }
+    return laps;
+  }
+
+ private:
+  Gpu& gpu_;
+  std::vector<Event> marks_;
+};
+
+}  // namespace
+
+std::unique_ptr<Program> NewProgram(Gpu& gpu, std::vector<Task> tasks) {
+  return std::make_unique<GpuProgram>(gpu, std::move(tasks));
+}
+
+std::unique_ptr<Stopwatch> NewGpuStopwatch(Gpu& gpu) { return std::make_unique<GpuStopwatch>(gpu); }
+
+}  // namespace doppio::cuda

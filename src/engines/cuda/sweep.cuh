@@ -1,0 +1,116 @@
+// The shape of kernels that memory bounds: a thread keeps V channels, and visits item after item.
+#pragma once
+
+#include "engines/cuda/finish.cuh"
+
+namespace doppio::cuda {
+
+constexpr int kSweepThreads = 256;
+constexpr int kSweepVectors = 32;  // The most that a block has along x.
+
+// Blocks along y and threads along x cover the vectors, and the others the items. No more blocks
+// are launched than run at once, and a thread gets at least `least_items` if there are so many.
+template <class... Parameters>
+Grid SweepGrid(void (*kernel)(Parameters...), int64_t items, int64_t vectors, int least_items = 1,
+               int most_vectors = kSweepVectors) {
+  const auto columns = static_cast<unsigned>(CeilDiv(vectors, most_vectors));
+  const auto lanes = static_cast<unsigned>(CeilDiv(vectors, columns));
+  const unsigned rows = kSweepThreads / lanes;
+  const int64_t resident = Max(1U, ResidentBlocks(kernel, lanes * rows, 0) / columns);
+  const auto blocks = static_cast<unsigned>(Min(resident, CeilDiv(items, rows * least_items)));
+  return {{blocks, columns}, {lanes, rows}};
+}
+
+template <class T, int V, unsigned kFeatures>
+class Sweep : public Finisher<T, V, kFeatures> {
+ public:
+  using Base = Finisher<T, V, kFeatures>;
+  static constexpr int kWidth = kSweepVectors * V;
+
+  // Waits for earlier kernels.
+  __device__ explicit Sweep(const FinishView& view)
+      : Base(view, Table(), blockIdx.y * blockDim.x * V, kWidth),
+        channel((blockIdx.y * blockDim.x + threadIdx.x) * V),
+        active(channel < view.channels),
+        view_(view) {
+    AwaitEarlierKernels();
+    if constexpr ((kFeatures & (kBias | kMoments | kGradients)) != 0) {
+      this->FillTable(threadIdx.y * blockDim.x + threadIdx.x, blockDim.x * blockDim.y);
+      __syncthreads();
+    }
+  }
+
+  // Calls use(item, fetch(item)), with kAhead fetches under way. The blocks move together.
+  template <int kAhead, class Fetch, class Use>
+  __device__ void Stream(int items, const Fetch& fetch, const Use& use) const {
+    if (!active) return;
+    const unsigned round = gridDim.x * blockDim.y * kAhead;
+    for (unsigned i = blockIdx.x * blockDim.y * kAhead + threadIdx.y; i < items; i += round) {
+      decltype(fetch(0)) fetched[kAhead];
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k)
+        fetched[k] = fetch(Min<unsigned>(i + k * blockDim.y, items - 1));
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k) {
+        if (i + k * blockDim.y < items) use(i + k * blockDim.y, fetched[k]);
+      }
+    }
+  }
+
+  // Calls visit(item). Each block has one range, so that windows find their rows in its L1 cache.
+  template <class Visit>
+  __device__ void Walk(int items, const Visit& visit) const {
+    if (!active) return;
+    const unsigned share = RoundUp(CeilDiv(static_cast<unsigned>(items), gridDim.x), blockDim.y);
+    const unsigned end = Min<unsigned>((blockIdx.x + 1) * share, items);
+#pragma unroll 1
+    for (unsigned i = blockIdx.x * share + threadIdx.y; i < end; i += blockDim.y) visit(i);
+  }
+
+  // Calls store(k, channel, total) with the block's total of each thread's values[k * V + lane].
+  template <int kCount, class Store>
+  __device__ void SumOverBlock(const float (&values)[kCount], const Store& store) const {
+    __shared__ Packet<float, V> shared[kSweepThreads];
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+    const int width = blockDim.x * V;
+#pragma unroll
+    for (int k = 0; k < kCount / V; ++k) {
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < V; ++i) shared[thread].word[i] = __float_as_uint(values[k * V + i]);
+      __syncthreads();
+      const int c = blockIdx.y * width + thread;
+      if (thread >= width || c >= view_.channels) continue;
+      float total = 0;
+#pragma unroll 8
+      for (int row = 0; row < blockDim.y; ++row) {
+        total += reinterpret_cast<const float*>(shared)[row * width + thread];
+      }
+      store(k, c, total);
+    }
+  }
+
+  __device__ void StoreTally(const float (&sums)[2 * V]) const {
+    if (!this->tallies()) return;
+    SumOverBlock(sums, [&](int k, int c, float total) {
+      view_.partials[(blockIdx.x * 2 + k) * view_.channels + c] = total;
+    });
+  }
+
+  const int channel;
+  const bool active;
+
+ private:
+  __device__ static float* Table() {
+    __shared__ alignas(kVectorBytes) float table[Base::kTableRows * kWidth];
+    return table;
+  }
+
+  const FinishView& view_;
+};
+
+inline int64_t VectorsOf(Value image) {
+  return CeilDiv(image->channels(), VectorLanes(image->type));
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,141 @@
+#include "engines/cudnn/conv.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "engines/cuda/staging.h"
+#include "engines/cudnn/backend.h"
+
+namespace doppio::cudnn {
+namespace {
+
+constexpr int kPlans = 4;  // How far down cuDNN's own ranking the tuner looks.
+
+struct Request {
+  Unknown unknown;
+  const Window& window;
+  int groups;
+  Value x, y;
+};
+
+// The filter must be dense and channels-last.
+std::shared_ptr<const ConvPlan> PlanFor(const Request& request, Precision precision, int rank) {
+  const auto& [unknown, window, groups, x, y] = request;
+  if (window.rank > 3) return nullptr;
+  Convolution c{unknown,
+                x->type,
+                x->type == DType::kFloat && precision != Precision::kTf32,
+                {x->shape, x->pitch()},
+                {{y->channels(), x->channels() / groups}, x->channels() / groups},
+                {y->shape, y->pitch()}};
+  for (int i = 0; i < window.rank; ++i) {
+    const auto [kernel, stride, pad, dilation] = window.axis[i];
+    const int64_t least =
+        (y->shape[2 + i] - 1) * stride + dilation * (kernel - 1) + 1 - pad - x->shape[2 + i];
+    const int64_t after = std::clamp<int64_t>(pad, least, least + stride - 1);
+    if (pad < 0 || after < 0) return nullptr;
+    c.w.shape.push_back(kernel);
+    c.stride.push_back(stride);
+    c.pad_before.push_back(pad);
+    c.pad_after.push_back(after);
+    c.dilation.push_back(dilation);
+  }
+  return ConvPlan::Find(c, rank);
+}
+
+// Computes x or y, and then finishes it.
+std::optional<Kernel> MakeImage(const Request& request, Value w, const Epilogue& epilogue,
+                                const cuda::Tally& tally, Precision precision, int rank) {
+  if (!w->IsDense(Layout::kChannelsLast) || w->shape[1] * request.groups != request.x->channels() ||
+      w->RootOffset() % cuda::VectorLanes(w->type) != 0) {
+    return std::nullopt;
+  }
+  const std::shared_ptr<const ConvPlan> plan = PlanFor(request, precision, rank);
+  if (!plan) return std::nullopt;
+  const Kernel finish =
+      cuda::FinishingPass(request.unknown == Unknown::kY ? request.y : request.x, epilogue, tally);
+  const auto run = [=, x = request.x, y = request.y](const Context& context) {
+    plan->Run(context, x->data, w->data, y->data);
+    finish.run(context);
+  };
+  return Kernel{run, std::max(plan->workspace_bytes(), finish.scratch_bytes)};
+}
+
+// cuDNN writes a gradient in its inputs' type, so that goes to scratch memory first.
+std::optional<Kernel> MakeFilter(const Request& request, int64_t count, Precision precision,
+                                 int rank,
+                                 const std::function<void(const Context&, void*)>& deliver) {
+  const std::shared_ptr<const ConvPlan> plan = PlanFor(request, precision, rank);
+  if (!plan) return std::nullopt;
+  const auto run = [=, x = request.x, y = request.y](const Context& context) {
+    void* dw = static_cast<std::byte*>(context.scratch) + plan->workspace_bytes();
+    plan->Run(context, x->data, dw, y->data);
+    deliver(context, dw);
+  };
+  return Kernel{run, plan->workspace_bytes() + count * SizeOf(request.x->type)};
+}
+
+std::optional<Kernel> Make(const cuda::PackedConv& op, Precision precision, int rank) {
+  if (op.spread[0] > 1 || op.spread[1] > 1) return std::nullopt;
+  return MakeImage({Unknown::kY, op.window, op.groups, op.x, op.y}, op.w, op.epilogue, op.tally,
+                   precision, rank);
+}
+
+std::optional<Kernel> Make(const Conv& op, Precision precision, int rank) {
+  return MakeImage({Unknown::kY, op.window, op.groups, op.x, op.y}, op.w, op.epilogue, {},
+                   precision, rank);
+}
+
+std::optional<Kernel> Make(const ConvDataGrad& op, Precision precision, int rank) {
+  return MakeImage({Unknown::kX, op.window, op.groups, op.dx, op.dy}, op.w, op.epilogue, {},
+                   precision, rank);
+}
+
+std::optional<Kernel> Make(const ConvWeightGrad& op, Precision precision, int rank) {
+  const auto deliver = [&op](const Context& context, void* data) {
+    Tensor dw{op.dw->shape, DenseStrides(op.dw->shape, Layout::kChannelsLast), op.x->type};
+    dw.data = data;
+    cuda::CopyTensor(context, &dw, op.dw);
+  };
+  return MakeFilter({Unknown::kW, op.window, op.groups, op.x, op.dy}, op.dw->count(), precision,
+                    rank, deliver);
+}
+
+std::optional<Kernel> Make(const cuda::PackedWeightGrad& op, Precision precision, int rank) {
+  // Without tensor cores cuDNN offers transforms that it does not note as such, which err by 2e-4.
+  if (precision == Precision::kFp32) return std::nullopt;
+  cuda::Packing packing = op.packing;
+  packing.depth = static_cast<int>(op.x->channels()) / op.groups;
+  const int pitch = packing.taps() * packing.depth;
+  const Kernel bias =
+      op.bias_gradient != nullptr ? cuda::ChannelSum(op.dy, 1, op.bias_gradient) : Kernel{};
+  const auto deliver = [=, &op](const Context& context, void* data) {
+    cuda::UnpackGradient(context, {data, op.x->type, 1, pitch}, packing, op.dw, nullptr);
+    if (bias.run) bias.run(context);
+  };
+  std::optional<Kernel> kernel =
+      MakeFilter({Unknown::kW, op.window, op.groups, op.x, op.dy}, int64_t{packing.rows} * pitch,
+                 precision, rank, deliver);
+  if (kernel) kernel->scratch_bytes = std::max(kernel->scratch_bytes, bias.scratch_bytes);
+  return kernel;
+}
+
+template <class T>
+Implementation ImplementationOf(const char* name, Precision precision) {
+  const auto make = [precision](const T& op, int rank) { return Make(op, precision, rank); };
+  return cuda::ImplementStaged<T>(name, make, kPlans);
+}
+
+}  // namespace
+
+std::vector<Implementation> ConvKernels(Precision precision) {
+  return {ImplementationOf<cuda::PackedConv>("cudnn packed conv", precision),
+          ImplementationOf<cuda::PackedWeightGrad>("cudnn packed weight gradient", precision),
+          ImplementationOf<Conv>("cudnn conv", precision),
+          ImplementationOf<ConvDataGrad>("cudnn data gradient", precision),
+          ImplementationOf<ConvWeightGrad>("cudnn weight gradient", precision)};
+}
+
+std::string Version() { return Str(cudnnGetVersion()); }
+
+}  // namespace doppio::cudnn

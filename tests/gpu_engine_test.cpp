@@ -1,0 +1,271 @@
+// Each variant of each GPU kernel against the oracle, in every precision, on shapes that reach the
+// corners of their tiles and that random nets are too small for.
+#include <map>
+#include <set>
+
+#include "net/network.h"
+#include "nets.h"
+
+namespace doppio {
+namespace {
+
+struct Case {
+  const char* name;
+  std::vector<int> input;
+  std::string layers;        // From "x" to "y".
+  const char* reaches = "";  // An implementation that must accept one of its ops.
+  // Values are small integers, so that rounding cannot move one across a ReLU or a maximum. After a
+  // normalisation it can, and an error of e then shows in a share e of the gradient's elements.
+  bool has_flips = false;
+};
+
+std::string ConvText(const std::string& x, const std::string& y, int outputs,
+                     const std::string& rest) {
+  return LayerText("Convolution", x, y,
+                   Str("convolution_param { num_output: ", outputs, " ", rest, " }"));
+}
+
+std::string Only(int outputs, const std::string& rest) { return ConvText("x", "y", outputs, rest); }
+
+std::string Relu(const std::string& x) { return LayerText("ReLU", x, x, "name: 'relu_" + x + "'"); }
+
+std::string Norm(const std::string& x) {
+  return LayerText("BatchNorm", x, x, "name: 'norm_" + x + "'") +
+         LayerText("Scale", x, x, "name: 'scale_" + x + "' scale_param { bias_term: true }");
+}
+
+std::string PoolText(const std::string& x, const std::string& y, const std::string& rest) {
+  return LayerText("Pooling", x, y, "pooling_param { " + rest + " }");
+}
+
+std::string Dense(const std::string& x, const std::string& y, int outputs) {
+  return LayerText("InnerProduct", x, y, Str("inner_product_param { num_output: ", outputs, " }"));
+}
+
+std::string LrnText(const std::string& x, const std::string& y, int size) {
+  return LayerText("LRN", x, y, Str("lrn_param { alpha: 0.1 local_size: ", size, " }"));
+}
+
+// A ReLU between two convolutions, and a sum with the input.
+std::string Block(int channels, const std::string& first, const std::string& second,
+                  bool normalized) {
+  const std::string rest = normalized ? " bias_term: false" : "";
+  return ConvText("x", "a", channels, first + rest) + (normalized ? Norm("a") : "") + Relu("a") +
+         ConvText("a", "b", channels, second + rest) + (normalized ? Norm("b") : "");
+}
+
+const std::string k1x1 = "kernel_size: 1", k3x3 = "kernel_size: 3 pad: 1";
+const std::string kSum = LayerText("Eltwise", "x b", "y") + Relu("y");
+const std::string kEnd = LayerText("Power", "b", "y", "power_param { scale: 2 }");
+
+const Case kCases[] = {
+    {"ManyTilesForEachBlock", {5, 16, 119, 121}, Only(16, k3x3), "cuda piped conv"},
+    {"ManyTilesOfOneStep", {5, 16, 119, 121}, Only(16, k1x1), "cuda piped conv"},
+    {"FiltersThatDoNotFit", {14, 160, 17, 17}, Only(528, k3x3), "cuda piped conv"},
+    {"ThinAndWideWindow", {5, 32, 13, 17}, Only(48, "kernel_size: 5 pad: 2")},
+    {"Dilated", {3, 96, 14, 11}, Only(80, "kernel_h: 3 kernel_w: 2 pad_h: 1 pad_w: 3 dilation: 2")},
+    {"Strided", {3, 64, 15, 14}, Only(128, k3x3 + " stride: 2")},
+    {"StrideOverKernel", {3, 128, 14, 13}, Only(272, k1x1 + " stride: 2")},
+    {"OddChannels", {7, 20, 12, 12}, Only(50, "kernel_size: 5")},
+    {"OnePixel", {1, 21, 3, 3}, Only(5, "kernel_size: 3")},
+    {"TwoGroups", {4, 96, 13, 13}, Only(160, k3x3 + " group: 2")},
+    {"MergedGroups", {4, 64, 9, 9}, Only(128, k3x3 + " group: 16")},
+    {"OddGroups", {4, 9, 9, 9}, Only(15, "kernel_size: 5 group: 3")},
+    {"FoldedByTwo", {4, 3, 45, 38}, Only(64, "kernel_size: 7 stride: 2 pad: 3"), "cuda fold"},
+    {"FoldedByFour", {4, 3, 51, 47}, Only(96, "kernel_size: 11 stride: 4"), "cuda fold"},
+    {"FoldedRows", {4, 3, 19, 21}, Only(32, "kernel_size: 5 pad: 2"), "cuda fold"},
+    {"ThreeAxes", {2, 8, 5, 6, 7}, Only(16, k3x3)},
+    {"Upsampling",
+     {2, 24, 7, 6},
+     LayerText("Deconvolution", "x", "y",
+               "convolution_param { num_output: 40 kernel_size: 4 stride: 2 pad: 1 }")},
+    {"ThinUpsampling",
+     {2, 8, 5, 5},
+     ConvText("x", "a", 8, k3x3) + Relu("a") +
+         LayerText("Deconvolution", "a", "y",
+                   "convolution_param { num_output: 4 kernel_size: 2 stride: 2 }"),
+     "cuda fold"},
+    {"Residual", {6, 64, 14, 14}, Block(64, k3x3, k1x1, false) + kSum, "", true},
+    {"NormalizedResidual", {12, 144, 14, 14}, Block(144, k3x3, k1x1, true) + kSum, "", true},
+    {"NormalizedStrides",
+     {8, 20, 13, 14},
+     Block(20, k1x1, k3x3 + " stride: 2", true) + kEnd,
+     "",
+     true},
+    {"Depthwise",
+     {5, 40, 13, 14},
+     Block(40, k3x3 + " group: 40", k3x3 + " group: 40 stride: 2", false) + kEnd,
+     "cuda depthwise"},
+    {"NormalizedDepthwise",
+     {9, 150, 9, 7},
+     Block(150, k3x3 + " group: 150 stride: 2", k3x3 + " group: 150", true) + kEnd,
+     "cuda depthwise",
+     true},
+    {"Branches",
+     {4, 32, 9, 9},
+     ConvText("x", "a", 24, k1x1) + Relu("a") + ConvText("x", "b", 48, k3x3) + Relu("b") +
+         PoolText("x", "c", k3x3) + LayerText("Concat", "a b c", "d") +
+         ConvText("d", "y", 16, k1x1)},
+    {"Pools",
+     {4, 20, 23, 22},
+     PoolText("x", "a", "kernel_size: 3 stride: 2") + Relu("a") +
+         PoolText("a", "b", "kernel_size: 2 stride: 2") +
+         PoolText("b", "y", "pool: AVE kernel_size: 5 stride: 2 pad: 2"),
+     "cuda pool gradient"},
+    {"ResponseNormalization",
+     {3, 96, 9, 9},
+     LayerText("ReLU", "x", "r") + LrnText("r", "a", 5) + LrnText("a", "y", 3),
+     "cuda lrn gradient"},
+    {"Products", {70, 300}, Dense("x", "a", 50) + Relu("a") + Dense("a", "y", 10), "cublas"},
+    {"OneRow",
+     {1, 2056},
+     Dense("x", "a", 72) + Relu("a") + Dense("a", "y", 10),
+     "cuda row product"},
+};
+
+// Relative errors in the 2-norm: about four roundings of the precision's own.
+const std::map<std::string, double> kBounds{
+    {"fp32", 1e-5}, {"tf32", 2e-3}, {"fp16", 2e-3}, {"bf16", 1.6e-2}};
+
+void FillWithIntegers(float* values, int count, std::mt19937& random) {
+  constexpr int kPeriod = 100'003;
+  static const Floats stock = [] {
+    Floats drawn(2 * kPeriod);
+    std::ranges::generate(drawn, [draw = std::mt19937()]() mutable {
+      return std::array{-1.0F, 0.0F, 0.0F, 1.0F}[draw() % 4];
+    });
+    return drawn;
+  }();
+  for (int done = 0; done < count; done += kPeriod) {
+    std::copy_n(stock.data() + random() % kPeriod, std::min(kPeriod, count - done), values + done);
+  }
+}
+
+// The result and all gradients of one pass.
+std::map<std::string, Floats> Pass(const Case& test) {
+  const auto net = MakeNet("force_backward: true " + InputText("x", test.input) + test.layers);
+  std::mt19937 random(1);
+  std::map<std::string, caffe::Blob<float>*> inputs{{"x", net->input_blobs()[0]}};
+  for (const auto& layer : net->layers()) {
+    for (size_t i = 0; i < layer->blobs().size() && layer->layer_param().type() != "BatchNorm";
+         ++i) {
+      inputs[Str(layer->layer_param().name(), "[", i, "]")] = layer->blobs()[i].get();
+    }
+  }
+  for (const auto& [name, blob] : inputs)
+    FillWithIntegers(blob->mutable_cpu_data(), blob->count(), random);
+  caffe::Blob<float>& y = *net->output_blobs()[0];
+  FillWithIntegers(y.mutable_cpu_diff(), y.count(), random);
+  inputs["x"]->cpu_diff();  // Pins it, which spares a replay.
+  net->ForwardBackward();
+  std::map<std::string, Floats> results{{"y", Data(y)}};
+  for (const auto& [name, blob] : inputs) results["the gradient of " + name] = Diff(*blob);
+  return results;
+}
+
+class GpuKernelTest : public testing::TestWithParam<std::tuple<std::string, Case>> {
+ protected:
+  // Returns the kernels that could have run instead, as names and variants.
+  std::set<std::pair<std::string, int>> Check(const std::string& precision,
+                                              const std::string& forced, int variant) {
+    const auto& [engine, test] = GetParam();
+    std::set<std::pair<std::string, int>> others;
+    PlanOptions options{.poison = true, .forced = forced, .forced_variant = variant};
+    options.on_select = [&](const Task& task) {
+      for (const Implementation& one : CurrentEngine().implementations()) {
+        if (!forced.empty() || one.name.starts_with("plain")) continue;
+        if (one.name.starts_with("cudnn") != (std::get<0>(GetParam()) == "cudnn")) continue;
+        for (int i = 0; i < one.variants; ++i) {
+          if (!one.make(*task.op, i)) continue;
+          reached_.insert(one.name);
+          if (one.variants > 1) others.emplace(one.name, i);
+        }
+      }
+    };
+    const UseEngine use(engine, precision, options);
+    for (const auto& [name, values] : Pass(test)) {
+      const double bound = kBounds.at(precision);
+      EXPECT_LE(RelativeError(values, wanted_.at(name), 1e-3),
+                test.has_flips && name != "y" ? std::sqrt(bound) : bound)
+          << name << " in " << precision << ", forcing \"" << forced << "\" variant " << variant;
+    }
+    return others;
+  }
+
+  std::map<std::string, Floats> wanted_;
+  std::set<std::string> reached_{""};
+};
+
+TEST_P(GpuKernelTest, AgreesWithTheOracle) {
+  const auto& [engine, test] = GetParam();
+  if (const std::string reason = WhyUnusable(engine); !reason.empty()) GTEST_SKIP() << reason;
+  {
+    const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
+    wanted_ = Pass(test);
+  }
+  for (const auto& [precision, bound] : kBounds) {
+    for (const auto& [name, variant] : Check(precision, "", 0)) Check(precision, name, variant);
+  }
+  const UseEngine use(engine, "bf16");
+  const auto& all = CurrentEngine().implementations();
+  if (engine == "cuda" && std::ranges::count(all, test.reaches, &Implementation::name) > 0) {
+    EXPECT_THAT(reached_, testing::Contains(test.reaches));
+  }
+}
+
+std::vector<std::string> GpuEngineNames() {
+  std::vector<std::string> names = EngineNames();
+  std::erase_if(names, std::not_fn(NeedsGpu));
+  return names;
+}
+
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(GpuKernelTest);  // In a build for the CPU only.
+INSTANTIATE_TEST_SUITE_P(Engines, GpuKernelTest,
+                         testing::Combine(testing::ValuesIn(GpuEngineNames()),
+                                          testing::ValuesIn(kCases)),
+                         [](const auto& info) {
+                           return std::get<0>(info.param) + std::get<1>(info.param).name;
+                         });
+
+// y = w * x with a loss of `weight` * y, so the gradient of w is weight * x.
+std::unique_ptr<Solver> ScalarSolver(double weight) {
+  return MakeSolver(
+      LayerText("DummyData", "", "x",
+                "dummy_data_param { " + ShapeText({1, 1}) + " data_filler { value: 1 } }") +
+          LayerText("InnerProduct", "x", "y",
+                    Str("loss_weight: ", weight,
+                        " inner_product_param { num_output: 1 bias_term: false }")),
+      Str("base_lr: ", 1 / weight, " snapshot_prefix: 'saved'"));
+}
+
+class LossScaleTest : public ScratchTest {
+ protected:
+  void SetUp() override {
+    if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";
+    ScratchTest::SetUp();
+  }
+  static float Weight(Solver& solver) { return *solver.net()->learnable_params()[0]->cpu_data(); }
+};
+
+TEST_F(LossScaleTest, KeepsAGradientThatFp16WouldRoundToZero) {
+  const UseEngine engine("cuda", "fp16");
+  const auto solver = ScalarSolver(0x1p-26);
+  solver->Step(1);
+  EXPECT_NEAR(Weight(*solver), -1, 1e-2);
+}
+
+// 200 * 1024 and 200 * 512 overflow, and 200 * 256 does not.
+TEST_F(LossScaleTest, SkipsStepsThatOverflowAndResumesWithItsScale) {
+  const UseEngine engine("cuda", "fp16");
+  const auto solver = ScalarSolver(200);
+  solver->Step(2);
+  EXPECT_EQ(Weight(*solver), 0);
+  solver->Snapshot();
+  const auto resumed = ScalarSolver(200);
+  resumed->Restore("saved_iter_2.solverstate");
+  resumed->Step(3);
+  EXPECT_NEAR(Weight(*resumed), -3, 1e-2);
+}
+
+}  // namespace
+}  // namespace doppio
