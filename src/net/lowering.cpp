@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "layers/fillers.h"
+#include "net/loss_scale.h"
 
 namespace doppio {
 
@@ -225,7 +226,10 @@ void Lowering::AddLoss(Value top, float weight, bool takes_seed) {
 
 // The Tap keeps fusion from doing away with the value.
 void Lowering::AddSeed(Value value, std::function<Value()> make) {
-  if (pass_.backward) goal_.seeds.emplace_back(Tapped(graph_, value, true), std::move(make));
+  if (!pass_.backward) return;
+  goal_.seeds.emplace_back(Tapped(graph_, value, true), [this, make = std::move(make)] {
+    return Scaled(graph_, model_, make());
+  });
 }
 
 Value Lowering::Filled(const Shape& shape, float value) {
@@ -261,7 +265,7 @@ void Lowering::EndForward() {
 
 void Lowering::EndBackward(const Gradients& gradients) {
   for (const auto& [value, on_gradient] : watches_) {
-    Value gradient = gradients.Of(value);
+    Value gradient = Unscaled(graph_, model_, gradients.Of(value));
     on_gradient(gradient != nullptr ? gradient : Filled(value->shape, 0));
   }
   for (const auto& [index, value] : params_) {
@@ -270,6 +274,7 @@ void Lowering::EndBackward(const Gradients& gradients) {
     const Learnable& learnable = model_.learnables[index];
     const std::vector<int>& siblings = model_.nodes[learnable.owner].learnables;
     graph_.AppendAs(Stage::kBackward, {learnable.owner});
+    gradient = Unscaled(graph_, model_, gradient);
     AddProbe({learnable.owner, true,
               Str("param blob ", std::ranges::find(siblings, index) - siblings.begin(), " diff")},
              gradient);
@@ -302,12 +307,16 @@ void Lowering::AddUpdates(const Gradients& gradients) {
           bind(*optimizer.history[k * model_.learnables.size() + index], Blob::kData);
     }
     if (entry.rate_factor == 0) continue;
-    entry.gradient = range_.begin == range_.end ? diff : gradients.Of(entry.weights);
-    if (entry.gradient != nullptr && optimizer.rule.clip_norm >= 0) {
+    entry.gradient =
+        range_.begin == range_.end ? diff : Unscaled(graph_, model_, gradients.Of(entry.weights));
+    if (entry.gradient != nullptr && (optimizer.rule.clip_norm >= 0 || ScalesLoss(model_))) {
       sum_of_squares = Plus(graph_, sum_of_squares, Total(graph_, fn::Square{}, {entry.gradient}));
     }
   }
-  if (sum_of_squares != nullptr) Export(graph_, sum_of_squares, optimizer.sum_of_squares);
+  if (sum_of_squares != nullptr) {
+    sum_of_squares = AdjustLossScale(graph_, model_, sum_of_squares);
+    Export(graph_, sum_of_squares, optimizer.sum_of_squares);
+  }
   for (const Update::Entry& entry : entries) {
     graph_.Add(Update{optimizer.rule, clock_, sum_of_squares, {entry}});
   }

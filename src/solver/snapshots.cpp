@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "formats/hdf5.h"
+#include "net/loss_scale.h"
 #include "net/weights.h"
 #include "solver/setup.h"
 #include "solver/trainer.h"
@@ -100,6 +101,8 @@ void Trainer::Snapshot() {
 
   state.set_iter(iteration_);
   state.set_current_step(rates_.step);
+  if (const auto& scale = net->network().model().loss_scale)
+    state.set_loss_scale(*static_cast<const float*>(scale->Read(nullptr)));
   for (const auto& blob : optimizer_.history) blob->ToProto(state.add_history());
   SaveProgress(net->network(), *state.add_progress());
   for (const auto& test : test_nets) SaveProgress(test->network(), *state.add_progress());
@@ -142,6 +145,7 @@ void Trainer::Restore(const std::string& state_file) {
   has_weights_ = true;
   iteration_ = state.iter();
   rates_.step = state.current_step();
+  if (state.loss_scale() > 0) SetLossScale(net->network().model(), state.loss_scale());
   for (int i = 0; i < state.history_size(); ++i)
     optimizer_.history[i]->FromProto(state.history(i), false);
   for (int i = 0; i < state.progress_size() && i <= std::ssize(test_nets); ++i) {

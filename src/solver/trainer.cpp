@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "caffe/util/outputs.hpp"
+#include "net/loss_scale.h"
 #include "net/weights.h"
 #include "solver/setup.h"
 
@@ -81,6 +82,10 @@ void Trainer::Solve() {
 void Trainer::Step(int iterations, bool keeps_steps) {
   if (!std::exchange(has_started_, true))
     WarnOfMissingWeights(net->network().model(), has_weights_);
+  if (Model& model = net->network().model();
+      !model.loss_scale && CurrentEngine().traits().precision == Precision::kFp16) {
+    SetLossScale(model, kFirstLossScale);
+  }
   optimizer_.keeps_steps = keeps_steps || param().snapshot_diff();
   stop_requested_ = false;
   recent_losses_.clear();

@@ -131,8 +131,10 @@ void Run(const Backend& backend, const Context& context, const Update& op) {
     const float rate_factor = entry.rate_factor, decay = entry.decay;
     backend.ForEach(
         context, entry.weights->count(), DOPPIO_LAMBDA(int i) {
-          if (clock->failed()) return;
-          const float factor = rule.GradientFactor(sum_of_squares != nullptr ? *sum_of_squares : 0);
+          const float squares = sum_of_squares != nullptr ? *sum_of_squares : 0;
+          if (squares < 0 && step != nullptr) step[i] = 0;  // See net/loss_scale.h.
+          if (squares < 0 || clock->failed()) return;
+          const float factor = rule.GradientFactor(squares);
           const float g = gradient.present() ? factor * gradient.Get(gradient.PlainAt(i)) : 0;
           float unused = 0;
           const float u = rule.Step(weights[i], g, clock->rate() * rate_factor, decay, first[i],
