@@ -26,7 +26,7 @@ add_custom_command(
 
 find_sources(sources src/core/*.cpp src/formats/*.cpp src/data/*.cpp src/ops/*.cpp src/plan/*.cpp
              src/layers/*.cpp src/net/*.cpp src/classic/*.cpp src/solver/*.cpp
- src/engines/*.cpp)
+             src/engines/*.cpp)
 find_sources(kernels src/engines/plain/*.cpp src/engines/cpu/*.cpp)
 if(NOT SANITIZE)
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <tuple>
 #include <unordered_set>
 
 #include "ops/ops.h"
@@ -12,7 +13,6 @@ namespace {
 struct Format {
   Layout layout;
   DType type;
-  auto operator<=>(const Format&) const = default;
 };
 
 bool IsNarrow(DType type) { return type == DType::kBfloat16 || type == DType::kHalf; }
@@ -123,7 +123,7 @@ class LayoutPass {
       return;
     }
     if (value->type == format->type && value->IsDense(format->layout)) return;
-    Value& copy = copies_[{value, *format}];
+    Value& copy = copies_[{value, format->layout, format->type}];
     if (copy == nullptr) {
       copy = graph_.NewTensor(value->shape);
       Assign(copy, *format);
@@ -139,7 +139,7 @@ class LayoutPass {
   std::unordered_set<Value> indices_;        // Labels, and whatever feeds them.
   std::unordered_set<const Op*> exact_ops_;  // Those that write indices_.
   std::unordered_set<Value> taken_narrow_;
-  std::map<std::pair<Value, Format>, Value> copies_;
+  std::map<std::tuple<Value, Layout, DType>, Value> copies_;
 };
 
 }  // namespace
