@@ -353,8 +353,7 @@ Value Lowering::ParamValue(int index) {
       graph_.Bind(sources_.storage(learnable.blob->storage(Blob::kData)), ShapeOf(*learnable.blob));
   value->constant = !IsUpdated(learnable);
   if (sources_.undoes_steps && learnable.rate_factor() != 0) {
-    value = Plus(graph_, value,
-                 graph_.Bind(sources_.storage(learnable.blob->storage(Blob::kDiff)), value->shape));
+    value = Plus(graph_, value, graph_.Bind(sources_.storage(learnable.last_step), value->shape));
   }
   const bool forced = model_.settings.force_backward() && !learnable.is_statistic;
   if (learnable.rate_factor() != 0 || forced) goal_.wanted.push_back(value);

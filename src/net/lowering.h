@@ -13,6 +13,8 @@ struct Optimizer {
   bool keeps_steps = false;                    // Each diff receives its update, as in Caffe.
   std::vector<std::shared_ptr<Blob>> history;  // One for each Learnable, then perhaps a second.
   std::shared_ptr<Storage> sum_of_squares = std::make_shared<Storage>(sizeof(float));
+
+  bool steps_are_histories() const { return rule.kind == UpdateRule::kSgd; }
 };
 
 // What a plan is to do.
@@ -49,7 +51,7 @@ class Lowering {
     std::function<std::shared_ptr<Storage>(const std::shared_ptr<Storage>&)> storage;
     std::function<Shape(int blob)> shape;
     std::shared_ptr<Storage> clock;
-    bool undoes_steps = false;  // Each parameter has since lost the step that its diff holds.
+    bool undoes_steps = false;  // Each parameter has since lost its last_step.
     std::map<int, std::shared_ptr<Storage>> targets{};  // For exports of data that spare the Blob.
 
     // The model as it is now.

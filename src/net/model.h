@@ -73,6 +73,10 @@ struct Learnable {
   bool starts_at_zero = false;  // By its filler.
   uint64_t first_version = 0;   // Of its storage, before anything was loaded or learned.
 
+  // What a solver last took from it: the diff, or under SGD the history, which is the same and
+  // is copied to the diff only when that is asked for.
+  std::shared_ptr<Storage> last_step;
+
   float rate_factor() const { return is_statistic ? 0 : lr_mult.value_or(1); }
 };
 

@@ -37,10 +37,38 @@ Network::Network(NetDefinition definition, caffe::Layer<float>* standalone)
     if (model_.nodes[named.first_writer].is_opaque()) Pin(blob, Blob::kDiff);
     named.blob->set_refresh([this, blob](Blob::Part part) { OnAccess(blob, part); });
   }
+  for (const Node& node : model_.nodes) {
+    for (const auto& blob : node.layer->blobs()) {
+      blob->set_refresh([this](Blob::Part part) {
+        if (part == Blob::kDiff) WatchDiffs();
+      });
+    }
+  }
 }
 
 Network::~Network() {
   for (const NamedBlob& named : model_.blobs) named.blob->set_refresh(nullptr);
+  for (const Node& node : model_.nodes) {
+    for (const auto& blob : node.layer->blobs()) blob->set_refresh(nullptr);
+  }
+}
+
+void Network::WatchDiffs() {
+  if (std::exchange(diffs_watched_, true)) return;
+  for (const Learnable& learnable : model_.learnables) {
+    if (!learnable.last_step) continue;
+    learnable.blob->storage(Blob::kDiff)
+        ->CopyFrom(*learnable.last_step, learnable.blob->count() * sizeof(float));
+  }
+}
+
+void Network::NoteSteps(const Optimizer& optimizer) {
+  for (size_t i = 0; i < model_.learnables.size(); ++i) {
+    Learnable& learnable = model_.learnables[i];
+    learnable.last_step = optimizer.steps_are_histories()
+                              ? optimizer.history[i]->storage(Blob::kData)
+                              : learnable.blob->storage(Blob::kDiff);
+  }
 }
 
 void Network::OnAccess(int blob, Blob::Part part) {
@@ -172,6 +200,7 @@ void Network::Forward(LayerRange range) {
 
 void Network::Backward(LayerRange range) {
   expects_backward_ = true;
+  WatchDiffs();
   Engine& engine = CurrentEngine();
   const std::vector<Segment*> segments = SegmentsOf(range);
   for (auto segment = segments.rbegin(); segment != segments.rend(); ++segment) {
@@ -186,6 +215,7 @@ void Network::Backward(LayerRange range) {
 }
 
 void Network::ClearDiffs() {
+  diffs_watched_ = true;
   for (const Learnable& learnable : model_.learnables)
     learnable.blob->storage(Blob::kDiff)->Reset();
 }
@@ -195,6 +225,7 @@ void Network::Train(const Optimizer* optimizer, bool remembers) {
                   .adds_to_diffs = optimizer == nullptr,
                   .optimizer = optimizer,
                   .requires_finite = true};
+  if (optimizer != nullptr) NoteSteps(*optimizer);
   const bool at_once = UpdatesInOnePlan();
   Run(all(), pass, at_once, remembers || !at_once);
   if (!at_once) Backward(all());

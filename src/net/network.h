@@ -42,6 +42,8 @@ class Network {
   // Whether Train() may be given the optimizer. Otherwise Update() follows, from the diffs.
   bool UpdatesInOnePlan() const;
   void Update(const Optimizer& optimizer);
+  // Whether the parameters' diffs have been used, so that SGD too must now store its steps there.
+  bool diffs_watched() const { return diffs_watched_; }
 
   // The forward passes that have been started. Random numbers follow from this.
   int64_t passes() const { return passes_; }
@@ -66,6 +68,8 @@ class Network {
   void SetUpOpaque(int index);
   void OnAccess(int blob, Blob::Part part);
   void FollowSource(int top);
+  void WatchDiffs();
+  void NoteSteps(const Optimizer& optimizer);
   bool HasHooks() const;
   Segments::iterator Cut(int at);
   std::vector<Segment*> SegmentsOf(LayerRange range);
@@ -80,7 +84,7 @@ class Network {
   // start a pass beyond the Split. These are the tops whose bottom may have been written since.
   std::set<int> behind_source_;
   int64_t passes_ = 0;
-  bool expects_backward_ = false, checks_indices_ = false;
+  bool expects_backward_ = false, checks_indices_ = false, diffs_watched_ = false;
 };
 
 }  // namespace doppio

@@ -190,9 +190,10 @@ void Segment::Run(Pass pass, bool whole, bool remembers, int64_t pass_number, En
     Blob& target = *model_.blobs[blob].blob;
     if (!std::ranges::equal(target.shape(), shape)) SetShape(target, shape);
   }
-  // Where the diffs keep each step, the old weights are the new plus those, and need no copy.
+  // Where the steps are kept, the old weights are the new plus those, and need no copy.
   const bool updates = pass.optimizer != nullptr;
-  const bool undoes_steps = updates && pass.optimizer->keeps_steps;
+  const bool undoes_steps =
+      updates && (pass.optimizer->keeps_steps || pass.optimizer->steps_are_histories());
   const bool copies_weights = updates && !undoes_steps;
   LastPass last{.entry = entry,
                 .engine = &engine,
@@ -207,7 +208,9 @@ void Segment::Run(Pass pass, bool whole, bool remembers, int64_t pass_number, En
   RunSinks(*entry);
   if (!remembers) return;
   if (!copies_weights) Remember(ParamSlots(Blob::kData), engine, last.inputs);
-  if (undoes_steps) Remember(ParamSlots(Blob::kDiff), engine, last.inputs);
+  for (const int index : learnables_) {
+    if (undoes_steps) Remember({&model_.learnables[index].last_step}, engine, last.inputs);
+  }
   last.stored = std::move(pass.exports);
   last_ = std::move(last);
 }

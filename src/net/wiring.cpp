@@ -60,6 +60,7 @@ std::map<Slot, std::vector<Slot>> FindReaders(const std::vector<PlacedLayer>& la
       const std::string& name = param.bottom(bottom);
       if (!latest.contains(name)) {
         std::vector<std::string> names;
+        names.reserve(latest.size());
         for (const auto& [known, writer] : latest) names.push_back(known);
         const std::string nearest = DidYouMean(name, names);
         Fail(

@@ -40,6 +40,7 @@ RateSchedule::RateSchedule(const SolverDefinition& definition) : param_(definiti
   const std::string& policy = param_.lr_policy();
   const std::string place = definition.Place("lr_policy");
   std::vector<std::string> names;
+  names.reserve(kPolicies.size());
   for (const auto& [name, factor] : kPolicies) names.push_back(name);
   Require(
       kPolicies.contains(policy), place,

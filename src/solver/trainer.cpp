@@ -86,7 +86,7 @@ void Trainer::Step(int iterations, bool keeps_steps) {
       !model.loss_scale && CurrentEngine().traits().precision == Precision::kFp16) {
     SetLossScale(model, kFirstLossScale);
   }
-  optimizer_.keeps_steps = keeps_steps || param().snapshot_diff();
+  keeps_steps_ = keeps_steps || param().snapshot_diff();
   stop_requested_ = false;
   recent_losses_.clear();
   displayed_iteration_ = iteration_;
@@ -171,8 +171,10 @@ void Trainer::SetRates(int iterations) {
 
 void Trainer::RunIteration(bool remembers) {
   Network& network = net->network();
-  if (param().iter_size() == 1 && callbacks.empty() && network.UpdatesInOnePlan())
-    return network.Train(&optimizer_, remembers);
+  const bool at_once = param().iter_size() == 1 && callbacks.empty() && network.UpdatesInOnePlan();
+  optimizer_.keeps_steps =
+      !at_once || network.diffs_watched() || (keeps_steps_ && !optimizer_.steps_are_histories());
+  if (at_once) return network.Train(&optimizer_, remembers);
   network.ClearDiffs();
   for (int pass = 1; pass <= param().iter_size(); ++pass) {
     if (network.passes() - collected_ >= Clock::kSlots) CollectLosses();

@@ -57,6 +57,7 @@ class Trainer {
   Optimizer optimizer_;
   int iteration_ = 0, saved_iteration_ = -1;
   bool has_weights_ = false, has_started_ = false, diverged_ = false;
+  bool keeps_steps_ = false;
   bool stop_requested_ = false, snapshot_requested_ = false;
 
   int64_t collected_ = 0;             // The passes whose losses have been read.
