@@ -1,8 +1,11 @@
 #include "engines/cpu/support.h"
 
 #include "core/storage.h"
+#include "engines/cpu/product.h"
 
 namespace doppio::cpu {
+
+constexpr int kFewThreads = 4;
 
 int TaskCount(double cycles) {
   // Between the chiplets of an EPYC, a thread's help cost LeNet's ops 3 to 4 microseconds each.
@@ -26,8 +29,10 @@ Grid Grid::For(int tasks, Side rows, Side columns) {
     const bool rows_can = down < rows.size / rows.unit;
     const bool columns_can = across < columns.size / columns.unit;
     if (!rows_can && !columns_can) break;
-    // Rows are cut first: the same rows of the next op then come from the same core.
-    const bool is_wide = columns.size / across / 4 > rows.size / down;
+    // Square blocks load the least. But a few threads do better to cut only the rows, which then
+    // come from the same core's part of the last op.
+    const bool is_wide =
+        columns.size / across / (threads <= kFewThreads ? 4 : 1) > rows.size / down;
     ++(columns_can && (is_wide || !rows_can) ? across : down);
   }
   return {{rows.size, down, rows.unit}, {columns.size, across, columns.unit}};
@@ -42,7 +47,8 @@ Grid ProductGrid(int rows, int columns, int depth, int groups, int row_unit) {
   // A block of a stays in the second-level cache, but must be tall enough to pay for loading b.
   const int tallest = Max(128, (48 << 10) / Max(depth, 48));
   return Grid::For(CeilDiv(Min(tasks, ThreadCount()), groups), {rows, row_unit, tallest},
-                   {columns, WideColumns(), RoundUp(columns, WideColumns())});
+                   {columns, ThreadCount() <= kFewThreads ? WideColumns() : PanelWidth(),
+                    RoundUp(columns, WideColumns())});
 }
 
 void* ThreadMemory(size_t bytes) {
