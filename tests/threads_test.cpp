@@ -1,6 +1,7 @@
 #include "core/threads.h"
 
 #include <gtest/gtest.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -8,6 +9,7 @@
 #include <chrono>
 #include <ctime>
 #include <thread>
+#include <vector>
 
 #include "core/error.h"
 
@@ -71,11 +73,23 @@ TEST_F(Threads, FlushDenormalsOnlyWithinTasks) {
   EXPECT_GT(smallest / 2, 0);
 }
 
+// By the clocks of our own threads, since OpenBLAS's spin for a moment after it is loaded.
 TEST_F(Threads, SleepWhenIdle) {
-  OnEveryThread([](int /*thread*/) {});
-  const std::clock_t before = std::clock();
+  std::vector<clockid_t> clocks(ThreadCount());
+  OnEveryThread(
+      [&](int thread) { EXPECT_EQ(pthread_getcpuclockid(pthread_self(), &clocks[thread]), 0); });
+  const auto seconds_used = [&] {
+    double total = 0;
+    for (const clockid_t clock : clocks) {
+      timespec used{};
+      EXPECT_EQ(clock_gettime(clock, &used), 0);
+      total += static_cast<double>(used.tv_sec) + static_cast<double>(used.tv_nsec) * 1e-9;
+    }
+    return total;
+  };
+  const double before = seconds_used();
   std::this_thread::sleep_for(std::chrono::milliseconds(200));
-  EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 50);
+  EXPECT_LT(seconds_used() - before, 0.02);
 }
 
 TEST_F(Threads, StartAgainInTheChildOfAFork) {
