@@ -45,9 +45,15 @@ GpuModule& Gpus() {
 #ifdef CPU_ONLY
   Fail("a GPU was asked for, but this build is CPU_ONLY; build again with CUDA, or use the CPU");
 #else
-  static GpuModule* const module =
-      reinterpret_cast<decltype(&DoppioGpuModule)>(LoadFunction("doppio_gpu", "DoppioGpuModule"))();
-  return *module;
+  try {
+    static GpuModule* const module = reinterpret_cast<decltype(&DoppioGpuModule)>(
+        LoadFunction("doppio_gpu", "DoppioGpuModule"))();
+    return *module;
+  } catch (const caffe::Error& error) {
+    Fail("a GPU was asked for, but its engines cannot be loaded (", error.what(),
+         "); install the CUDA and cuDNN of this build or add them to LD_LIBRARY_PATH, or use the "
+         "CPU");
+  }
 #endif
 }
 
