@@ -21,7 +21,8 @@ class Caffe10Test : public ScratchTest {
     std::string list;
     for (int image = 0; image < 4; ++image) {
       std::string file = "P6 7 6 255\n";
-      for (int i = 0; i < 3 * 6 * 7; ++i) file += static_cast<char>((i + 3) * (i + 11 * image) % 251);
+      for (int i = 0; i < 3 * 6 * 7; ++i)
+        file += static_cast<char>((i + 3) * (i + 11 * image) % 251);
       Save(Str(image, ".ppm"), file);
       list += Str(image, ".ppm ", image % 3, "\n");
     }
@@ -44,7 +45,9 @@ class Caffe10Test : public ScratchTest {
   void ExpectAlike(const std::string& command, const std::string& marker, float tolerance) const {
     const std::vector<float> expected = Numbers(Theirs(command), marker);
     EXPECT_FALSE(expected.empty()) << command;
-    EXPECT_THAT(Numbers(Ours(command), marker), testing::Pointwise(testing::FloatNear(tolerance), expected)) << command;
+    EXPECT_THAT(Numbers(Ours(command), marker),
+                testing::Pointwise(testing::FloatNear(tolerance), expected))
+        << command;
   }
 
  private:
@@ -62,7 +65,8 @@ std::string NetText(const std::string& backend) {
   return R"(
       layer { name: "data" type: "Data" top: "data" top: "label"
               transform_param { mean_file: "mean" scale: 0.01 }
-              data_param { source: "db" batch_size: 4 backend: )" + backend + R"( } }
+              data_param { source: "db" batch_size: 4 backend: )" +
+         backend + R"( } }
       layer { name: "conv" type: "Convolution" bottom: "data" top: "conv"
               convolution_param { num_output: 2 kernel_size: 3 bias_term: false weight_filler { type: "xavier" } } }
       layer { name: "norm" type: "BatchNorm" bottom: "conv" top: "conv" }
@@ -85,14 +89,17 @@ TEST_F(Caffe10Test, LoadsOurDatabasesMeansWeightsAndStates) {
     const auto solver = [format = format](const char* ending) {
       Save("solver", Str(R"(net: "net" type: "Adam" base_lr: 0.01 momentum: 0.9 lr_policy: "step"
           stepsize: 2 gamma: 0.5 display: 1 random_seed: 1 solver_mode: CPU snapshot_prefix: "s"
-          snapshot_diff: true snapshot_format: )", format, " ", ending));
+          snapshot_diff: true snapshot_format: )",
+                         format, " ", ending));
     };
     solver("max_iter: 3");
     Ours(Str("rm -rf db; convert_imageset ./ list db ", flags,
              " && compute_image_mean db mean && caffe train --solver=solver"));
-    ExpectAlike("caffe test --model=net --iterations=1 --weights=s_iter_3.caffemodel" + suffix, "Loss: ", 1e-4);
+    ExpectAlike("caffe test --model=net --iterations=1 --weights=s_iter_3.caffemodel" + suffix,
+                "Loss: ", 1e-4);
     solver("max_iter: 7 snapshot_after_train: false");
-    ExpectAlike("caffe train --solver=solver --snapshot=s_iter_3.solverstate" + suffix, ", loss = ", 1e-4);
+    ExpectAlike("caffe train --solver=solver --snapshot=s_iter_3.solverstate" + suffix,
+                ", loss = ", 1e-4);
   }
 }
 
@@ -117,12 +124,15 @@ TEST_F(Caffe10Test, ConvertersWriteTheSameRecords) {
 }
 
 TEST_F(Caffe10Test, WindowsAreClippedAndPaddedAlike) {
-  Ours("convert_imageset --resize_width=11 --resize_height=10 ./ list db && compute_image_mean db mean");
+  Ours(
+      "convert_imageset --resize_width=11 --resize_height=10 ./ list db && compute_image_mean db "
+      "mean");
   Save("weights", "\n\1w");  // A net with only a name.
   for (const char* options : {"context_pad: 2", "crop_mode: 'square' scale: 0.5", ""}) {
     Save("net", Str(R"(layer { name: "w" type: "WindowData" top: "x" top: "y"
         transform_param { crop_size: 8 mean_file: "mean" }
-        window_data_param { source: "windows" batch_size: 2 fg_fraction: 0.5 )", options, " } }"));
+        window_data_param { source: "windows" batch_size: 2 fg_fraction: 0.5 )",
+                    options, " } }"));
     Save("windows", "# 0 1.ppm 3 6 7 2  2 0.9 0 1 4 3  1 0.1 4 0 6 5\n");
     ExpectAlike("caffe test --model=net --weights=weights --iterations=1", "Batch 0, x = ", 1e-3);
   }

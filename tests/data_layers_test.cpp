@@ -94,7 +94,8 @@ caffe::Net<float> WindowNet(const std::string& windows, const std::string& trans
   Save("windows", "# 0\na.pgm\n3\n2\n2\n" + windows);
   return NetOf(R"(layer { type: "WindowData" top: "x" top: "y"
       window_data_param { source: "windows" batch_size: 2 fg_fraction: 0.5 scale: 2 }
-      transform_param { crop_size: 2 mean_value: 1 )" + transform + "} }");
+      transform_param { crop_size: 2 mean_value: 1 )" +
+               transform + "} }");
 }
 
 TEST_F(DataLayersTest, WindowsComeBackgroundFirstAndAreZeroOutsideTheImage) {

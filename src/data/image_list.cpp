@@ -70,7 +70,8 @@ std::vector<ListedImage> ReadImageList(const std::string& list, const std::strin
     const bool one_word = cut == std::string_view::npos;
     const std::string_view word = one_word ? "" : doppio::Bare(line.substr(cut));
     const std::optional<double> label = doppio::Number(word);
-    ListedImage image = doppio::FindImage(root_folder, label ? doppio::Bare(line.substr(0, cut)) : line);
+    ListedImage image =
+        doppio::FindImage(root_folder, label ? doppio::Bare(line.substr(0, cut)) : line);
 
     if (!image.exists && line.starts_with('#')) continue;
     if (!image.exists && !label && images.empty() && line.find('.') == std::string_view::npos) {

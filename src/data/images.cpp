@@ -129,7 +129,9 @@ bool ReadFileToDatum(const std::string& path, int label, Datum* datum) {
 
 bool DecodeDatumNative(Datum* datum) { return doppio::DecodeIfEncoded(0, *datum); }
 
-bool DecodeDatum(Datum* datum, bool is_color) { return doppio::DecodeIfEncoded(is_color ? 3 : 1, *datum); }
+bool DecodeDatum(Datum* datum, bool is_color) {
+  return doppio::DecodeIfEncoded(is_color ? 3 : 1, *datum);
+}
 
 void ParseRecord(std::string_view record, int channels, Datum* datum) {
   doppio::Require(record.size() <= doppio::kMaxBinaryBytes &&

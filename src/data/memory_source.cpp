@@ -31,11 +31,13 @@ class MemorySource final : public Source {
             " rows, which is no multiple of its batch size, ", size);
     const int64_t first = layer_.next_row_;
     if (layer_.datums_.empty()) {
-      std::copy_n(layer_.data_ + first * shape.Count(1), shape.Count(), Values<float>(batch_[kPixels]));
+      std::copy_n(layer_.data_ + first * shape.Count(1), shape.Count(),
+                  Values<float>(batch_[kPixels]));
       std::copy_n(layer_.labels_ + first, size, Values<float>(batch_[kLabels]));
     } else {
       const caffe::LayerParameter& definition = layer_.layer_param();
-      const ImageBatcher batcher(definition.transform_param(), definition.phase(), size, mean_shape_);
+      const ImageBatcher batcher(definition.transform_param(), definition.phase(), size,
+                                 mean_shape_);
       for (int64_t item = 0; item < size; ++item) {
         caffe::Datum& datum = layer_.datums_[first + item];
         try {
@@ -59,7 +61,8 @@ class MemorySource final : public Source {
 };
 
 std::unique_ptr<Source> OpenMemorySource(caffe::Layer<float>& layer, const Shape& mean_shape) {
-  return std::make_unique<MemorySource>(dynamic_cast<caffe::MemoryDataLayer<float>&>(layer), mean_shape);
+  return std::make_unique<MemorySource>(dynamic_cast<caffe::MemoryDataLayer<float>&>(layer),
+                                        mean_shape);
 }
 
 }  // namespace doppio

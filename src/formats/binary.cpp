@@ -12,8 +12,8 @@ namespace {
 
 // Protobuf skips fields that it does not expect, so one kind of file often parses as another.
 bool Parse(const std::string& bytes, caffe::NetParameter& net) {
-  return net.ParsePartialFromString(bytes) &&
- (net.layer_size() + net.layers_size() > 0 || (net.has_name() && net.unknown_fields().empty()));
+  return net.ParsePartialFromString(bytes) && (net.layer_size() + net.layers_size() > 0 ||
+                                               (net.has_name() && net.unknown_fields().empty()));
 }
 
 bool Parse(const std::string& bytes, caffe::SolverState& state) {

@@ -28,9 +28,11 @@ Value Transformed(LayerBuilder& layer, const std::vector<Value>& batch) {
 // Caffe once read these four from the layer's own block, and now ignores them there.
 template <class Block>
 void WarnOfMovedFields(LayerBuilder& layer, const Block& block, bool reads_scale = false) {
-  if ((block.has_scale() && !reads_scale) || block.has_mean_file() || block.has_crop_size() || block.has_mirror()) {
-    layer.Warn(Str(reads_scale ? "" : "scale, ",
-                   "mean_file, crop_size and mirror count only in transform_param; move them there"));
+  if ((block.has_scale() && !reads_scale) || block.has_mean_file() || block.has_crop_size() ||
+      block.has_mirror()) {
+    layer.Warn(
+        Str(reads_scale ? "" : "scale, ",
+            "mean_file, crop_size and mirror count only in transform_param; move them there"));
   }
 }
 
@@ -53,18 +55,21 @@ void LowerImageData(LayerBuilder& layer) {
 
 void LowerWindowData(LayerBuilder& layer) {
   WarnOfMovedFields(layer, layer.param.window_data_param(), /*reads_scale=*/true);
-  if (layer.param.transform_param().has_scale()) layer.Warn("scale counts only in window_data_param; move it there");
+  if (layer.param.transform_param().has_scale())
+    layer.Warn("scale counts only in window_data_param; move it there");
   layer.tops = layer.Feed([&] { return OpenWindowSource(layer.param, MeanOf(layer)); });
 }
 
 void LowerMemoryData(LayerBuilder& layer) {
-  const std::vector<Value> batch = layer.Feed([&] { return OpenMemorySource(layer.Object(), MeanOf(layer).shape); });
+  const std::vector<Value> batch =
+      layer.Feed([&] { return OpenMemorySource(layer.Object(), MeanOf(layer).shape); });
   layer.tops[0] = batch.size() > kPlacements ? Transformed(layer, batch) : batch[kPixels];
   layer.tops[1] = Reshaped(layer.graph, batch[kLabels], {batch[kLabels]->count(), 1, 1, 1});
 }
 
 void LowerHdf5Data(LayerBuilder& layer) {
-  Require(!layer.param.has_transform_param(), "it takes no transform_param; use a Power or Scale layer after it");
+  Require(!layer.param.has_transform_param(),
+          "it takes no transform_param; use a Power or Scale layer after it");
   layer.tops = layer.Feed([&] { return OpenHdf5Source(layer.param); });
 }
 
@@ -96,9 +101,8 @@ class Hdf5Output {
 };
 
 void LowerHdf5Output(LayerBuilder& layer) {
-  const auto& output = layer.Once([&] {
-    return std::make_shared<Hdf5Output>(layer.param.hdf5_output_param().file_name());
-  });
+  const auto& output = layer.Once(
+      [&] { return std::make_shared<Hdf5Output>(layer.param.hdf5_output_param().file_name()); });
   layer.Drain(layer.bottoms, std::bind_front(&Hdf5Output::Append, output));
 }
 
