@@ -1,4 +1,4 @@
-// The tuned CPU engine. docs/performance-cpu.md tells how it works.
+// The tuned CPU engine. docs/cpu-engine.md tells how it works.
 #include "engines/cpu/drivers.h"
 #include "engines/plain/blas.h"
 #include "engines/registry.h"
