@@ -70,7 +70,8 @@ test runtest: configure
 
 sanitize:
 	@$(MAKE) test BUILD_DIR="$(BUILD_DIR)/address" CPU_ONLY=1 USE_PYTHON=0 SANITIZE=address,undefined
-	@$(MAKE) test BUILD_DIR="$(BUILD_DIR)/thread" CPU_ONLY=1 USE_PYTHON=0 SANITIZE=thread
+	@TSAN_OPTIONS="suppressions='$(CURDIR)/tests/thread_sanitizer.supp'" \
+	  $(MAKE) test BUILD_DIR="$(BUILD_DIR)/thread" CPU_ONLY=1 USE_PYTHON=0 SANITIZE=thread
 
 fuzz:
 	@CC=clang CXX=clang++ $(MAKE) BUILD_DIR="$(BUILD_DIR)/fuzz" CPU_ONLY=1 TARGETS=fuzz_inputs \

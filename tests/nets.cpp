@@ -12,7 +12,7 @@ namespace {
 template <class Message>
 void Merge(const std::string& text, Message& message) {
   Require(google::protobuf::TextFormat::MergeFromString(text, &message), "cannot parse: ", text);
-  FLAGS_minloglevel = google::GLOG_WARNING;
+  [[maybe_unused]] static const int quiet = FLAGS_minloglevel = google::GLOG_WARNING;
 }
 
 std::string Fields(const char* field, const std::string& words) {
