@@ -70,7 +70,7 @@ test runtest: configure
 
 sanitize:
 	@$(MAKE) test BUILD_DIR="$(BUILD_DIR)/address" CPU_ONLY=1 USE_PYTHON=0 SANITIZE=address,undefined
-	@TSAN_OPTIONS="suppressions='$(CURDIR)/tests/thread_sanitizer.supp'" \
+	@TSAN_OPTIONS="die_after_fork=0 suppressions='$(CURDIR)/tests/thread_sanitizer.supp'" \
 	  $(MAKE) test BUILD_DIR="$(BUILD_DIR)/thread" CPU_ONLY=1 USE_PYTHON=0 SANITIZE=thread
 
 fuzz:

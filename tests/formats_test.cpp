@@ -10,9 +10,6 @@
 #include "formats/hdf5.h"
 #include "scratch.h"
 
-// HDF5 1.10 loses memory of its own when it cannot open or write a file.
-extern "C" const char* __lsan_default_suppressions() { return "leak:libhdf5"; }
-
 namespace doppio {
 namespace {
 

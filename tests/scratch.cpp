@@ -10,6 +10,9 @@
 
 #include "caffe/error.hpp"
 
+// HDF5 1.10 loses memory of its own when it cannot open or write a file.
+extern "C" const char* __lsan_default_suppressions() { return "leak:libhdf5"; }
+
 namespace doppio {
 
 namespace fs = std::filesystem;
