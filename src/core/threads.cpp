@@ -229,8 +229,8 @@ int ThreadCount() {
 }
 
 void SetThreadCount(int count) {
-  Require(count >= 1 && count <= kMaxThreads, "the number of threads is ", count,
-          "; choose one from 1 to ", kMaxThreads);
+  Require(count >= 1 && count <= kMaxThreads, "the number of threads must be from 1 to ",
+          kMaxThreads, ", not ", count);
   thread_count = count;
 }
 

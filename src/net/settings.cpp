@@ -110,12 +110,7 @@ void Caffe::set_deterministic(bool deterministic) {
   doppio::ThreadPlanOptions().tune = !deterministic;
 }
 
-void Caffe::set_threads(int count) {
-  constexpr int kMost = 1024;
-  doppio::Require(count >= 1 && count <= kMost, "the number of threads must be from 1 to ", kMost,
-                  ", not ", count);
-  doppio::SetThreadCount(count);
-}
+void Caffe::set_threads(int count) { doppio::SetThreadCount(count); }
 
 void Caffe::set_random_seed(uint64_t seed) { doppio::RestartSeeds(seed); }
 
