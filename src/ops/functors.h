@@ -30,6 +30,14 @@ struct Relu {
   DOPPIO_INLINE bool IsIdentity() const { return slope == 1; }
 };
 
+// ReLU, up to 6. Unlike Clip's, its gradient stops at the ends.
+struct Relu6 {
+  float slope;
+  static constexpr bool kSlopeFromOutput = true;
+  DOPPIO_INLINE float Value(float x) const { return Min(Relu{slope}.Value(x), 6.0F); }
+  DOPPIO_INLINE float Slope(float y) const { return y < 6 ? Relu{slope}.Slope(y) : 0; }
+};
+
 struct PRelu {
   DOPPIO_INLINE float Value(float x, float slope) const { return Relu{slope}.Value(x); }
   DOPPIO_INLINE float Slope(float x, float slope) const { return x > 0 ? 1 : slope; }
@@ -198,7 +206,7 @@ struct Table {};
 
 using All = Table<Identity, Affine, Relu, PRelu, Sigmoid, TanH, Elu, Swish, Bnll, Clip, Abs, Square,
                   Power, Exponential, Logarithm, ClampedLog, Deviation, Between, WhereLabel, Add,
-                  Multiply, Ratio, Maximum, Surrogate, CrossEntropy, Contrastive>;
+                  Multiply, Ratio, Maximum, Surrogate, CrossEntropy, Contrastive, Relu6>;
 
 // The chain rule: dy times a slope of F, where dy comes first and then what the slope takes.
 template <class F>
