@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
@@ -191,29 +192,43 @@ class Pool {
 };
 
 std::atomic<int> thread_count = 0;  // 0 until it is set or first asked for.
-std::atomic<bool> pool_in_use = false;
-Pool* pool = nullptr;  // Never destroyed at exit, when a host's thread may still be using it.
+
+// Never destroyed at exit, when a host's thread may still be using it.
+struct SharedPool {
+  std::atomic<bool> in_use = false;
+  Pool* pool = nullptr;
+};
+std::array<SharedPool, 2> pools;  // By Crew.
 
 // The workers do not exist in the child of a fork, which starts its own.
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
-  pool = nullptr;
-  pool_in_use = false;
+  for (SharedPool& shared : pools) {
+    shared.pool = nullptr;
+    shared.in_use = false;
+  }
 });
 
-// The pool serves one caller at a time. The others work alone rather than wait.
+// A pool serves one caller at a time. Other kernels work alone rather than wait; readers wait.
 class PoolLease {
  public:
-  PoolLease() = default;
+  explicit PoolLease(Crew crew) : shared_(pools.at(static_cast<size_t>(crew))) {
+    while (!(held_ = !shared_.in_use.exchange(true, std::memory_order_acquire)) &&
+           crew == Crew::kReaders) {
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+  }
   PoolLease(const PoolLease&) = delete;
   PoolLease& operator=(const PoolLease&) = delete;
   ~PoolLease() {
-    if (held_) pool_in_use.store(false, std::memory_order_release);
+    if (held_) shared_.in_use.store(false, std::memory_order_release);
   }
 
   bool held() const { return held_; }
+  Pool*& pool() const { return shared_.pool; }
 
  private:
-  bool held_ = !pool_in_use.exchange(true, std::memory_order_acquire);
+  SharedPool& shared_;
+  bool held_ = false;
 };
 
 }  // namespace
@@ -234,10 +249,12 @@ void SetThreadCount(int count) {
   thread_count = count;
 }
 
-void RunTasks(int64_t count, void (*task)(const void*, int64_t, int), const void* closure) {
+void RunTasks(int64_t count, void (*task)(const void*, int64_t, int), const void* closure,
+              Crew crew) {
   const int threads = ThreadCount();
   if (count > 1 && threads > 1 && current_thread < 0) {
-    if (const PoolLease lease; lease.held()) {
+    if (const PoolLease lease(crew); lease.held()) {
+      Pool*& pool = lease.pool();
       if (pool == nullptr || pool->threads() != threads) {
         delete std::exchange(pool, nullptr);
         pool = new Pool(threads);

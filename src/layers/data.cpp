@@ -13,11 +13,13 @@ const Mean& MeanOf(LayerBuilder& layer) {
 
 Value Transformed(LayerBuilder& layer, const std::vector<Value>& batch) {
   const Mean& mean = MeanOf(layer);
-  Transform op{layer.param.transform_param().scale(), batch[kPixels], batch[kPlacements]};
+  Transform op{batch[kPixels], batch[kPlacements]};
+  const int64_t channels = op.pixels->channels();
+  op.scale = layer.graph.Constant({channels},
+                                  std::vector(channels, layer.param.transform_param().scale()));
   if (!mean.shape.empty()) {
     op.mean = layer.graph.Constant(mean.shape, mean.values);
   } else if (!mean.values.empty()) {
-    const int64_t channels = op.pixels->channels();
     op.mean = layer.graph.Constant({channels, 1, 1}, mean.ForChannels(channels));
   }
   op.y = layer.graph.NewTensor(op.pixels->shape);

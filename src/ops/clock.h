@@ -29,10 +29,16 @@ struct Clock {
   // For pass p at p % kSlots: its loss, and the rate of the update that follows it.
   float losses[kSlots] = {};
   float rates[kSlots] = {};
+  float corrections[kSlots] = {};  // For AdamW, the bias correction that is in the rate.
 
   DOPPIO_INLINE bool failed() const { return fault.kind != Fault::kNone; }
   DOPPIO_INLINE float LossOf(int64_t number) const { return losses[number % kSlots]; }
   DOPPIO_INLINE float rate() const { return rates[(pass - 1) % kSlots]; }
+  // What takes that correction out of the weight decay again.
+  DOPPIO_INLINE float decay_factor() const {
+    const float correction = corrections[(pass - 1) % kSlots];
+    return correction > 0 ? 1 / correction : 1;
+  }
 
   DOPPIO_INLINE void Report(Fault::Kind kind, int layer, float value, int bound) {
 #ifdef __CUDA_ARCH__

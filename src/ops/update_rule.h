@@ -13,8 +13,9 @@ struct UpdateRule {
   float momentum2 = 0;  // Adam's.
   float delta = 0;
   bool l1_decay = false;
-  float gradient_scale = 1;  // 1 / iter_size
-  float clip_norm = -1;      // Negative for no clipping.
+  bool decouples_decay = false;  // AdamW: it goes into the step, and not the gradient.
+  float gradient_scale = 1;      // 1 / iter_size
+  float clip_norm = -1;          // Negative for no clipping.
 
   DOPPIO_INLINE int histories() const { return kind == kAdaDelta || kind == kAdam ? 2 : 1; }
 
@@ -28,7 +29,9 @@ struct UpdateRule {
   // GradientFactor(), and Adam's bias correction is already in `rate`.
   DOPPIO_INLINE float Step(float w, float gradient, float rate, float decay, float& h,
                            float& k) const {
-    const float g = gradient + decay * (l1_decay ? Sign(w) : w);
+    const float penalty = decay * (l1_decay ? Sign(w) : w);
+    const float apart = kind == kAdam && decouples_decay ? penalty : 0;
+    const float g = gradient + (penalty - apart);
     const float m = momentum;
     switch (kind) {
       case kSgd:
@@ -54,7 +57,7 @@ struct UpdateRule {
       default:
         h = m * h + (1 - m) * g;
         k = momentum2 * k + (1 - momentum2) * g * g;
-        return rate * h / (sqrtf(k) + delta);
+        return rate * h / (sqrtf(k) + delta) + rate * apart;
     }
   }
 };

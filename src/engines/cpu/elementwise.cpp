@@ -136,13 +136,13 @@ void TransformRow(const Transform& op, int item, int row) {
   const int32_t* placement = op.placements->As<int32_t>() + int64_t{3} * item;
   const int64_t width = op.y->shape[3];
   const int64_t step = placement[2] != 0 ? -to[3] : to[3];
-  const float scale = op.scale;
   static constexpr float kNoMean = 0;
   const int64_t plane = op.mean != nullptr ? op.mean->shape.Count(1) : 0;
   const int64_t mean_step = plane > 1 ? 1 : 0;
   const float* mean = op.mean != nullptr ? op.mean->As() : &kNoMean;
   if (plane > 1) mean += (placement[0] + row) * op.mean->shape[2] + placement[1];
   for (int64_t c = 0; c < op.y->channels(); ++c, mean += plane) {
+    const float scale = op.scale->As()[c];
     const Pixel* pixels = op.pixels->As<Pixel>() + item * from[0] + c * from[1] + row * from[2];
     float* y =
         op.y->As() + item * to[0] + c * to[1] + row * to[2] + (step < 0 ? (1 - width) * step : 0);

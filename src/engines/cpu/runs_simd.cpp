@@ -54,7 +54,9 @@ void UpdateWith(const UpdateRun& r) {
   const float* gradient = r.gradient;
   const float* squares = DataOf(r.op.sum_of_squares);
   const float factor = rule.GradientFactor(squares != nullptr ? *squares : 0);
-  const float rate = r.op.clock->As<Clock>()->rate() * r.entry.rate_factor, decay = r.entry.decay;
+  const Clock& clock = *r.op.clock->As<Clock>();
+  const float rate = clock.rate() * r.entry.rate_factor;
+  const float decay = r.entry.decay * clock.decay_factor();
   const int count = r.count;
   DOPPIO_INDEPENDENT for (int i = 0; i < count; ++i) {
     float second = rule.histories() > 1 ? k[i] : 0;

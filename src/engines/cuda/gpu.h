@@ -71,6 +71,7 @@ class Gpu final : public Device {
   void Copy(void* to, const void* from, size_t bytes) override;
   void Upload(void* to, const void* from, size_t bytes) override;
   void Download(void* to, const void* from, size_t bytes) override;
+  std::shared_ptr<Courier> NewCourier() override;
 
  private:
   // Page-locked memory, from which the GPU copies while the host goes on.

@@ -38,11 +38,12 @@ __device__ void Step(const UpdateTable& table, const UpdateTable::Entry& entry, 
   const float squares = table.sum_of_squares != nullptr ? *table.sum_of_squares : 0;
   const float factor = table.rule.GradientFactor(squares);
   const float rate = table.clock->rate() * entry.rate_factor;
+  const float decay = entry.decay * table.clock->decay_factor();
   if (table.clock->failed()) return;
   if (squares < 0) return store(entry.step, {});  // See net/loss_scale.h.
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    g.of[i] = table.rule.Step(w.of[i], factor * g.of[i], rate, entry.decay, h.of[i], k.of[i]);
+    g.of[i] = table.rule.Step(w.of[i], factor * g.of[i], rate, decay, h.of[i], k.of[i]);
     w.of[i] -= g.of[i];
   }
   store(entry.weights, w);

@@ -88,7 +88,7 @@ void Run(const Backend& backend, const Context& context, const Transform& op) {
   const Shape mean_shape = mean != nullptr ? op.mean->shape : Shape{1, 1, 1};
   const int64_t mean_plane = mean_shape.Count(1), mean_width = mean_shape[2];
   const auto width = static_cast<int>(op.y->shape[3]);
-  const float scale = op.scale;
+  const float* scale = DataOf(op.scale);
   backend.ForEach(
       context, y.count(), DOPPIO_LAMBDA(int i) {
         const Position at = y.At(i);
@@ -98,8 +98,8 @@ void Run(const Backend& backend, const Context& context, const Transform& op) {
         const int64_t in_mean =
             mean_plane > 1 ? (placement[0] + row) * mean_width + placement[1] + column : 0;
         const float value = pixels.Get({at.item, at.channel, row * width + column});
-        y.Set(at,
-              (value - (mean != nullptr ? mean[at.channel * mean_plane + in_mean] : 0)) * scale);
+        y.Set(at, (value - (mean != nullptr ? mean[at.channel * mean_plane + in_mean] : 0)) *
+                      scale[at.channel]);
       });
 }
 
@@ -137,8 +137,9 @@ void Run(const Backend& backend, const Context& context, const Update& op) {
           const float factor = rule.GradientFactor(squares);
           const float g = gradient.present() ? factor * gradient.Get(gradient.PlainAt(i)) : 0;
           float unused = 0;
-          const float u = rule.Step(weights[i], g, clock->rate() * rate_factor, decay, first[i],
-                                    second != nullptr ? second[i] : unused);
+          const float u =
+              rule.Step(weights[i], g, clock->rate() * rate_factor, decay * clock->decay_factor(),
+                        first[i], second != nullptr ? second[i] : unused);
           weights[i] -= u;
           if (step != nullptr) step[i] = u;
         });
