@@ -1,10 +1,13 @@
 cmake_minimum_required(VERSION 3.22)
-project(Doppio LANGUAGES C CXX)
+project(Doppio VERSION 1.0.0 LANGUAGES C CXX)
 
 include(cmake/Flags.cmake)
 include(cmake/Compiler.cmake)
-include(cmake/Libraries.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Libraries.cmake)
+if(USE_CUDA)
+  enable_cuda()
+endif()
 
 # Sets `variable` to the files that match, so that a new file needs no edit here.
 macro(find_sources variable)
@@ -20,15 +23,20 @@ file(MAKE_DIRECTORY ${generated}/caffe/proto)
 set(proto_sources ${generated}/caffe/proto/caffe.pb.cc ${generated}/caffe/proto/caffe.pb.h)
 add_custom_command(
   OUTPUT ${proto_sources}
-  COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR}/proto --cpp_out=${generated}/caffe/proto
-          caffe.proto
-  DEPENDS proto/caffe.proto)
+  COMMAND ${protoc} -I${PROJECT_SOURCE_DIR}/proto
+          --cpp_out=${protoc_cpp_options}${generated}/caffe/proto caffe.proto
+  DEPENDS proto/caffe.proto ${protoc})
 
 find_sources(sources src/core/*.cpp src/formats/*.cpp src/data/*.cpp src/ops/*.cpp src/plan/*.cpp
              src/layers/*.cpp src/net/*.cpp src/classic/*.cpp src/solver/*.cpp
              src/engines/*.cpp)
+if(WIN32)
+  list(FILTER sources EXCLUDE REGEX "_linux\\.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "_windows\\.cpp$")
+endif()
 find_sources(kernels src/engines/plain/*.cpp src/engines/cpu/*.cpp)
-if(NOT SANITIZE)
+if(NOT SANITIZE AND NOT MSVC)
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 endif()
 
@@ -38,6 +46,11 @@ target_include_directories(caffe SYSTEM PUBLIC ${generated})
 target_link_libraries(caffe
   PUBLIC protobuf::libprotobuf glog::glog gflags Threads::Threads PkgConfig::OpenBLAS
   PRIVATE PkgConfig::Highway ${CMAKE_DL_LIBS})
+set(module_type MODULE)
+if(WIN32)
+  target_sources(caffe INTERFACE ${PROJECT_SOURCE_DIR}/cmake/windows.rc)
+  set(module_type SHARED)  # CMake exports the symbols of no other kind.
+endif()
 add_custom_target(programs DEPENDS caffe)
 
 foreach(database lmdb leveldb)
@@ -54,12 +67,12 @@ endforeach()
 add_custom_target(modules)
 function(add_module name wanted sources)
   if(wanted AND sources)
-    add_library(${name} MODULE ${sources})
+    add_library(${name} ${module_type} ${sources})
     target_link_libraries(${name} PRIVATE caffe ${ARGN})
     add_dependencies(modules ${name})
     set(module_targets ${module_targets} ${name} PARENT_SCOPE)
   else()
-    file(REMOVE ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/lib${name}.so)
+    file(REMOVE ${PROJECT_BINARY_DIR}/lib/lib${name}.so ${PROJECT_BINARY_DIR}/tools/lib${name}.dll)
   endif()
 endfunction()
 
@@ -95,5 +108,9 @@ target_link_libraries(bench_forward PRIVATE caffe)
 include(cmake/Python.cmake)
 include(cmake/Matlab.cmake)
 include(cmake/Install.cmake)
+include(cmake/Package.cmake)
 include(cmake/Tests.cmake)
+set_property(SOURCE src/net/doctor.cpp PROPERTY COMPILE_DEFINITIONS
+             DOPPIO_COMPILER="$<CONFIG>, $<CXX_COMPILER_ID> $<CXX_COMPILER_VERSION>"
+             DOPPIO_FLAGS="${build_flags}")
 print_summary()

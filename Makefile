@@ -6,23 +6,41 @@
 #   make install      copies all that is built to PREFIX
 #   make quickstart   also trains LeNet on Fashion-MNIST
 #   make test         builds and runs the tests
-#   make sanitize     runs them under the address, undefined-behaviour and thread sanitizers
+#   make package      a .deb and an archive, in build/
+#   make test-arm, test-windows, test-debian   the tests under qemu, under Wine, in a fresh Debian
+#   make sanitize     the tests under the address, undefined-behaviour and thread sanitizers
 #   make fuzz         feeds the readers mangled files for FUZZ_SECONDS
 #   make clean
 
+PREDEFINED := PREDEFINED $(subst %,\%,$(.VARIABLES))
 -include Makefile.config
+IN_CONFIG := $(filter-out $(PREDEFINED),$(.VARIABLES))
+
+FLAGS := CPU_ONLY CUDA_DIR CUDA_ARCH CUDAHOSTCXX USE_CUDNN CUDNN_ROOT USE_OPENCV USE_LMDB \
+  USE_LEVELDB USE_HDF5 USE_PYTHON PROTOC SANITIZE
+SETTINGS := BUILD_DIR JOBS INSTALL_PACKAGES TARGETS PREFIX FUZZ_SECONDS CMAKE_OPTIONS \
+  CMAKE_PREFIX_PATH DEBUG CUSTOM_CXX VERBOSE
+include cmake/old_config.mk
 
 BUILD_DIR ?= build
+override BUILD_DIR := $(strip $(BUILD_DIR))
 JOBS ?= $(shell nproc)
 INSTALL_PACKAGES ?= 1
 TARGETS ?= programs
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 600
 
-FLAGS := CPU_ONLY CUDA_ARCH USE_CUDNN USE_OPENCV USE_LMDB USE_LEVELDB USE_HDF5 USE_PYTHON SANITIZE
-OPTIONS := $(foreach flag,$(FLAGS),"-D$(flag)=$(strip $($(flag)))") $(CMAKE_OPTIONS)
+ifdef CUSTOM_CXX
+  CXX := $(CUSTOM_CXX)
+endif
+$(foreach name,CXX CMAKE_PREFIX_PATH VERBOSE,\
+  $(if $(filter file,$(origin $(name))),$(eval export $(name) := $(strip $($(name))))))
+unquoted = $(strip $(subst ',,$(subst ",,$(subst \,,$(1)))))
+OPTIONS := $(foreach flag,$(FLAGS),"-D$(flag)=$(call unquoted,$($(flag)))") \
+  $(if $(filter 1,$(DEBUG)),$(if $(filter environment,$(origin DEBUG)),,-DCMAKE_BUILD_TYPE=Debug)) \
+  $(CMAKE_OPTIONS)
 
-unless_off = $(if $(filter 0 OFF off,$($(1))),,$(2))
+unless_off = $(if $(filter 0 OFF off NO no FALSE false,$($(1))),,$(2))
 PACKAGES := g++ cmake ninja-build pkg-config protobuf-compiler libprotobuf-dev libopenblas-dev \
   libhwy-dev libgoogle-glog-dev libgflags-dev zlib1g-dev libgtest-dev libgmock-dev \
   $(call unless_off,USE_OPENCV,libopencv-imgcodecs-dev) $(call unless_off,USE_LMDB,liblmdb-dev) \
@@ -34,7 +52,8 @@ GET_NANOBIND = PYTHONPATH="$(BUILD_DIR)/nanobind" python3 -c "import nanobind" 2
   { echo "Installing nanobind in $(BUILD_DIR)"; \
     python3 -m pip install --quiet --retries 1 --target "$(BUILD_DIR)/nanobind" "nanobind>=3,<4"; }
 
-.PHONY: all pycaffe matcaffe install packages configure quickstart test runtest sanitize fuzz clean
+.PHONY: all pycaffe matcaffe install package packages configure quickstart test runtest test-arm \
+  test-windows test-debian sanitize fuzz clean
 .NOTPARALLEL:
 
 all: configure
@@ -48,16 +67,23 @@ pycaffe matcaffe: configure
 install: all
 	@cmake --install "$(BUILD_DIR)" --prefix "$(PREFIX)"
 
+package: MORE_PACKAGES := dpkg-dev file
+package: all
+	@cd "$(BUILD_DIR)" && cpack
+
 packages:
 	@$(call unless_off,INSTALL_PACKAGES,cmake/install_packages.sh $(PACKAGES) $(MORE_PACKAGES))
 
-# CMake runs again only when the options change.
+# CMake starts afresh when a setting changes. What is compiled as before is then kept.
+SIGNATURE := $(subst ',,$(OPTIONS) $(CXX) $(CMAKE_PREFIX_PATH) $(IN_CONFIG))
 configure: packages
-	@if [ "$$(cat "$(BUILD_DIR)/options" 2>/dev/null)" != '$(OPTIONS)' ]; then \
+	@if [ "$$(cat "$(BUILD_DIR)/options" 2>/dev/null)" != '$(SIGNATURE)' ]; then \
+	  cmake/require_tools.sh || exit; \
+	  $(if $(IGNORED),printf '%s\n' $(IGNORED);) \
 	  if command -v ninja >/dev/null; then export CMAKE_GENERATOR=Ninja; fi; \
 	  $(call unless_off,INSTALL_PACKAGES,$(call unless_off,USE_PYTHON,$(GET_NANOBIND);)) \
-	  rm -f "$(BUILD_DIR)/options"; \
-	  cmake -S . -B "$(BUILD_DIR)" $(OPTIONS) && echo '$(OPTIONS)' > "$(BUILD_DIR)/options"; \
+	  rm -f "$(BUILD_DIR)/options" "$(BUILD_DIR)/CMakeCache.txt"; \
+	  cmake -S . -B "$(BUILD_DIR)" $(OPTIONS) && echo '$(SIGNATURE)' > "$(BUILD_DIR)/options"; \
 	fi
 
 quickstart: MORE_PACKAGES := dataset-fashion-mnist
@@ -67,6 +93,14 @@ quickstart: all
 test runtest: configure
 	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target tests
 	@ctest --test-dir "$(BUILD_DIR)" --parallel $(JOBS) --output-on-failure --no-tests=error
+
+# tests/platforms/ has the steps. They are for Debian.
+test-arm: MORE_PACKAGES := g++-aarch64-linux-gnu qemu-user
+test-windows: MORE_PACKAGES := g++-mingw-w64-x86-64-posix libz-mingw-w64-dev wine wine64 dpkg-dev \
+  dataset-fashion-mnist
+test-debian: MORE_PACKAGES := debootstrap
+test-arm test-windows test-debian: packages
+	@JOBS=$(JOBS) tests/platforms/$(@:test-%=%).sh "$(BUILD_DIR)/$(@:test-%=%)"
 
 sanitize:
 	@$(MAKE) test BUILD_DIR="$(BUILD_DIR)/address" CPU_ONLY=1 USE_PYTHON=0 SANITIZE=address,undefined
@@ -81,6 +115,6 @@ fuzz:
 
 # Removes only a folder that CMake made.
 clean:
-	@if [ -f "$(BUILD_DIR)/CMakeCache.txt" ] && [ ! -f "$(BUILD_DIR)/CMakeLists.txt" ]; then \
+	@if [ -d "$(BUILD_DIR)/CMakeFiles" ] && [ ! -f "$(BUILD_DIR)/CMakeLists.txt" ]; then \
 	  rm -rf "$(BUILD_DIR)"; \
 	fi

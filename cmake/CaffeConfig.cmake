@@ -2,7 +2,10 @@
 
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
-find_dependency(Protobuf)
+find_package(Protobuf CONFIG QUIET NO_SYSTEM_ENVIRONMENT_PATH)  # As when Doppio was built.
+if(NOT Protobuf_FOUND)
+  find_dependency(Protobuf)
+endif()
 find_dependency(gflags)
 find_dependency(glog)
 find_dependency(PkgConfig)
@@ -18,6 +21,13 @@ string(COMPARE NOTEQUAL "${Caffe_CPU_ONLY}" "" Caffe_CPU_ONLY)
 if(NOT TARGET caffe)
   add_library(caffe SHARED IMPORTED)
   set_target_properties(caffe PROPERTIES IMPORTED_LOCATION ${Caffe_PREFIX}/lib/libcaffe.so)
+  if(WIN32)
+    find_library(Caffe_IMPORT_LIBRARY NAMES libcaffe caffe HINTS ${Caffe_PREFIX}/lib REQUIRED)
+    set_target_properties(caffe PROPERTIES IMPORTED_LOCATION ${Caffe_PREFIX}/bin/libcaffe.dll
+                          IMPORTED_IMPLIB ${Caffe_IMPORT_LIBRARY})
+    target_compile_definitions(caffe INTERFACE PROTOBUF_USE_DLLS GLOG_NO_ABBREVIATED_SEVERITIES
+                               "CAFFE_PROTO_API=__declspec(dllimport)")
+  endif()
   target_include_directories(caffe INTERFACE ${Caffe_INCLUDE_DIRS})
   target_compile_features(caffe INTERFACE cxx_std_17)
   target_link_libraries(caffe INTERFACE protobuf::libprotobuf glog::glog gflags Threads::Threads

@@ -9,13 +9,16 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_LINK_DEPENDS_NO_SHARED ON)
 
-# Only the kernels get -O3. There is no -march: Highway picks instructions at run time.
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-# Without the two maths flags GCC leaves loops with comparisons or roots scalar.
-string(APPEND CMAKE_CXX_FLAGS
-       " -Wall -Wextra -fno-trapping-math -fno-math-errno -fno-semantic-interposition")
-# Designated initialisers leave fields at their defaults on purpose.
-string(APPEND CMAKE_CXX_FLAGS " -Wno-missing-field-initializers")
+if(NOT MSVC)
+  # Only the kernels get -O3. There is no -march: Highway picks instructions at run time.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+  # Without the two maths flags GCC leaves loops with comparisons or roots scalar.
+  string(APPEND CMAKE_CXX_FLAGS
+         " -Wall -Wextra -fno-trapping-math -fno-math-errno -fno-semantic-interposition")
+  # Designated initialisers leave fields at their defaults on purpose.
+  string(APPEND CMAKE_CXX_FLAGS " -Wno-missing-field-initializers")
+  add_link_options(LINKER:--as-needed)
+endif()
 if(SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG -fno-omit-frame-pointer")
   string(APPEND CMAKE_CXX_FLAGS " -fsanitize=${SANITIZE} -fno-sanitize-recover=all")
@@ -24,10 +27,12 @@ endif()
 # Relative paths let a copy of the build folder run elsewhere.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
-add_link_options(LINKER:--as-needed)
+if(WIN32)
+  include(${CMAKE_CURRENT_LIST_DIR}/Windows.cmake)
+endif()
 
 find_program(CCACHE ccache)
-if(CCACHE)
+if(CCACHE AND CMAKE_HOST_UNIX)
   # The base folder lets build folders share objects.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})

@@ -1,5 +1,5 @@
-# What `cmake --install` puts in bin/, lib/, include/, python/ and matlab/. In a wheel the prefix is
-# the Python package's own folder.
+# What `cmake --install` puts in bin/, lib/, include/, python/, matlab/ and share/. In a wheel the
+# prefix is the Python package's own folder.
 
 set(package_place python/caffe)
 set(package_to_lib ../../lib)
@@ -8,11 +8,18 @@ if(SKBUILD)
   set(package_to_lib lib)
 endif()
 
-# Installs a target that finds libcaffe by a relative path.
+# Installs a target that finds libcaffe by a relative path, and other libraries where the build did.
+# The build folder has the same layout. A path of its own there would be padded with empty entries,
+# which the loader takes for the working directory.
 function(install_beside target folder to_lib)
-  set_target_properties(${target} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON
-                        INSTALL_RPATH "$ORIGIN/${to_lib};${CMAKE_BUILD_RPATH}")
-  install(TARGETS ${target} DESTINATION ${folder} ${ARGN})
+  set(search "$ORIGIN/${to_lib}")
+  if(target STREQUAL doppio_gpu)
+    list(APPEND search ${gpu_library_folders})  # CMake may take CUDA's for a system folder.
+  endif()
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH "${search}"
+                        INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
+  install(TARGETS ${target} RUNTIME DESTINATION bin ARCHIVE DESTINATION lib
+          LIBRARY DESTINATION ${folder} ${ARGN})
 endfunction()
 
 foreach(target caffe ${module_targets})
@@ -37,3 +44,5 @@ install(DIRECTORY include/ ${generated}/ DESTINATION include PATTERN *.cc EXCLUD
 install(FILES proto/caffe.proto DESTINATION include/caffe/proto)
 install(FILES cmake/CaffeConfig.cmake DESTINATION lib/cmake/Caffe)
 install(FILES cmake/caffe.pc DESTINATION lib/pkgconfig)
+install(DIRECTORY models data DESTINATION share/doppio USE_SOURCE_PERMISSIONS FILES_MATCHING
+        PATTERN *.prototxt PATTERN *.sh PATTERN *.py PATTERN *_lmdb EXCLUDE)

@@ -1,8 +1,8 @@
 # Makes the target matcaffe, if Octave is there: the package, in the build folder's matlab/.
 
 find_program(MKOCTFILE mkoctfile)
-if(NOT MKOCTFILE)
-  add_custom_target(matcaffe COMMAND echo "Octave was not found: install octave-dev" COMMAND false)
+if(NOT MKOCTFILE OR CMAKE_CROSSCOMPILING)
+  add_impossible_target(matcaffe Octave)
   return()
 endif()
 execute_process(COMMAND ${MKOCTFILE} -p OCTINCLUDEDIR OUTPUT_VARIABLE octave_headers

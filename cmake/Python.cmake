@@ -14,12 +14,18 @@ if(Python_FOUND)
     set(python_with_nanobind ${Python_EXECUTABLE})
   endif()
 endif()
-choose_library(USE_PYTHON python_with_nanobind
-               "Python 3.10 or later with nanobind 3 was not found: install python3-dev and nanobind")
+if(USE_PYTHON AND Python_FOUND AND NOT nanobind_FOUND)
+  stop("${Python_EXECUTABLE}, without nanobind 3" "nanobind 3, since USE_PYTHON is on"
+       "set USE_PYTHON=0, or: ${Python_EXECUTABLE} -m pip install \"nanobind>=3,<4\"")
+elseif(USE_PYTHON STREQUAL "" AND Python_FOUND AND NOT nanobind_FOUND)
+  choose(USE_PYTHON 0 "found no nanobind 3; USE_PYTHON=1 says how to install it")
+else()
+  choose_library(USE_PYTHON python_with_nanobind Python)
+endif()
 
 # For Python layers in the programs.
 set(embeds 0)
-if(USE_PYTHON AND TARGET Python::Python)
+if(USE_PYTHON AND TARGET Python::Python AND NOT WIN32)
   set(embeds 1)
   set_source_files_properties(python/embed.cpp PROPERTIES
                               COMPILE_DEFINITIONS DOPPIO_PYTHON="${Python_EXECUTABLE}")
@@ -41,7 +47,7 @@ find_sources(package_sources python/caffe/*.py python/caffe/*.pyi python/caffe/p
 add_custom_command(
   OUTPUT ${package}/proto/caffe_pb2.py
   COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/python/caffe ${package}
-  COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR}/proto --python_out=${package}/proto
+  COMMAND ${protoc} -I${PROJECT_SOURCE_DIR}/proto --python_out=${package}/proto
           $<$<VERSION_GREATER_EQUAL:${Protobuf_VERSION},3.20>:--pyi_out=${package}/proto> caffe.proto
   DEPENDS proto/caffe.proto ${package_sources}
   COMMAND_EXPAND_LISTS)

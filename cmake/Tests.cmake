@@ -1,8 +1,8 @@
 # Each tests/*_test.cpp is a program; the other sources there are a library that all of them link.
 
-find_package(GTest CONFIG QUIET)
+find_package(GTest ${by_config})
 if(NOT TARGET GTest::gmock_main)
-  choose(tests 0 "GoogleTest was not found; install libgtest-dev and libgmock-dev")
+  add_impossible_target(tests GoogleTest)
   return()
 endif()
 enable_testing()
@@ -12,18 +12,33 @@ find_sources(support tests/*.cpp)
 find_sources(tests tests/*_test.cpp)
 list(FILTER support EXCLUDE REGEX "_test\\.cpp$")
 
-if(support)
-  add_library(test_support STATIC ${support})
-  target_link_libraries(test_support PUBLIC caffe GTest::gmock)
-  set(support test_support)
+if(CMAKE_CROSSCOMPILING OR WIN32)
+  list(FILTER tests EXCLUDE REGEX "/configure_test\\.cpp$")  # Its mocks are this machine's scripts.
+endif()
+set(test_folder tests)
+if(WIN32)
+  set(test_folder tools)  # Where the DLLs are.
+endif()
+
+add_library(test_support STATIC ${support})
+target_link_libraries(test_support PUBLIC caffe GTest::gmock)
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  # The shell of a test finds a script in the place of each program.
+  list(JOIN CMAKE_CROSSCOMPILING_EMULATOR "' '" emulator)
+  foreach(tool ${tool_targets})
+    file(GENERATE OUTPUT emulated/$<TARGET_FILE_BASE_NAME:${tool}>
+         CONTENT "#!/bin/sh\nexec '${emulator}' '$<TARGET_FILE:${tool}>' \"$@\"\n"
+         FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+  endforeach()
+  target_compile_definitions(test_support PRIVATE DOPPIO_EMULATED="${PROJECT_BINARY_DIR}/emulated")
 endif()
 
 add_custom_target(tests DEPENDS programs)
 foreach(source ${tests})
   cmake_path(GET source STEM name)
   add_executable(${name} ${source})
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
-  target_link_libraries(${name} PRIVATE ${support} caffe GTest::gmock_main PkgConfig::Highway)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${test_folder})
+  target_link_libraries(${name} PRIVATE test_support caffe GTest::gmock_main PkgConfig::Highway)
   add_dependencies(tests ${name})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
@@ -36,4 +51,6 @@ if(SANITIZE MATCHES fuzzer)
 endif()
 
 # Unoptimised tests compile in half the time, and spend theirs in the library.
-set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
+if(NOT MSVC)
+  set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
+endif()

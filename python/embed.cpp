@@ -6,15 +6,11 @@
 #include <filesystem>
 #include <string>
 
-#include "caffe/error.hpp"
+#include "core/os.h"
 
 namespace {
 
-std::filesystem::path LibraryOf(const void* symbol) {
-  Dl_info found{};
-  if (dladdr(symbol, &found) == 0) throw caffe::Error("cannot find a loaded library's path");
-  return found.dli_fname;
-}
+using doppio::LibraryOf;
 
 void Require(const PyStatus& status) {
   if (PyStatus_Exception(status) != 0)
@@ -43,7 +39,8 @@ void Start() {
 // Importing the package registers the layer type.
 extern "C" void ImportCaffe() {
   if (Py_IsInitialized() == 0) Start();
-  const auto folder = LibraryOf(reinterpret_cast<void*>(ImportCaffe)).parent_path() / "../python";
+  const std::filesystem::path self = LibraryOf(reinterpret_cast<void*>(ImportCaffe));
+  const auto folder = self.parent_path() / "../python";
   const PyGILState_STATE state = PyGILState_Ensure();
   PyObject* name = PyUnicode_DecodeFSDefault(folder.c_str());
   const bool imported = name != nullptr && PyList_Insert(PySys_GetObject("path"), 0, name) == 0 &&

@@ -7,7 +7,6 @@ namespace doppio {
 namespace {
 
 using testing::AllOf;
-using testing::ContainsRegex;
 using testing::HasSubstr;
 using testing::Not;
 
@@ -46,13 +45,13 @@ TEST_F(CaffeTest, TrainsAndTestsWithCaffesLogLines) {
   const Outcome trained = Train();
   EXPECT_EQ(trained.status, 0);
   EXPECT_THAT(trained.output,
-              AllOf(ContainsRegex("I[0-9]{4} [0-9:.]{15} +[0-9]+ [a-z_.]+:[0-9]+] Using CPU .*, "
-                                  "engine cpu, precision fp32"),
+              AllOf(ContainsPattern("I[0-9]{4} [0-9:.]{15} +[0-9]+ [a-z_.]+:[0-9]+] Using CPU .*, "
+                                    "engine cpu, precision fp32"),
                     HasSubstr("Top shape: 2 4 3 3 (72)"),
-                    ContainsRegex("Iteration 1 \\(.* iter/s, .*s/1 iters\\), loss = 1.38629"),
+                    ContainsPattern("Iteration 1 \\(.* iter/s, .*s/1 iters\\), loss = 1.38629"),
                     HasSubstr("    Train net output #0: loss = 1.38629 (* 1 = 1.38629 loss)"),
                     HasSubstr("Snapshotting to binary proto file solver_iter_2.caffemodel"),
-                    Not(ContainsRegex("\nW[0-9]{4}"))));
+                    Not(ContainsPattern("\nW[0-9]{4}"))));
   EXPECT_THAT(
       Run("test --model net.prototxt --weights solver_iter_2.caffemodel --iterations 2").output,
       AllOf(HasSubstr("Batch 1, loss = 1.38629"), HasSubstr("Loss: 1.38629")));
@@ -61,8 +60,8 @@ TEST_F(CaffeTest, TrainsAndTestsWithCaffesLogLines) {
 TEST_F(CaffeTest, TimesThePassAndItsLayers) {
   EXPECT_THAT(Run("time --model=net.prototxt --iterations=2").output,
               AllOf(HasSubstr("Iteration: 2 forward-backward time: "),
-                    ContainsRegex("      conv\tbackward: [0-9.e-]*[1-9] ms."),
-                    ContainsRegex("Average Forward pass: [0-9.e-]+ ms."),
+                    ContainsPattern("      conv\tbackward: [0-9.e-]*[1-9] ms."),
+                    ContainsPattern("Average Forward pass: [0-9.e-]+ ms."),
                     HasSubstr("*** Benchmark ends ***")));
 }
 

@@ -1,14 +1,20 @@
 #include "scratch.h"
 
+#ifdef _WIN32
+#include <process.h>
+#else
 #include <sys/wait.h>
+#endif
 
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
 #include <fstream>
 #include <iterator>
+#include <random>
+#include <regex>
+#include <thread>
 
-#include "caffe/error.hpp"
+#include "core/os.h"
 
 // HDF5 1.10 loses memory of its own when it cannot open or write a file.
 extern "C" const char* __lsan_default_suppressions() { return "leak:libhdf5"; }
@@ -17,11 +23,26 @@ namespace doppio {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+std::string ToolsFolder() {
+#ifdef DOPPIO_EMULATED
+  return DOPPIO_EMULATED;
+#else
+  static const int kInThisProgram = 0;
+  return (fs::absolute(LibraryOf(&kInThisProgram)).parent_path() / "../tools").generic_string();
+#endif
+}
+
+const std::string kTools = ToolsFolder();  // Before a test changes the working directory.
+
+}  // namespace
+
 void ScratchTest::SetUp() {
-  std::string name = fs::temp_directory_path() / "doppio-test-XXXXXX";
-  ASSERT_NE(mkdtemp(name.data()), nullptr);
+  const fs::path folder = fs::temp_directory_path() / Str("doppio-test-", std::random_device{}());
+  ASSERT_TRUE(fs::create_directory(folder));
   home_ = fs::current_path();
-  folder_ = name;
+  folder_ = folder;
   fs::current_path(folder_);
 }
 
@@ -43,7 +64,8 @@ std::string Load(const std::string& path) {
 
 std::vector<std::string> Listing(const std::string& folder) {
   std::vector<std::string> names;
-  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
+  for (const auto& entry : fs::directory_iterator(folder))
+    names.push_back(entry.path().filename().string());
   std::sort(names.begin(), names.end());
   return names;
 }
@@ -57,10 +79,34 @@ std::string ErrorOf(const std::function<void()>& action) {
   return "no error";
 }
 
+bool HasMatch(const std::string& text, const std::string& pattern) {
+  return std::regex_search(text, std::regex(pattern));
+}
+
+#ifdef _WIN32
+
+// The shell is Git's, or under Wine that of Linux, which can only be awaited by its files.
 Outcome Shell(const std::string& command, const std::string& folder) {
-  const std::string tools = fs::read_symlink("/proc/self/exe").parent_path() / "../tools";
+  const std::string name = Str("../doppio-shell-", std::random_device{}());
+  Save(name + "/script",
+       Str("(export GLOG_logtostderr=1 PATH=$(cd '", folder.empty() ? kTools : folder,
+           "' && pwd):$PATH; ", command, "\n) >", name, "/output 2>&1; echo $? >", name,
+           "/draft; mv ", name, "/draft ", name, "/status"));
+  const char* shell = fs::exists("Z:/bin/sh") ? "Z:/bin/sh" : "sh";
+  if (_spawnlp(_P_NOWAIT, shell, "sh", (name + "/script").c_str(), nullptr) == -1)
+    return {-1, "cannot start a shell"};
+  while (!fs::exists(name + "/status")) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  Outcome outcome{std::stoi(Load(name + "/status")), Load(name + "/output")};
+  std::erase(outcome.output, '\r');
+  fs::remove_all(name);
+  return outcome;
+}
+
+#else
+
+Outcome Shell(const std::string& command, const std::string& folder) {
   const std::string line = "exec 2>&1; export GLOG_logtostderr=1 PATH='" +
-                           (folder.empty() ? tools : folder) + "':\"$PATH\"; " + command;
+                           (folder.empty() ? kTools : folder) + "':\"$PATH\"; " + command;
   FILE* pipe = popen(line.c_str(), "r");
   if (pipe == nullptr) return {-1, "cannot start a shell"};
   Outcome outcome;
@@ -70,5 +116,7 @@ Outcome Shell(const std::string& command, const std::string& folder) {
   outcome.status = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
   return outcome;
 }
+
+#endif
 
 }  // namespace doppio

@@ -30,6 +30,10 @@ std::vector<std::string> Listing(const std::string& folder = ".");
 // The message of the caffe::Error that `action` throws, or "no error".
 std::string ErrorOf(const std::function<void()>& action);
 
+// Like testing::ContainsRegex, whose expressions have no classes or counts on Windows.
+bool HasMatch(const std::string& text, const std::string& pattern);
+MATCHER_P(ContainsPattern, pattern, "") { return HasMatch(arg, pattern); }
+
 struct Outcome {
   int status = 0;
   std::string output;  // Both streams.

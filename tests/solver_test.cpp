@@ -117,7 +117,7 @@ TEST_P(SolverTest, ALateBadLabelKeepsTheWorkSoFar) {
           InputText("scores", {1, 150}) + LayerText("Accuracy", "scores label", "accuracy"),
       "base_lr: 1 max_iter: 1000 snapshot_prefix: 'run' snapshot_after_train: true");
   EXPECT_THAT(ErrorOf([&] { solver->Solve(); }),
-              testing::ContainsRegex("index 150 is out of range.*at iteration 150"));
+              ContainsPattern("index 150 is out of range.*at iteration 150"));
   EXPECT_THAT(Listing(), ElementsAre("run_iter_150.caffemodel", "run_iter_150.solverstate"));
   EXPECT_THAT(Data(*solver->net()->params()[0]), Near({-150}));
 }

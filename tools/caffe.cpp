@@ -6,6 +6,7 @@
 #include <map>
 #include <numeric>
 
+#include "caffe/util/doctor.hpp"
 #include "caffe/util/outputs.hpp"
 #include "caffe/util/signal_handler.h"
 #include "main.h"
@@ -40,7 +41,8 @@ constexpr const char* kUsage =
     "  train          train or fine-tune a net: --solver [--weights | --snapshot]\n"
     "  test           score a net: --model --weights [--iterations]\n"
     "  time           time a net's passes: --model [--iterations] [--phase]\n"
-    "  device_query   show a GPU's properties: --gpu";
+    "  device_query   show a GPU's properties: --gpu\n"
+    "  doctor         check this build on this machine, and time its engines: [--gpu]";
 
 void RequireFlag(const string& value, const string& flag) {
   if (value.empty()) throw Error("this command needs --" + flag + "=FILE");
@@ -199,13 +201,23 @@ void QueryDevices() {
   }
 }
 
+void Doctor() {
+  FLAGS_minloglevel = google::GLOG_WARNING;
+  if (FLAGS_threads != 0) Caffe::set_threads(FLAGS_threads);
+  for (const int gpu : AskedGpus()) Caffe::SetDevice(gpu);
+  if (!caffe::Doctor(std::cout)) throw Error("the doctor found a problem; see above");
+}
+
 int Run(const doppio::Arguments& arguments) {
   if (arguments.empty()) {
     doppio::PrintHelp();
     return 0;
   }
-  const std::map<string, void (*)()> commands{
-      {"train", Train}, {"test", Test}, {"time", Time}, {"device_query", QueryDevices}};
+  const std::map<string, void (*)()> commands{{"train", Train},
+                                              {"test", Test},
+                                              {"time", Time},
+                                              {"device_query", QueryDevices},
+                                              {"doctor", Doctor}};
   if (!commands.contains(arguments[0]))
     throw Error("there is no command \"" + arguments[0] + "\"\n" + kUsage);
   if (arguments.size() > 1)

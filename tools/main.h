@@ -48,7 +48,9 @@ inline int Main(int argc, char** argv, const char* usage, int (*run)(const Argum
   }
   gflags::HandleCommandLineHelpFlags();
   google::InitGoogleLogging(argv[0]);
+#ifdef SIGXFSZ
   std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails like one to a full disk.
+#endif
   try {
     return run({argv + 1, argv + argc});
   } catch (const std::bad_alloc&) {

@@ -62,6 +62,6 @@ vector<string> LayerRegistry<Dtype>::LayerTypeList() {
 
 template class LayerRegistry<float>;
 
-void LoadPlugin(const string& path) { doppio::LoadLibrary(path); }
+void LoadPlugin(const string& path) { doppio::LoadSharedLibrary(path); }
 
 }  // namespace caffe

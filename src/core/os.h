@@ -1,4 +1,4 @@
-// Everything that depends on the operating system.
+// Everything that depends on the operating system. os_linux.cpp and os_windows.cpp define it.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 namespace doppio {
 
-// A function of the module lib<module>.so in libcaffe's own folder, which then stays loaded.
+// A function of the module lib<module> in libcaffe's own folder, which then stays loaded.
 // Fails with the loader's reason.
 void* LoadFunction(const std::string& module, const char* name);
 
@@ -25,7 +25,10 @@ Function* LoadOptional(const char* module, const char* name, const std::string& 
 }
 
 // Loads a shared library for good. A bare name is a file of the working directory.
-void LoadLibrary(const std::string& path);
+void LoadSharedLibrary(const std::string& path);
+
+// The path of the loaded library or program that holds a function or variable.
+std::string LibraryOf(const void* address);
 
 // The cores and bytes that this process may use, within its affinity, rlimits and cgroup.
 int UsableCores();
@@ -36,8 +39,12 @@ int CurrentCore();
 // Moves the calling thread to another core, if it may use one, without binding it there.
 void LeaveCurrentCore();
 
-// Memory for std::free, or null. Large blocks get huge pages where the system grants them.
+// Has the child of every later fork make the call. False if there is no room for it.
+bool AfterFork(void (*in_child)());
+
+// Null if there is no memory. Large blocks get huge pages where the system grants them.
 void* AllocateAligned(size_t bytes, size_t alignment);
+void FreeAligned(void* memory);
 
 enum class Signal : uint8_t { kInterrupt, kHangUp, kTerminate };
 

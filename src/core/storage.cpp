@@ -32,7 +32,7 @@ void Buffer::Release::operator()(std::byte* memory) const {
   if (device != nullptr) {
     device->Free(memory);
   } else {
-    std::free(memory);
+    FreeAligned(memory);
   }
 }
 

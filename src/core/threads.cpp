@@ -1,7 +1,5 @@
 #include "core/threads.h"
 
-#include <pthread.h>
-
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -12,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#ifdef __SSE2__
+#if defined(__SSE2__) || defined(_M_X64)
 #include <xmmintrin.h>
 #endif
 
@@ -24,7 +22,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-#if defined(__SSE2__)
+#if defined(__SSE2__) || defined(_M_X64)
 constexpr uint64_t kFlushBits = 0x8040;  // Flush to zero, and denormals are zero.
 uint64_t FloatMode() { return _mm_getcsr(); }
 void SetFloatMode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
@@ -201,7 +199,7 @@ struct SharedPool {
 std::array<SharedPool, 2> pools;  // By Crew.
 
 // The workers do not exist in the child of a fork, which starts its own.
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
+[[maybe_unused]] const bool kForkHandler = AfterFork([] {
   for (SharedPool& shared : pools) {
     shared.pool = nullptr;
     shared.in_use = false;

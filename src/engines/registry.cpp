@@ -50,7 +50,7 @@ GpuModule& Gpus() {
         LoadFunction("doppio_gpu", "DoppioGpuModule"))();
     return *module;
   } catch (const caffe::Error& error) {
-    Fail("a GPU was asked for, but its engines cannot be loaded (", error.what(),
+    Fail("the GPU engines cannot be loaded (", error.what(),
          "); install the CUDA and cuDNN of this build or add them to LD_LIBRARY_PATH, or use the "
          "CPU");
   }

@@ -12,16 +12,29 @@ namespace doppio {
 // the cause, if that engine cannot be used.
 Engine& GetEngine(const std::string& name, int gpu, Precision precision);
 
+// A line of `caffe doctor`.
+struct Finding {
+  std::string subject, text;
+  std::string problem;  // With its fix. Empty if all is well.
+};
+
+struct GpuFindings {
+  std::vector<Finding> lines;
+  std::vector<int> usable;  // The GPUs that this build has code for.
+};
+
 // What the GPU module offers.
 class GpuModule {
  public:
   virtual ~GpuModule() = default;
   // These throw with the cause and the fix: no driver, a driver too old, no such device.
   virtual int DeviceCount() = 0;
+  virtual void RequireDevice(int gpu) = 0;
   virtual std::vector<std::string> DescribeDevice(int gpu) = 0;  // The lines of device_query.
   // `name` is "auto", "cuda" or "cudnn". Engines on one GPU share their Device.
   virtual std::unique_ptr<Engine> NewEngine(const std::string& name, int gpu,
                                             Precision precision) = 0;
+  virtual GpuFindings Examine() = 0;
 };
 
 // Loads the module at the first call.
@@ -29,6 +42,7 @@ GpuModule& Gpus();
 
 std::unique_ptr<Engine> NewBlasEngine();
 std::unique_ptr<Engine> NewCpuEngine();
+const char* CpuInstructions();  // The set that the cpu engine chooses here, such as "AVX2".
 
 }  // namespace doppio
 

@@ -130,15 +130,16 @@ void Draft::Publish() {
   if (draft_ == target_) return;
   std::error_code error;
   for (const auto& file : fs::directory_iterator(draft_, error)) {
-    if (!SyncToDisk(file.path())) FailToWrite(name_);
+    if (!SyncToDisk(file.path().string())) FailToWrite(name_);
   }
-  if (!SyncToDisk(draft_)) FailToWrite(name_);
+  if (!SyncToDisk(path())) FailToWrite(name_);
   const fs::file_status old = fs::status(target_, error);
   if (fs::is_regular_file(old)) fs::permissions(draft_, old.permissions(), error);
   fs::rename(draft_, target_, error);
   if (error) Fail("cannot write ", Quoted(name_), ": ", error.message());
   draft_ = target_;
-  SyncToDisk(target_.parent_path());  // Orders renames. A folder may be writable but unreadable.
+  // Orders renames. It may fail, since a folder may be writable but unreadable.
+  SyncToDisk(target_.parent_path().string());
 }
 
 void WriteFile(const std::string& path, const std::function<void(std::ostream&)>& write) {

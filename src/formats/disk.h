@@ -40,7 +40,7 @@ class Draft {
   ~Draft();
 
   // Where to write.
-  std::string path() const { return draft_; }
+  std::string path() const { return draft_.string(); }
   void Publish();
 
  private:

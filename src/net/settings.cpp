@@ -64,9 +64,7 @@ void Caffe::set_mode(Brew mode) { doppio::ChangeSettings().mode = mode; }
 int Caffe::DeviceCount() { return doppio::Gpus().DeviceCount(); }
 
 void Caffe::SetDevice(int device_id) {
-  const int count = DeviceCount();
-  doppio::Require(device_id >= 0 && device_id < count, "there is no GPU ", device_id,
-                  "; this machine has ", count, ", numbered from 0");
+  doppio::Gpus().RequireDevice(device_id);
   doppio::ChangeSettings().device = device_id;
 }
 

@@ -110,7 +110,7 @@ std::string SnapshotPrefixOf(const SolverDefinition& solver) {
   std::filesystem::path file = solver.file;
   std::error_code ignored;
   if (file.empty()) return prefix;
-  if (prefix.empty()) return file.replace_extension();
+  if (prefix.empty()) return file.replace_extension().string();
   return std::filesystem::is_directory(prefix, ignored) ? (prefix / file.stem()).string() : prefix;
 }
 

@@ -72,13 +72,19 @@ class LevelDb final : public Store {
   // changes a file that it finds, so a reader can work in a temporary folder of links to them.
   std::string Mirror(const std::string& path) {
     try {
-      const fs::path folder = mirror_.emplace(fs::temp_directory_path() / "doppio-leveldb").path();
+      const fs::path folder =
+          mirror_.emplace((fs::temp_directory_path() / "doppio-leveldb").string()).path();
       fs::create_directory(folder);
       for (const auto& file : fs::directory_iterator(fs::absolute(path))) {
-        const std::string name = file.path().filename();
-        if (name != "LOCK" && !name.starts_with("LOG")) fs::create_symlink(file, folder / name);
+        const std::string name = file.path().filename().string();
+        if (name == "LOCK" || name.starts_with("LOG")) continue;
+#ifdef _WIN32
+        fs::create_hard_link(file, folder / name);  // Symbolic ones need a privilege there.
+#else
+        fs::create_symlink(file, folder / name);
+#endif
       }
-      return folder;
+      return folder.string();
     } catch (const fs::filesystem_error& error) {
       Fail("cannot read the LevelDB ", Quoted(name_), ": ", error.what());
     }

@@ -1,4 +1,6 @@
 // The tuned CPU engine. docs/cpu-engine.md tells how it works.
+#include <hwy/detect_compiler_arch.h>
+
 #include "engines/cpu/drivers.h"
 #include "engines/plain/blas.h"
 #include "engines/registry.h"
@@ -74,5 +76,18 @@ class CpuEngine : public Engine {
 }  // namespace cpu
 
 std::unique_ptr<Engine> NewCpuEngine() { return std::make_unique<cpu::CpuEngine>(); }
+
+const char* CpuInstructions() {
+  switch (cpu::Lanes()) {
+    case 16:
+      return "AVX-512";
+    case 8:
+      return "AVX2";
+    case 4:
+      return HWY_ARCH_ARM ? "NEON" : "128-bit vectors";
+    default:
+      return "no vectors that the cpu engine uses";
+  }
+}
 
 }  // namespace doppio

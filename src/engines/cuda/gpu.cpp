@@ -14,16 +14,26 @@ namespace {
 
 thread_local Gpu* current_gpu = nullptr;
 
-std::string VersionName(int version) { return Str(version / 1000, ".", version % 1000 / 10); }
+// For a GPU that the build has no code for.
+std::string BuildForThisGpu() {
+  int gpu = 0;
+  Check(cudaGetDevice(&gpu), "name the current GPU");
+  const cudaDeviceProp p = PropertiesOf(gpu);
+  return Str("; for the ", p.name, ", build with CUDA_ARCH=", p.major, p.minor);
+}
 
 }  // namespace
+
+std::string VersionName(int version) { return Str(version / 1000, ".", version % 1000 / 10); }
 
 void Check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   static_cast<void>(cudaGetLastError());  // Clears it, if it can be cleared.
-  const char* fix = "";
+  std::string fix;
   if (status == cudaErrorMemoryAllocation) fix = "; try a smaller batch_size";
-  if (status == cudaErrorNoKernelImageForDevice) fix = "; build with CUDA_ARCH set for this GPU";
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction)
+    fix = BuildForThisGpu();
+  if (status == cudaErrorUnsupportedPtxVersion) fix = BuildForThisGpu() + ", or update the driver";
   Fail("CUDA failed to ", action, ": ", cudaGetErrorString(status), fix);
 }
 
@@ -64,10 +74,14 @@ int GpuCount() {
   return count;
 }
 
-cudaDeviceProp PropertiesOf(int gpu) {
+void RequireGpu(int gpu) {
   const int count = GpuCount();
   Require(gpu >= 0 && gpu < count, "there is no GPU ", gpu, "; this machine has ", count,
           ", numbered from 0");
+}
+
+cudaDeviceProp PropertiesOf(int gpu) {
+  RequireGpu(gpu);
   cudaDeviceProp properties{};
   Check(cudaGetDeviceProperties(&properties, gpu), "describe the GPU");
   return properties;

@@ -15,6 +15,8 @@ namespace doppio::cuda {
 // Throws unless the call succeeded. `action` completes "CUDA failed to ...".
 void Check(cudaError_t status, const char* action);
 
+std::string VersionName(int version);  // "13.0" for 13000.
+
 // Owns a handle of a CUDA library. A failure to destroy it has nowhere to go.
 template <auto Destroy>
 struct Destroyer {
@@ -32,6 +34,7 @@ double Milliseconds(const Event& from, const Event& to);  // Waits for `to`.
 
 // Throws, with the cause and the fix, if there is no usable driver or GPU.
 int GpuCount();
+void RequireGpu(int gpu);
 cudaDeviceProp PropertiesOf(int gpu);
 
 // The instructions that this build's kernels use on the current GPU.

@@ -1,5 +1,6 @@
 // The GPU engines, and the entry point of their module.
 #include "core/error.h"
+#include "engines/cuda/examine.h"
 #include "engines/cuda/kernels.h"
 #include "engines/cuda/program.h"
 #include "engines/cuda/rewrite.h"
@@ -98,6 +99,8 @@ class GpuEngine : public Engine {
 class Module : public GpuModule {
  public:
   int DeviceCount() override { return GpuCount(); }
+  void RequireDevice(int gpu) override { RequireGpu(gpu); }
+  GpuFindings Examine() override { return cuda::Examine(); }
 
   std::vector<std::string> DescribeDevice(int gpu) override {
     const cudaDeviceProp p = PropertiesOf(gpu);

@@ -1,7 +1,6 @@
-#include "core/os.h"
-
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -19,6 +18,7 @@
 #include <vector>
 
 #include "core/inline.h"
+#include "core/os.h"
 
 namespace doppio {
 namespace {
@@ -54,10 +54,8 @@ int64_t NumberIn(const fs::path& path, int position = 0) {
 
 // Found while the working directory is still the one that a relative library path starts from.
 const fs::path kLibraryFolder = [] {
-  Dl_info self{};
-  dladdr(&caught, &self);
   std::error_code ignored;
-  return fs::absolute(self.dli_fname, ignored).parent_path();
+  return fs::absolute(LibraryOf(&caught), ignored).parent_path();
 }();
 
 }  // namespace
@@ -70,9 +68,15 @@ void* LoadFunction(const std::string& module, const char* name) {
   return function;
 }
 
-void LoadLibrary(const std::string& path) {
+void LoadSharedLibrary(const std::string& path) {
   if (dlopen(fs::absolute(path).c_str(), RTLD_NOW | RTLD_GLOBAL) == nullptr)
     Fail("cannot load ", Quoted(path), ": ", dlerror());
+}
+
+std::string LibraryOf(const void* address) {
+  Dl_info found{};
+  Require(dladdr(address, &found) != 0, "cannot find a loaded library's path");
+  return found.dli_fname;
 }
 
 int UsableCores() {
@@ -117,6 +121,8 @@ void LeaveCurrentCore() {
   }
 }
 
+bool AfterFork(void (*in_child)()) { return pthread_atfork(nullptr, nullptr, in_child) == 0; }
+
 void* AllocateAligned(size_t bytes, size_t alignment) {
   constexpr size_t kHugePage = size_t{2} << 20;
   const bool is_large = bytes >= kHugePage;
@@ -125,6 +131,8 @@ void* AllocateAligned(size_t bytes, size_t alignment) {
   if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);  // Only advice, so it may fail.
   return memory;
 }
+
+void FreeAligned(void* memory) { std::free(memory); }
 
 void CatchSignal(Signal signal) {
   struct sigaction action {};

@@ -1,0 +1,103 @@
+// Narrow strings are UTF-8 here too, by the manifest that cmake/windows.rc gives every program.
+#include <malloc.h>
+#include <windows.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+#include "core/os.h"
+
+namespace doppio {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::array<std::atomic<bool>, 3> wanted, caught;  // In the order of Signal.
+
+// What the library needs is looked for beside it first.
+HMODULE Load(fs::path path) {
+  HMODULE library =
+      LoadLibraryExW(path.make_preferred().c_str(), nullptr, LOAD_WITH_ALTERED_SEARCH_PATH);
+  if (library != nullptr) return library;
+  const std::string reason = std::system_category().message(static_cast<int>(GetLastError()));
+  Fail("cannot load ", path.string(), " or a DLL that it needs: ", reason);
+}
+
+// Ctrl-Break stands for SIGHUP, and closing the window for SIGTERM.
+BOOL WINAPI OnConsoleEvent(DWORD event) {
+  const Signal signal = event == CTRL_C_EVENT       ? Signal::kInterrupt
+                        : event == CTRL_BREAK_EVENT ? Signal::kHangUp
+                                                    : Signal::kTerminate;
+  if (!wanted.at(static_cast<size_t>(signal))) return FALSE;
+  caught.at(static_cast<size_t>(signal)) = true;
+  if (signal == Signal::kTerminate) Sleep(INFINITE);  // Returning would end the process at once.
+  return TRUE;
+}
+
+}  // namespace
+
+void* LoadFunction(const std::string& module, const char* name) {
+  const fs::path path = fs::path(LibraryOf(&caught)).replace_filename("lib" + module + ".dll");
+  const FARPROC function = GetProcAddress(Load(path), name);
+  if (function == nullptr) Fail(path.string(), " has no ", name);
+  return reinterpret_cast<void*>(function);
+}
+
+void LoadSharedLibrary(const std::string& path) { Load(fs::absolute(path)); }
+
+std::string LibraryOf(const void* address) {
+  HMODULE library = nullptr;
+  std::wstring name(UNICODE_STRING_MAX_CHARS, L'\0');
+  Require(GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN,
+                             static_cast<LPCWSTR>(address), &library) != 0,
+          "cannot find a loaded library's path");
+  name.resize(GetModuleFileNameW(library, name.data(), static_cast<DWORD>(name.size())));
+  return fs::path(name).string();
+}
+
+int UsableCores() {
+  DWORD_PTR allowed = 0, all = 0;
+  GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);  // None if it spans several groups.
+  return allowed != 0 ? std::popcount(allowed)
+                      : static_cast<int>(GetActiveProcessorCount(ALL_PROCESSOR_GROUPS));
+}
+
+int64_t UsableMemory() {
+  MEMORYSTATUSEX status{.dwLength = sizeof(MEMORYSTATUSEX)};
+  Require(GlobalMemoryStatusEx(&status) != 0, "cannot measure the memory");
+  return static_cast<int64_t>(status.ullTotalPhys);
+}
+
+// Threads stay where Windows puts them, and it has no fork.
+int CurrentCore() { return -1; }
+void LeaveCurrentCore() {}
+bool AfterFork(void (* /*in_child*/)()) { return true; }
+
+void* AllocateAligned(size_t bytes, size_t alignment) { return _aligned_malloc(bytes, alignment); }
+void FreeAligned(void* memory) { _aligned_free(memory); }
+
+void CatchSignal(Signal signal) {
+  static const bool kHandled = SetConsoleCtrlHandler(OnConsoleEvent, TRUE) != 0;
+  Require(kHandled, "cannot catch Ctrl-C");
+  wanted.at(static_cast<size_t>(signal)) = true;
+}
+
+bool TakeSignal(Signal signal) { return caught.at(static_cast<size_t>(signal)).exchange(false); }
+
+bool SyncToDisk(const std::string& path) {
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) return true;  // NTFS journals its names.
+  HANDLE file = CreateFileW(fs::path(path).c_str(), GENERIC_WRITE,
+                            FILE_SHARE_READ | FILE_SHARE_WRITE, nullptr, OPEN_EXISTING, 0, nullptr);
+  errno = file == INVALID_HANDLE_VALUE ? EACCES : EIO;
+  if (file == INVALID_HANDLE_VALUE) return false;
+  const bool synced = FlushFileBuffers(file) != 0;
+  return CloseHandle(file) != 0 && synced;
+}
+
+}  // namespace doppio

@@ -1,0 +1,143 @@
+#include "caffe/util/doctor.hpp"
+
+#include <cblas.h>
+#include <google/protobuf/text_format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <future>
+#include <iomanip>
+
+#include "caffe/util/benchmark.hpp"
+#include "core/os.h"
+#include "core/threads.h"
+#include "engines/registry.h"
+
+namespace doppio {
+namespace {
+
+using caffe::Caffe;
+
+// It is smooth, so that rounding cannot flip a ReLU or a maximum and move a gradient.
+constexpr const char* kNet = R"(
+  state { phase: TRAIN }
+  layer { name: "data" type: "DummyData" top: "x" top: "label" dummy_data_param {
+    shape { dim: [16, 16, 28, 28] } data_filler { type: "gaussian" }
+    shape { dim: 16 } data_filler { value: 3 } } }
+  layer { name: "conv1" type: "Convolution" bottom: "x" top: "a" convolution_param {
+    num_output: 32 kernel_size: 3 weight_filler { type: "xavier" } } }
+  layer { name: "tanh" type: "TanH" bottom: "a" top: "a" }
+  layer { name: "pool" type: "Pooling" bottom: "a" top: "b" pooling_param {
+    pool: AVE kernel_size: 2 stride: 2 } }
+  layer { name: "conv2" type: "Convolution" bottom: "b" top: "c" convolution_param {
+    num_output: 64 kernel_size: 3 weight_filler { type: "xavier" } } }
+  layer { name: "fc" type: "InnerProduct" bottom: "c" top: "y" inner_product_param {
+    num_output: 10 weight_filler { type: "xavier" } } }
+  layer { name: "loss" type: "SoftmaxWithLoss" bottom: "y" bottom: "label" top: "loss" })";
+
+struct Trial {
+  std::vector<std::vector<float>> gradients;
+  double milliseconds = 0;
+};
+
+Trial Try(const std::string& engine, int gpu) {
+  if (gpu >= 0) Caffe::SetDevice(gpu);
+  Caffe::set_mode(gpu >= 0 ? Caffe::GPU : Caffe::CPU);
+  Caffe::set_engine(engine);
+  Caffe::set_precision("fp32");
+  Caffe::set_random_seed(1);
+  caffe::NetParameter param;
+  CHECK(google::protobuf::TextFormat::ParseFromString(kNet, &param));
+  caffe::Net<float> net(param);
+  net.ForwardBackward();
+  Trial trial;
+  for (const caffe::Blob<float>* blob : net.learnable_params())
+    trial.gradients.emplace_back(blob->cpu_diff(), blob->cpu_diff() + blob->count());
+  const caffe::NetTiming timing = caffe::TimeNet(net, 5);
+  trial.milliseconds = std::ranges::min(timing.forward) + std::ranges::min(timing.backward);
+  return trial;
+}
+
+// The largest relative error of a parameter's gradient, in the 2-norm. NaN stays NaN.
+double Difference(const Trial& found, const Trial& expected) {
+  double largest = 0;
+  for (size_t i = 0; i < expected.gradients.size(); ++i) {
+    double error = 0, norm = 0;
+    for (size_t j = 0; j < expected.gradients[i].size(); ++j) {
+      error += std::pow(found.gradients[i][j] - expected.gradients[i][j], 2);
+      norm += std::pow(expected.gradients[i][j], 2);
+    }
+    if (std::isnan(error / norm)) return NAN;
+    largest = std::max(largest, std::sqrt(error / norm));
+  }
+  return largest;
+}
+
+Finding CheckEngine(const std::string& engine, int gpu, Trial& blas) {
+  constexpr double kTolerance = 1e-3;  // Rounding in fp32 gives about 1e-5.
+  const std::string place = gpu >= 0 ? Str("GPU ", gpu) : "CPU";
+  try {
+    // On a thread of its own, so that the caller's settings stay as they are.
+    const Trial trial = std::async(std::launch::async, Try, engine, gpu).get();
+    if (engine == "blas") blas = trial;
+    const double difference = Difference(trial, blas);
+    Finding finding{
+        engine, Str(std::left, std::setw(6), place, std::right, std::fixed, std::setprecision(3),
+                    std::setw(9), trial.milliseconds, " ms", std::setprecision(1), std::setw(8),
+                    blas.milliseconds / trial.milliseconds, "x", std::scientific, std::setw(12),
+                    difference)};
+    if (!(difference <= kTolerance)) {
+      finding.problem = Str("the ", engine, " engine on ", place,
+                            " disagrees with blas; choose another with --engine");
+    }
+    return finding;
+  } catch (const caffe::Error& error) {
+    return {engine, place + " failed", Str("the ", engine, " engine: ", error.what())};
+  }
+}
+
+GpuFindings ExamineGpus() {
+#ifdef CPU_ONLY
+  return {{{"GPU", "this build is CPU_ONLY; to use a GPU, build with CPU_ONLY=0"}}};
+#else
+  try {
+    return Gpus().Examine();
+  } catch (const caffe::Error& error) {
+    return {{{"GPU", "the engines do not load", error.what()}}};
+  }
+#endif
+}
+
+}  // namespace
+}  // namespace doppio
+
+bool caffe::Doctor(std::ostream& report) {
+  using doppio::Finding;
+  using doppio::Str;
+  vector<string> problems;
+  const auto print = [&](const Finding& finding) {
+    report << Str(std::left, std::setw(8), finding.subject, finding.text) << std::endl;
+    if (!finding.problem.empty()) problems.push_back(finding.problem);
+  };
+  print({"Build", Str(DOPPIO_COMPILER, ", ", doppio::LibraryOf(&doppio::kNet))});
+  print({"Flags", DOPPIO_FLAGS});
+  print({"CPU", Str(doppio::CpuInstructions(), ", ", doppio::ThreadCount(), " threads")});
+  print(
+      {"BLAS", Str(openblas_get_config(), ", from ", doppio::LibraryOf(openblas_get_corename()))});
+  const doppio::GpuFindings gpus = doppio::ExamineGpus();
+  for (const Finding& finding : gpus.lines) print(finding);
+
+  report << "\nA small net, forward and backward in fp32:\n";
+  print({"Engine", "Device        Time    Speed  Difference"});
+  doppio::Trial blas;
+  for (const char* engine : {"blas", "cpu"}) print(doppio::CheckEngine(engine, -1, blas));
+  for (const int gpu : gpus.usable) {
+    print(doppio::CheckEngine("cuda", gpu, blas));
+#ifdef USE_CUDNN
+    print(doppio::CheckEngine("cudnn", gpu, blas));
+#endif
+  }
+  report << (problems.empty() ? "\nNo problem was found.\n" : "\n");
+  for (const string& problem : problems) report << "Problem: " << problem << "\n";
+  return problems.empty();
+}
