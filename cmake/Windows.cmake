@@ -6,7 +6,7 @@ set(CMAKE_SHARED_LIBRARY_PREFIX lib)  # Or the library's caffe.pdb would be the 
 set(CMAKE_IMPORT_LIBRARY_PREFIX lib)
 set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_definitions(NOMINMAX WIN32_LEAN_AND_MEAN _USE_MATH_DEFINES _CRT_SECURE_NO_WARNINGS
-                        GLOG_NO_ABBREVIATED_SEVERITIES PROTOBUF_USE_DLLS)
+                        GLOG_NO_ABBREVIATED_SEVERITIES PROTOBUF_USE_DLLS H5_BUILT_AS_DYNAMIC_LIB)
 if(MSVC)
   # That exports functions. The only variables that programs use are in protoc's code.
   set(CMAKE_WINDOWS_EXPORT_ALL_SYMBOLS ON)

@@ -1,6 +1,7 @@
 // The caffe program: its log, its warnings, and what it says of each kind of mistake.
 #include <filesystem>
 
+#include "caffe/config.hpp"
 #include "nets.h"
 
 namespace doppio {
@@ -73,6 +74,35 @@ TEST_F(CaffeTest, LogsDebugInfo) {
                     HasSubstr("[Backward] Layer loss, bottom blob z diff: 0.1875"),
                     HasSubstr("[Backward] Layer conv, param blob 1 diff: 0.375")));
 }
+
+TEST_F(CaffeTest, TheDoctorChecksEveryEngineThatItCanUse) {
+  const Outcome outcome = Shell("caffe doctor --threads=3");
+  EXPECT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_THAT(outcome.output, AllOf(ContainsPattern("\nFlags +CPU_ONLY=[01] .*USE_LMDB="),
+                                    HasSubstr(", 3 threads\nBLAS    OpenBLAS ")));
+  for (const std::string& engine : EngineNames()) {
+    EXPECT_EQ(HasMatch(outcome.output, "\n" + engine + " +[CG]PU.* ms "),
+              WhyUnusable(engine).empty())
+        << engine << "\n"
+        << outcome.output;
+  }
+  EXPECT_EQ(Shell("caffe doctor --gpu=97").status, 1);
+}
+
+#if defined(USE_CUDNN) && !defined(_WIN32)
+TEST_F(CaffeTest, TheDoctorSeesThatAnotherCudnnIsLoaded) {
+  const std::pair<const char*, const char*> kImpostors[] = {
+      {"long cudnnGetVersion() { return 80907; }", "Problem: cuDNN 8.9.7 cannot stand in for 9."},
+      {"long cudnnGetCudartVersion() { return 11080; }", "that was loaded is for CUDA 11, but"},
+  };
+  for (const auto& [code, message] : kImpostors) {
+    Save("c.c", code);
+    const Outcome outcome = Shell("cc -shared -o c.so c.c && LD_PRELOAD=./c.so caffe doctor");
+    EXPECT_EQ(outcome.status, 1);
+    EXPECT_THAT(outcome.output, HasSubstr(message));
+  }
+}
+#endif
 
 struct Change {
   const char* old;

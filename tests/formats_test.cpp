@@ -1,5 +1,8 @@
 #include <google/protobuf/text_format.h>
+
+#ifndef _WIN32
 #include <sys/resource.h>
+#endif
 
 #include <csignal>
 
@@ -37,6 +40,7 @@ caffe::SolverState State() {
       history { shape { dim: 2 } data: [0.5, -1] })");
 }
 
+#ifndef _WIN32
 // Writes past `bytes` fail, as they do on a full disk.
 std::string ErrorOnFullDisk(rlim_t bytes, const std::function<void()>& action) {
   rlimit usual{};
@@ -48,6 +52,7 @@ std::string ErrorOnFullDisk(rlim_t bytes, const std::function<void()>& action) {
   setrlimit(RLIMIT_FSIZE, &usual);
   return error;
 }
+#endif
 
 TEST_F(FormatsTest, TextReadsAlikeHoweverItWasSaved) {
   const auto utf16 = [](const std::string& text, bool big_endian) {
@@ -108,7 +113,9 @@ TEST_F(FormatsTest, RefusesWhatIsMissingOrOverTheLimit) {
   Save("ten", "0123456789");
   EXPECT_EQ(ReadFile("ten", 10), "0123456789");
   EXPECT_THAT(ErrorOf([] { ReadFile("ten", 9); }), HasSubstr("limit"));
+#ifndef _WIN32
   EXPECT_THAT(ErrorOf([] { ReadFile("/dev/zero", 100000); }), HasSubstr("limit"));
+#endif
   std::filesystem::resize_file("ten", int64_t{3} << 30);
   EXPECT_THAT(ErrorOf([] { ReadWeights("ten"); }), HasSubstr("2.0 GiB"));
 }
@@ -191,6 +198,20 @@ TEST_F(FormatsTest, SolversKeepTheirLinesAndUpgradeTheirNets) {
   EXPECT_THAT(ErrorOf([] { ReadSolver("solver"); }), StartsWith("solver:2: both"));
 }
 
+TEST_F(FormatsTest, ReplacesAFileOfAnyName) {
+  const std::string name =
+      "donn\xC3\xA9"
+      "es-\xE6\x95\xB0";
+  for (const std::string text : {"old", "new"}) {
+    WriteFile(name, [&](std::ostream& file) { file << text; });
+    EXPECT_EQ(ReadFile(name), text);
+  }
+  EXPECT_TRUE(std::filesystem::exists(u"donn\u00E9es-\u6570"));
+  EXPECT_THAT(Listing(), ElementsAre(name));
+}
+
+#ifndef _WIN32  // It has no limit on the size of files, and links need a privilege.
+
 TEST_F(FormatsTest, AFailedWriteKeepsTheOldFileAndLeavesNothing) {
   Save("w", "old");
   EXPECT_THAT(ErrorOnFullDisk(10, [] { WriteBinary(Weights(), "w"); }),
@@ -211,6 +232,7 @@ TEST_F(FormatsTest, WritingGoesThroughALink) {
   EXPECT_THROW(caffe::ReadProtoFromTextFile("gone", &wrong), caffe::Error);
 }
 
+#endif
 #ifdef USE_HDF5
 
 TEST_F(FormatsTest, Hdf5KeepsLayersOfAnyName) {
@@ -236,6 +258,7 @@ TEST_F(FormatsTest, Hdf5KeepsAStateAndFieldsThatCaffeLacks) {
               AllOf(HasSubstr("\"s\""), HasSubstr("truncated")));
 }
 
+#ifndef _WIN32
 TEST_F(FormatsTest, Hdf5LeavesNothingWhereverTheDiskFills) {
   WriteHdf5(Weights(), "w");
   const std::string whole = Load("w");
@@ -246,6 +269,7 @@ TEST_F(FormatsTest, Hdf5LeavesNothingWhereverTheDiskFills) {
     EXPECT_EQ(Load("w"), whole);
   }
 }
+#endif
 
 #endif
 

@@ -30,7 +30,7 @@ std::string ToolsFolder() {
   return DOPPIO_EMULATED;
 #else
   static const int kInThisProgram = 0;
-  return (fs::absolute(LibraryOf(&kInThisProgram)).parent_path() / "../tools").generic_string();
+  return (fs::path(LibraryOf(&kInThisProgram)).parent_path() / "../tools").generic_string();
 #endif
 }
 

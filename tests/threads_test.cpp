@@ -1,8 +1,11 @@
 #include "core/threads.h"
 
 #include <gtest/gtest.h>
+
+#ifndef _WIN32
 #include <pthread.h>
 #include <unistd.h>
+#endif
 
 #include <atomic>
 #include <cfloat>
@@ -73,6 +76,8 @@ TEST_F(Threads, FlushDenormalsOnlyWithinTasks) {
   EXPECT_GT(smallest / 2, 0);
 }
 
+#ifndef _WIN32
+
 // By the clocks of our own threads, since OpenBLAS's spin for a moment after it is loaded.
 TEST_F(Threads, SleepWhenIdle) {
   std::vector<clockid_t> clocks(ThreadCount());
@@ -101,6 +106,8 @@ TEST_F(Threads, StartAgainInTheChildOfAFork) {
   };
   EXPECT_EXIT(child(), testing::ExitedWithCode(0), "");
 }
+
+#endif
 
 }  // namespace
 }  // namespace doppio

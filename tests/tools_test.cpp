@@ -71,8 +71,10 @@ TEST_F(ToolsTest, MnistConvertsAndGivesItsMean) {
 
   EXPECT_THAT(Refusal("convert_mnist_data labels.gz images new"), HasSubstr("swapped"));
   EXPECT_THAT(Refusal("convert_mnist_data --backend=lmbd images labels.gz new"), HasSubstr("lmbd"));
+#ifndef _WIN32
   EXPECT_THAT(Refusal("ulimit -f 17; convert_mnist_data images labels.gz new"),
               HasSubstr("\"new\""));
+#endif
   std::filesystem::resize_file("images", 19);
   EXPECT_THAT(Refusal("convert_mnist_data images labels.gz new"), HasSubstr("images is cut short"));
 }

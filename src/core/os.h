@@ -27,7 +27,7 @@ Function* LoadOptional(const char* module, const char* name, const std::string& 
 // Loads a shared library for good. A bare name is a file of the working directory.
 void LoadSharedLibrary(const std::string& path);
 
-// The path of the loaded library or program that holds a function or variable.
+// The real path of the loaded library or program that holds a function or variable.
 std::string LibraryOf(const void* address);
 
 // The cores and bytes that this process may use, within its affinity, rlimits and cgroup.

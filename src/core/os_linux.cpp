@@ -53,10 +53,7 @@ int64_t NumberIn(const fs::path& path, int position = 0) {
 }
 
 // Found while the working directory is still the one that a relative library path starts from.
-const fs::path kLibraryFolder = [] {
-  std::error_code ignored;
-  return fs::absolute(LibraryOf(&caught), ignored).parent_path();
-}();
+const fs::path kLibraryFolder = fs::path(LibraryOf(&caught)).parent_path();
 
 }  // namespace
 
@@ -76,7 +73,8 @@ void LoadSharedLibrary(const std::string& path) {
 std::string LibraryOf(const void* address) {
   Dl_info found{};
   Require(dladdr(address, &found) != 0, "cannot find a loaded library's path");
-  return found.dli_fname;
+  std::error_code ignored;
+  return fs::weakly_canonical(fs::absolute(found.dli_fname, ignored), ignored).string();
 }
 
 int UsableCores() {

@@ -11,10 +11,15 @@
 #include "core/inline.h"
 #include "engines/cpu/sink.h"
 
+#if HWY_COMPILER_MSVC
+#define DOPPIO_UNROLL
+#define DOPPIO_BODY
+#else
 // Loops over arrays of vectors must vanish for those to live in registers.
 #define DOPPIO_UNROLL _Pragma("GCC unroll 16")
 // Lambdas do not inherit the instruction set, nor the need to be inlined.
 #define DOPPIO_BODY HWY_ATTR __attribute__((always_inline))
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
@@ -35,12 +40,20 @@ HWY_INLINE void Store(Vector v, float* to) { hn::StoreU(v, Floats(), to); }
 // Keeps the compiler from working a pointer out anew, piece by piece, for each access.
 template <class T>
 HWY_INLINE T* Opaque(T* pointer) {
+#if !HWY_COMPILER_MSVC
   asm("" : "+r"(pointer));
+#endif
   return pointer;
 }
 
 // To the second-level cache. Any address will do.
-HWY_INLINE void Prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+HWY_INLINE void Prefetch(const void* address) {
+#if HWY_COMPILER_MSVC
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
+#else
+  __builtin_prefetch(address, 0, 2);
+#endif
+}
 
 // The first `count` lanes, fewer than all, without touching the memory of the others.
 template <class D>

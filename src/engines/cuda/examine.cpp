@@ -13,7 +13,9 @@ namespace doppio::cuda {
 namespace {
 
 // Versions are 10000 major + 100 minor + patch. A later minor version serves as well.
-Finding Library(const std::string& name, size_t built, size_t loaded, const std::string& file) {
+// `text` is any string of the library's: a function's address may be that of a stub in the caller.
+Finding Library(const std::string& name, size_t built, size_t loaded, const char* text) {
+  const std::string file = LibraryOf(text);
   const auto dotted = [](size_t v) { return Str(v / 10000, ".", v / 100 % 100, ".", v % 100); };
   Finding finding{
       name, Str("built against ", dotted(built), ", loaded ", dotted(loaded), " from ", file)};
@@ -25,15 +27,10 @@ Finding Library(const std::string& name, size_t built, size_t loaded, const std:
   return finding;
 }
 
-// On Windows a function's address may be that of a stub here, so it is only right on Linux.
-template <class Function>
-std::string FileOf(Function* function) {
-  return LibraryOf(reinterpret_cast<const void*>(function));
-}
-
 Finding Cudnn() {
 #ifdef DOPPIO_CUDNN
-  Finding finding = Library("cuDNN", CUDNN_VERSION, cudnnGetVersion(), FileOf(cudnnGetVersion));
+  Finding finding =
+      Library("cuDNN", CUDNN_VERSION, cudnnGetVersion(), cudnnGetErrorString(CUDNN_STATUS_SUCCESS));
   if (const size_t cuda = cudnnGetCudartVersion() / 1000; cuda != CUDART_VERSION / 1000) {
     finding.problem =
         Str("the cuDNN that was loaded is for CUDA ", cuda, ", but this build is for CUDA ",
@@ -74,9 +71,9 @@ GpuFindings Examine() {
   found.lines = {
       {"Driver", driver == 0 ? "none" : "serves CUDA up to " + VersionName(driver)},
       {"CUDA", Str("built against ", VersionName(CUDART_VERSION), ", loaded ", VersionName(runtime),
-                   " from ", FileOf(Examine))},
+                   " from ", LibraryOf(cudaGetErrorName(cudaSuccess)))},
       Library("cuBLAS", CUBLAS_VER_MAJOR * 10000 + CUBLAS_VER_MINOR * 100 + CUBLAS_VER_PATCH,
-              cublasLtGetVersion(), FileOf(cublasLtGetVersion)),
+              cublasLtGetVersion(), cublasLtGetStatusName(CUBLAS_STATUS_SUCCESS)),
       Cudnn()};
   try {
     count = GpuCount();
@@ -87,6 +84,7 @@ GpuFindings Examine() {
                                     : Finding{"GPU", "none can be used", error.what()});
     return found;
   }
+  found.lines[0].text += ", from " + LibraryOf(DriverAddress("cuInit"));
   for (int index = 0; index < count; ++index) found.lines.push_back(Describe(index, found.usable));
   return found;
 }

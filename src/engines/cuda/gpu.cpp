@@ -74,6 +74,18 @@ int GpuCount() {
   return count;
 }
 
+void* DriverAddress(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  Check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+        "reach the driver");
+#else
+  Check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "reach the driver");
+#endif
+  Require(function != nullptr, "the NVIDIA driver lacks ", name, "; update it");
+  return function;
+}
+
 void RequireGpu(int gpu) {
   const int count = GpuCount();
   Require(gpu >= 0 && gpu < count, "there is no GPU ", gpu, "; this machine has ", count,

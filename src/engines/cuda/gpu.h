@@ -37,6 +37,9 @@ int GpuCount();
 void RequireGpu(int gpu);
 cudaDeviceProp PropertiesOf(int gpu);
 
+// A function of the driver, which the module does not link, so that it loads where there is none.
+void* DriverAddress(const char* name);
+
 // The instructions that this build's kernels use on the current GPU.
 struct Instructions {
   int version = 0;  // 80 for Ampere, 90 for Hopper.

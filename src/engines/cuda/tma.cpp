@@ -8,18 +8,9 @@
 namespace doppio::cuda {
 namespace {
 
-// The module does not link the driver, so that it loads where there is none.
 template <class Function>
 Function* DriverFunction(const char* name) {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  Check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
-        "reach the driver");
-#else
-  Check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "reach the driver");
-#endif
-  Require(function != nullptr, "the NVIDIA driver lacks ", name, "; update it");
-  return reinterpret_cast<Function*>(function);
+  return reinterpret_cast<Function*>(DriverAddress(name));
 }
 
 CUtensorMapDataType TypeOf(Value tensor) {
