@@ -71,7 +71,8 @@ TEST_F(FormatsTest, TextReadsAlikeHoweverItWasSaved) {
        }) {
     Save("net", text);
     const NetDefinition net = ReadNet("net");
-    EXPECT_EQ(net.param.ShortDebugString(), R"(layer { name: "a" } layer { name: "b" })");
+    EXPECT_EQ(net.param.DebugString(),
+              Parsed<caffe::NetParameter>("layer { name: 'a' } layer { name: 'b' }").DebugString());
     EXPECT_EQ(net.Place(1), "net:4: ");
   }
 }

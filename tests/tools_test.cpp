@@ -67,7 +67,8 @@ TEST_F(ToolsTest, MnistConvertsAndGivesItsMean) {
   EXPECT_THAT(Succeed("compute_image_mean db mean"), HasSubstr("mean_value channel [0]: 67.75"));
   caffe::BlobProto mean;
   caffe::ReadProtoFromBinaryFileOrDie("mean", &mean);
-  EXPECT_EQ(mean.ShortDebugString(), "num: 1 channels: 1 height: 1 width: 2 data: 66.5 data: 69");
+  caffe::WriteProtoToTextFile(mean, "text");
+  EXPECT_EQ(Load("text"), "num: 1\nchannels: 1\nheight: 1\nwidth: 2\ndata: 66.5\ndata: 69\n");
 
   EXPECT_THAT(Refusal("convert_mnist_data labels.gz images new"), HasSubstr("swapped"));
   EXPECT_THAT(Refusal("convert_mnist_data --backend=lmbd images labels.gz new"), HasSubstr("lmbd"));

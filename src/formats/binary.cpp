@@ -60,7 +60,8 @@ Message Read(const std::string& path, const char* wanted) {
 
 void ReadBinary(const std::string& path, google::protobuf::Message& message) {
   const std::string bytes = ReadFile(path);
-  if (!message.ParsePartialFromString(bytes)) Explain(path, bytes, "a " + message.GetTypeName());
+  if (!message.ParsePartialFromString(bytes))
+    Explain(path, bytes, Str("a ", message.GetTypeName()));
 }
 
 caffe::NetParameter ReadWeights(const std::string& path) {

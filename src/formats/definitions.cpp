@@ -40,7 +40,8 @@ SolverDefinition Define(caffe::SolverParameter written, const std::string& file,
   caffe::SolverParameter& param = solver.param;
   const pb::Descriptor& type = *caffe::SolverParameter::descriptor();
   for (int i = 0; i < type.field_count(); ++i) {
-    if (const int line = LineOf(places, type.field(i))) solver.lines[type.field(i)->name()] = line;
+    if (const int line = LineOf(places, type.field(i)))
+      solver.lines.emplace(type.field(i)->name(), line);
   }
 
   if (param.has_solver_type()) {

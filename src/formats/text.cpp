@@ -17,7 +17,11 @@ namespace pb = google::protobuf;
 
 // Later errors only follow from the first.
 struct FirstError : pb::io::ErrorCollector {
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordError(int at_line, int /*column*/, absl::string_view message) override {
+#else
   void AddError(int at_line, int /*column*/, const std::string& message) override {
+#endif
     if (!what.empty()) return;
     line = at_line;
     what = message;
@@ -52,7 +56,7 @@ std::string FieldAdvice(const std::string& type_name, const std::string& name) {
   std::vector<std::string> owners;
   for (int i = 0; i < type->field_count(); ++i) {
     const pb::Descriptor* block = type->field(i)->message_type();
-    fields.push_back(type->field(i)->name());
+    fields.emplace_back(type->field(i)->name());
     if (block != nullptr && block->FindFieldByName(name) != nullptr)
       owners.push_back(fields.back());
   }
@@ -77,7 +81,7 @@ std::vector<std::string> EnumValues(const pb::Message& message, const std::strin
   const pb::FieldDescriptor* field = message.GetDescriptor()->FindFieldByName(name);
   const pb::EnumDescriptor* type = field != nullptr ? field->enum_type() : nullptr;
   for (int i = 0; type != nullptr && i < type->value_count(); ++i) {
-    values.push_back(type->value(i)->name());
+    values.emplace_back(type->value(i)->name());
   }
   return values;
 }

@@ -135,7 +135,7 @@ void UpgradeV0(V1& layer, const std::string& place) {
 
   const pb::FieldDescriptor* block = V1::descriptor()->FindFieldByName(type->block);
   for (const pb::FieldDescriptor* field : SetFields(old)) {
-    std::string name = field->name().substr(field->name().starts_with("det_") ? 4 : 0);
+    std::string name(field->name().substr(field->name().starts_with("det_") ? 4 : 0));
     if (kRenamed.contains(name)) name = kRenamed.at(name);
     const bool moved =
         MoveField(old, field, layer, name) ||
@@ -163,7 +163,7 @@ void MoveTransform(pb::Message& block, V1& layer) {
     if (layer.type() == V1::WINDOW_DATA && field->name() == "scale") continue;
     if (caffe::TransformationParameter::descriptor()->FindFieldByName(field->name()) == nullptr)
       continue;
-    MoveField(block, field, *layer.mutable_transform_param(), field->name());
+    MoveField(block, field, *layer.mutable_transform_param(), Str(field->name()));
   }
 }
 
@@ -187,7 +187,7 @@ void UpgradeV1(V1& old, caffe::LayerParameter& layer) {
   old.clear_type();
   old.clear_param();
   for (const pb::FieldDescriptor* field : SetFields(old))
-    MoveField(old, field, layer, field->name());
+    MoveField(old, field, layer, Str(field->name()));
 }
 
 void UpgradeInputs(NetDefinition& net, int line) {
