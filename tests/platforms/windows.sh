@@ -15,7 +15,7 @@ trap 'wineserver --kill' EXIT
 wine wineboot > "$folder/wine.log" 2>&1
 
 make test BUILD_DIR="$1/build" CPU_ONLY=1 USE_CUDNN=0 USE_MPI=0 USE_PYTHON=0 INSTALL_PACKAGES=0 \
-  CMAKE_OPTIONS="--toolchain cmake/mingw-w64.cmake -DCMAKE_FIND_ROOT_PATH=$folder/libraries \
+  CMAKE_OPTIONS="--toolchain cmake/mingw-w64.cmake -DWINDOWS_LIBRARIES=$folder/libraries \
   ${CMAKE_OPTIONS:-}"
 
 tools=$folder/build/emulated

@@ -12,7 +12,7 @@ lean="-DWIN32_LEAN_AND_MEAN -w"  # <windows.h> is most of the time that these ta
 
 configure() {
   cmake -S . -B out -G Ninja --toolchain "$here/../../cmake/mingw-w64.cmake" \
-    -DCMAKE_INSTALL_PREFIX="$prefix" -DCMAKE_FIND_ROOT_PATH="$prefix" -DCMAKE_BUILD_TYPE=None \
+    -DCMAKE_INSTALL_PREFIX="$prefix" -DWINDOWS_LIBRARIES="$prefix" -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_CXX_FLAGS="-DNDEBUG $lean" -DBUILD_TESTING=0 "$@"
 }
 build() {
