@@ -9,7 +9,7 @@ namespace doppio {
 namespace {
 
 struct Bottom {
-  enum Kind { kSigned, kPositive, kLabels, kFlags };  // The last two have no gradient.
+  enum Kind { kSigned, kPositive, kLabels, kFlags, kBoxes };  // The last three have no gradient.
   std::vector<int> shape;
   Kind kind = kSigned;
 };
@@ -28,6 +28,7 @@ const Bottom kPositive{{2, 3, 2, 2}, Bottom::kPositive};
 const Bottom kScores{{4, 3}};
 const Bottom kLabels{{4}, Bottom::kLabels};
 const Bottom kPixelLabels{{2, 2, 2}, Bottom::kLabels};
+const Bottom kRegions{{3, 5}, Bottom::kBoxes};
 const Bottom kSequence{{3, 2, 4}};
 const Bottom kContinues{{3, 2}, Bottom::kFlags};
 
@@ -129,6 +130,56 @@ const GradientCase kCases[] = {
      "ContrastiveLoss",
      {kScores, kScores, {{4}, Bottom::kFlags}},
      "contrastive_loss_param { margin: 3 }"},
+    {"Permute", "Permute", {kImage}, "permute_param { order: [2, 0] }"},
+    {"Shuffle", "ShuffleChannel", {{{2, 6, 2, 2}}}, "shuffle_channel_param { group: 2 }"},
+    {"Reorg", "Reorg", {{{2, 4, 2, 4}}}, "reorg_param { stride: 2 }"},
+    {"ReverseReorg", "Reorg", {{{1, 8, 2, 3}}}, "reorg_param { stride: 2 reverse: true }"},
+    {"Axpy", "Axpy", {{{2, 3}}, kSmall, kSmall}},
+    {"Relu6", "ReLU6", {kSmall}, "relu6_param { negative_slope: 0.2 }"},
+    {"DepthwiseByName", "ConvolutionDepthwise", {kImage}, Conv("kernel_size: 3 pad: 1")},
+    {"DepthwiseByGroup",
+     "DepthwiseConvolution",
+     {kSmall},
+     Conv("num_output: 6 group: 3 kernel_size: 2")},
+    {"TensorFlowPad",
+     "Convolution",
+     {kImage},
+     Conv("num_output: 3 kernel_size: 3 stride: 2 tf_pad: SAME")},
+    {"AverageWithoutPad",
+     "Pooling",
+     {kImage},
+     Pool("pool: AVE kernel_size: 3 stride: 2 pad: 1 avg_include_pad: false")},
+    {"NormalizeItems", "Normalize", {kSmall}},
+    {"NormalizePixels",
+     "Normalize",
+     {kPositive},
+     "norm_param { across_spatial: false channel_shared: false }"},
+    {"SegNetBn", "BN", {kImage}, "bn_param { bn_mode: LEARN }"},
+    {"SegNetInference", "BN", {kSmall}, "bn_param { bn_mode: INFERENCE }"},
+    {"PspNetBn", "BN", {kImage}, "bn_param { momentum: 0.9 }"},
+    {"NvidiaBatchNorm", "BatchNorm", {kImage}, "batch_norm_param { scale_bias: true }"},
+    {"Repeat", "Upsample", {kSmall}, "upsample_param { scale: 3 }"},
+    {"Unpool", "Upsample", {{{2, 2, 1, 3}}, {{2, 2, 1, 3}, Bottom::kLabels}}},
+    {"Zoom", "Interp", {kSmall}, "interp_param { zoom_factor: 3 }"},
+    {"ShrinkAndCrop", "Interp", {kImage}, "interp_param { height: 3 width: 2 pad_beg: -1 }"},
+    {"RoiPooling",
+     "ROIPooling",
+     {kImage, kRegions},
+     "roi_pooling_param { pooled_h: 2 pooled_w: 3 spatial_scale: 0.5 }"},
+    {"PsRoiPooling",
+     "PSROIPooling",
+     {kImage, kRegions},
+     "psroi_pooling_param { output_dim: 1 group_size: 2 spatial_scale: 0.5 }"},
+    {"SmoothL1",
+     "SmoothL1Loss",
+     {kScores, kScores, kScores, kScores},
+     "smooth_l1_loss_param { sigma: 2 }"},
+    {"SmoothL1OfEach", "SmoothL1LossOHEM", {kSmall, kSmall}, "", 2},
+    {"SoftmaxLossOfEach",
+     "SoftmaxWithLossOHEM",
+     {kSmall, kPixelLabels},
+     "loss_param { ignore_label: 1 }",
+     3},
     {"Lstm", "LSTM", {kSequence, kContinues, {{2, 3}}}, "recurrent_param { num_output: 2 }"},
     {"Rnn", "RNN", {kSequence, kContinues}, "recurrent_param { num_output: 3 }"},
     {"LstmUnit", "LSTMUnit", {{{1, 2, 2}}, {{1, 2, 8}}, {{1, 2}, Bottom::kFlags}}, "", 2},
@@ -148,13 +199,14 @@ float FillApart(const GradientCase& test, Net& net, std::mt19937& random) {
     if (layer->layer_param().type() == "BatchNorm") continue;
     for (const auto& blob : layer->blobs()) Randomize(*blob, random);
   }
+  constexpr float kCorners[] = {0, 0, 0, 11, 9, 1, 3, 1, 8, 20, 0, 2, 4, 7, 7};
   auto next = order.begin();
   for (size_t b = 0; b < test.bottoms.size(); ++b) {
     caffe::Blob<float>& blob = *net.layers()[b]->blobs()[0];
     for (int i = 0; i < blob.count(); ++i) {
       const float spread = (2 * *next++ + 1.0F) / count - 1;
       const std::array by_kind{spread, spread + 1.5F, static_cast<float>(i * 5 % 3),
-                               i % 3 == 0 ? 0.0F : 1.0F};
+                               i % 3 == 0 ? 0.0F : 1.0F, kCorners[i % std::size(kCorners)]};
       blob.mutable_cpu_data()[i] = by_kind[test.bottoms[b].kind];
     }
   }
@@ -174,7 +226,7 @@ std::string NetText(const GradientCase& test) {
   text += LayerText(test.type, bottoms, tops, test.body);
   const std::string type = test.type;
   for (int t = 0; t < (type == "Pooling" ? 1 : test.tops); ++t) {  // A mask has no gradient.
-    const char* axes = type.ends_with("Loss") && t == 0 ? "num_axes: 0" : "axis: 0 num_axes: -1";
+    const char* axes = IsLoss(type) && t == 0 ? "num_axes: 0" : "axis: 0 num_axes: -1";
     if (type == "Filter") axes = "axis: 1";  // Its rows change.
     text += LayerText("Scale", Str("y", t), Str("probed", t),
                       Str("loss_weight: 1 param { lr_mult: 0 } scale_param { ", axes, " }"));
@@ -228,7 +280,9 @@ TEST_P(GradientTest, MatchesCentralDifferences) {
 DOPPIO_ON_EVERY_ENGINE(GradientTest);
 
 TEST(GradientCases, CoverEveryLayerThatHasAGradient) {
-  std::set<std::string> covered{"Silence", "Threshold", "ArgMax", "Accuracy", "HDF5Output"};
+  std::set<std::string> covered{"Silence",         "Threshold",  "ArgMax",
+                                "Accuracy",        "HDF5Output", "PriorBox",
+                                "DetectionOutput", "Proposal",   "BoxAnnotatorOHEM"};
   for (const GradientCase& test : kCases) covered.insert(test.type);
   for (const std::string& type : LayerTypeNames()) {
     EXPECT_TRUE(covered.contains(type) || FindLayerType(type)->bottoms.most == 0) << type;

@@ -284,6 +284,18 @@ class Writer {
     const double share = 1 / std::sqrt(batch_ * x.channels * x.height * x.width);
     Add("EuclideanLoss", x.name + " " + Noise({batch_, x.channels, x.height, x.width}),
         Str("loss_weight: ", share));
+    if (seed_ % 8 == 5) Regions(x, share);
+  }
+
+  // Windows that the data chooses.
+  void Regions(const Image& x, double share) {
+    const std::string mask =
+        Noise({batch_, x.channels, x.height, x.width}, "type: 'uniform' max: 8.9");
+    const std::string spread = Add("Upsample", x.name + " " + mask, "upsample_param { scale: 3 }");
+    const std::string pooled = Add(
+        "PSROIPooling", spread + " " + Noise({3, 5}, "type: 'uniform' max: 0.99"),
+        Str("psroi_pooling_param { group_size: 1 spatial_scale: 2 output_dim: ", x.channels, " }"));
+    Add("Reduction", pooled, Str("reduction_param { operation: SUMSQ } loss_weight: ", share));
   }
 
   uint32_t seed_;

@@ -1,6 +1,6 @@
 """Layers: those that a net lists, and the base of those written in Python."""
 
-import importlib
+import importlib.util
 from collections.abc import Sequence
 
 from ._caffe import Blob, Error
@@ -39,6 +39,13 @@ class Layer:
         raise NotImplementedError(
             f"{type(self).__name__} has no backward(); write one, or set propagate_down: false"
         )
+
+
+def is_built_in(module: str) -> bool:
+    """Whether this is Faster R-CNN's proposal layer, and the user has no such module."""
+    if module != "rpn.proposal_layer":
+        return False
+    return importlib.util.find_spec("rpn") is None or importlib.util.find_spec(module) is None
 
 
 def create(module: str, name: str, param_str: str, phase: int, blobs: list[Blob]) -> Layer:

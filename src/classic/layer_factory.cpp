@@ -1,11 +1,14 @@
 #include "caffe/layer_factory.hpp"
 
+#include <iterator>
 #include <map>
 #include <mutex>
+#include <regex>
 #include <set>
 
 #include "caffe/layers/memory_data_layer.hpp"
 #include "core/os.h"
+#include "formats/text.h"
 #include "layers/layer.h"
 
 namespace caffe {
@@ -27,6 +30,33 @@ LayerRegistry<float>::Creator FindCreator(const string& type) {
   return found != OwnCreators().end() ? found->second : nullptr;
 }
 
+void LoadPython() {
+  if (FindCreator("Python")) return;
+  doppio::LoadOptional<void()>("doppio_python", "ImportCaffe", "a Python layer", "USE_PYTHON")();
+}
+
+// The settings of py-faster-rcnn's layer: YAML in param_str, and that project's limits.
+LayerParameter AsProposal(LayerParameter layer) {
+  ProposalParameter& param = *layer.mutable_proposal_param();
+  const string& text = layer.python_param().param_str();
+  const auto numbers = [&](const string& key) {
+    std::smatch match;
+    std::regex_search(text, match, std::regex(key + R"(['"]?\s*:[^\d:]*([-\d.,\s]*))"));
+    std::istringstream words(std::regex_replace(match.str(1), std::regex(",|-"), " "));
+    return vector<float>(std::istream_iterator<float>(words), {});
+  };
+  doppio::Require(text.size() < 1000, "param_str is too long for rpn.proposal_layer");
+  for (const float stride : numbers("feat_stride"))
+    param.set_feat_stride(static_cast<int>(std::min(stride, 1e6F)));
+  for (const float scale : numbers("scales")) param.add_scale(scale);
+  for (const float ratio : numbers("ratios")) param.add_ratio(ratio);
+  if (layer.phase() == TRAIN) {
+    param.set_pre_nms_topn(12000);
+    param.set_post_nms_topn(2000);
+  }
+  return layer;
+}
+
 }  // namespace
 
 template <typename Dtype>
@@ -38,12 +68,23 @@ void LayerRegistry<Dtype>::AddCreator(const string& type, Creator creator) {
 template <typename Dtype>
 shared_ptr<Layer<Dtype>> LayerRegistry<Dtype>::CreateLayer(const LayerParameter& param) {
   const string& type = param.type();
-  if (type == "Python" && !FindCreator(type))
-    doppio::LoadOptional<void()>("doppio_python", "ImportCaffe", "a Python layer", "USE_PYTHON")();
-  if (const Creator creator = FindCreator(type)) return creator(param);
+  const bool is_proposal =
+      type == "Python" && param.python_param().module() == "rpn.proposal_layer";
+  try {
+    if (type == "Python") LoadPython();
+  } catch (const Error&) {
+    if (!is_proposal) throw;
+  }
+  // Python's creator gives null where Faster R-CNN's own module is absent.
+  if (const Creator creator = FindCreator(type)) {
+    if (auto layer = creator(param); layer || !is_proposal) return layer;
+  }
+  if (is_proposal) return std::make_shared<BuiltinLayer<Dtype>>(AsProposal(param), "Proposal");
   if (type == "MemoryData") return std::make_shared<MemoryDataLayer<Dtype>>(param);
   if (doppio::FindLayerType(type) != nullptr)
     return std::make_shared<BuiltinLayer<Dtype>>(param, type);
+  doppio::Require(type != "AnnotatedData" && type != "MultiBoxLoss" && type != "DetectionEvaluate",
+                  doppio::kNoSsdTraining);
   const string nearest = doppio::DidYouMean(type, LayerTypeList());
   doppio::Fail("there is no layer type ", doppio::Quoted(type),
                !nearest.empty() ? nearest

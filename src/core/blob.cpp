@@ -145,11 +145,12 @@ void Blob<Dtype>::FromProto(const BlobProto& proto, bool reshape) {
   doppio::RequireAllValues(proto);
   if (reshape) SetShape(*this, stored);
   const auto load = [&](Part part, const auto& values) {
-    if (values.size() != count_) return;
+    if (std::ssize(values) != count_) return;
     std::ranges::copy(values, static_cast<Dtype*>(Fresh(part).Overwrite(nullptr)));
   };
   load(kData, proto.data());
-  load(kData, proto.double_data());
+  if (proto.data_size() != count_ || !proto.double_data().empty())
+    load(kData, doppio::ValuesOf(proto));
   load(kDiff, proto.diff());
   load(kDiff, proto.double_diff());
 }

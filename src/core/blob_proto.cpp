@@ -1,5 +1,8 @@
 #include "core/blob_proto.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "core/error.h"
 
 namespace doppio {
@@ -7,6 +10,42 @@ namespace {
 
 bool HasOldShape(const caffe::BlobProto& blob) {
   return blob.has_num() || blob.has_channels() || blob.has_height() || blob.has_width();
+}
+
+// NVCaffe's little-endian bytes, which are used where there is no data.
+bool IsRaw(const caffe::BlobProto& blob) {
+  return blob.has_raw_data() && blob.data().empty() && blob.double_data().empty();
+}
+
+// Of DOUBLE, FLOAT and FLOAT16.
+size_t RawSize(const caffe::BlobProto& blob) { return size_t{8} >> blob.raw_data_type(); }
+
+float FromHalf(uint16_t bits) {
+  const int exponent = bits >> 10 & 31;
+  const auto fraction = static_cast<float>(bits & 1023);
+  float size =
+      exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(fraction + 1024, exponent - 25);
+  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
+  return bits >> 15 != 0 ? -size : size;
+}
+
+template <class T>
+std::vector<T> Unpacked(const std::string& bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  std::copy_n(bytes.data(), values.size() * sizeof(T), reinterpret_cast<char*>(values.data()));
+  return values;
+}
+
+std::vector<float> RawValues(const caffe::BlobProto& blob) {
+  if (blob.raw_data_type() == caffe::BlobProto::FLOAT) return Unpacked<float>(blob.raw_data());
+  if (blob.raw_data_type() == caffe::BlobProto::DOUBLE) {
+    const std::vector<double> doubles = Unpacked<double>(blob.raw_data());
+    return {doubles.begin(), doubles.end()};
+  }
+  const std::vector<uint16_t> halves = Unpacked<uint16_t>(blob.raw_data());
+  std::vector<float> values(halves.size());
+  std::ranges::transform(halves, values.begin(), FromHalf);
+  return values;
 }
 
 }  // namespace
@@ -36,13 +75,15 @@ bool HasShape(const caffe::BlobProto& blob, const Shape& shape) {
 
 void RequireAllValues(const caffe::BlobProto& blob) {
   const Shape shape = ShapeOf(blob);
-  const int values = blob.double_data().empty() ? blob.data_size() : blob.double_data_size();
+  int64_t values = blob.double_data().empty() ? blob.data_size() : blob.double_data_size();
+  if (IsRaw(blob)) values = static_cast<int64_t>(blob.raw_data().size() / RawSize(blob));
   Require(values == shape.Count(), "a stored blob of shape ", shape, " has ", values,
           " values instead of ", shape.Count(), "; the file is damaged");
 }
 
 std::vector<float> ValuesOf(const caffe::BlobProto& blob) {
   RequireAllValues(blob);
+  if (IsRaw(blob)) return RawValues(blob);
   if (blob.double_data().empty()) return {blob.data().begin(), blob.data().end()};
   return {blob.double_data().begin(), blob.double_data().end()};
 }

@@ -10,8 +10,11 @@
 namespace doppio {
 namespace {
 
+constexpr const char* kWholeNet = "a net (a .caffemodel)";
+
 // Protobuf skips fields that it does not expect, so one kind of file often parses as another.
-bool Parse(const std::string& bytes, caffe::NetParameter& net) {
+template <class Net>
+bool Parse(const std::string& bytes, Net& net) {
   return net.ParsePartialFromString(bytes) && (net.layer_size() + net.layers_size() > 0 ||
                                                (net.has_name() && net.unknown_fields().empty()));
 }
@@ -22,7 +25,8 @@ bool Parse(const std::string& bytes, caffe::SolverState& state) {
 }
 
 bool Parse(const std::string& bytes, caffe::BlobProto& blob) {
-  return blob.ParsePartialFromString(bytes) && blob.data_size() + blob.double_data_size() > 0;
+  return blob.ParsePartialFromString(bytes) &&
+         (blob.data_size() + blob.double_data_size() > 0 || blob.has_raw_data());
 }
 
 template <class Message>
@@ -40,7 +44,10 @@ bool Holds(const std::string& bytes) {
   };
   refuse_if(bytes.empty(), "is empty; copy or download it again");
   refuse_if(Holds<caffe::SolverState>(bytes), "is a solver state, which goes with --snapshot");
-  refuse_if(Holds<caffe::NetParameter>(bytes), "holds a net's weights, which go with --weights");
+  refuse_if(
+      Holds<caffe::StoredWeights>(bytes) && wanted == kWholeNet,
+      "its layers' settings are under the field numbers of a fork; only its weights can be read");
+  refuse_if(Holds<caffe::StoredWeights>(bytes), "holds a net's weights, which go with --weights");
   refuse_if(Holds<caffe::BlobProto>(bytes), "holds a single blob, such as a mean image");
   refuse_if(bytes.starts_with("\x93NUMPY"), "is a NumPy array; convert it to a BlobProto");
   refuse_if(IsText(bytes), "is a text file; are two arguments swapped?");
@@ -66,8 +73,23 @@ void ReadBinary(const std::string& path, google::protobuf::Message& message) {
 
 caffe::NetParameter ReadWeights(const std::string& path) {
   if (IsHdf5(path)) return ReadHdf5Weights(path);
-  NetDefinition net{Read<caffe::NetParameter>(path, "weights (a .caffemodel)"), path, {}};
-  UpgradeLayers(net);
+  auto stored = Read<caffe::StoredWeights>(path, "weights (a .caffemodel)");
+  caffe::NetParameter weights;
+  const auto take = [&](auto& from) {
+    caffe::LayerParameter& layer = *weights.add_layer();
+    layer.set_name(from.name());
+    layer.mutable_blobs()->Swap(from.mutable_blobs());
+  };
+  for (auto& layer : *stored.mutable_layer()) take(layer);
+  for (auto& layer : *stored.mutable_layers())
+    layer.has_layer() ? take(*layer.mutable_layer()) : take(layer);
+  return weights;
+}
+
+caffe::NetParameter ReadBinaryNet(const std::string& path) {
+  if (IsHdf5(path)) return ReadHdf5Weights(path);
+  NetDefinition net{Read<caffe::NetParameter>(path, kWholeNet), path, {}};
+  UpgradeNet(net, 0);
   return std::move(net.param);
 }
 

@@ -36,7 +36,9 @@ NetDefinition DefineNet(const caffe::NetParameter& param);
 SolverDefinition ReadSolver(const std::string& path);
 SolverDefinition DefineSolver(const caffe::SolverParameter& param);
 
-// A .caffemodel, in today's format. These two also read HDF5; formats/hdf5.h writes it.
+// A .caffemodel in today's format: whole, or only the names and blobs of its layers, which works
+// for any fork's. These three also read HDF5; formats/hdf5.h writes it.
+caffe::NetParameter ReadBinaryNet(const std::string& path);
 caffe::NetParameter ReadWeights(const std::string& path);
 caffe::SolverState ReadSolverState(const std::string& path);
 caffe::BlobProto ReadBlob(const std::string& path);

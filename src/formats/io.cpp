@@ -60,9 +60,7 @@ void ReadNetParamsFromTextFileOrDie(const std::string& path, NetParameter* param
 }
 
 void ReadNetParamsFromBinaryFileOrDie(const std::string& path, NetParameter* param) {
-  doppio::NetDefinition net{doppio::ReadWeights(path), path, {}};
-  doppio::UpgradeNet(net, 0);
-  *param = std::move(net.param);
+  *param = doppio::ReadBinaryNet(path);
 }
 
 void ReadSolverParamsFromTextFileOrDie(const std::string& path, SolverParameter* param) {

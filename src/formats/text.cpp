@@ -38,6 +38,21 @@ std::string QuotedPart(const std::string& message, int index) {
   return part;
 }
 
+// The fields of forks that change results in ways that Doppio does not follow.
+std::string ForkAdvice(const std::string& name) {
+  const auto is_among = [&](std::string_view names) {
+    return names.find(" " + name + " ") != std::string_view::npos;
+  };
+  if (is_among(" annotated_data_param multibox_loss_param detection_evaluate_param emit_constraint"
+               " distort_param expand_param noise_param eval_type ap_version "))
+    return Str("; ", kNoSsdTraining);
+  if (is_among(" torch_pooling lambda bn_stats_batch_size random_resize_param"
+               " random_aspect_ratio_param bgr2rgb img_rand_resize_lower img_rand_resize_upper"
+               " rand_resize_ratio_lower rand_resize_ratio_upper "))
+    return "; it is a field of NVCaffe or Intel Caffe that changes results and is not supported";
+  return "";
+}
+
 // Names the nearest field of the message type, or else the blocks that have this field.
 std::string FieldAdvice(const std::string& type_name, const std::string& name) {
   const pb::Descriptor* type =
@@ -51,6 +66,7 @@ std::string FieldAdvice(const std::string& type_name, const std::string& name) {
       caffe::NetParameter::descriptor()->FindFieldByName(name) != nullptr) {
     return "; that is a net's field, and a solver was expected here";
   }
+  if (!ForkAdvice(name).empty()) return ForkAdvice(name);
   if (name == "layer" || name == "layers") return "; is a \"}\" missing above?";
   std::vector<std::string> fields;
   std::vector<std::string> owners;

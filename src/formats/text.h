@@ -8,6 +8,10 @@
 
 namespace doppio {
 
+constexpr const char* kNoSsdTraining =
+    "training and scoring SSD (AnnotatedData, MultiBoxLoss and DetectionEvaluate) is not "
+    "supported; use the model's deploy file";
+
 using TextPlaces = google::protobuf::TextFormat::ParseInfoTree;
 
 // Fills `places`, if given, with where each field was written.

@@ -16,11 +16,16 @@ void LowerFunctor(LayerBuilder& layer) {
 }
 
 void LowerRelu(LayerBuilder& layer) {
-  const float slope = layer.param.relu_param().negative_slope();
-  if (slope >= 0) return Activate(layer, fn::Relu{slope});
-  // With a negative slope the output no longer tells the sign of the input.
-  Value x = layer.bottoms[0];
-  layer.tops[0] = Apply(layer.graph, fn::PRelu{}, {x, Scalar(layer.graph, slope, x->rank())});
+  layer.tops[0] =
+      Rectified(layer.graph, layer.bottoms[0], layer.param.relu_param().negative_slope());
+}
+
+void LowerRelu6(LayerBuilder& layer) {
+  const caffe::LayerParameter& param = layer.param;
+  const float slope =
+      (param.has_relu6_param() ? param.relu6_param() : param.relu_param()).negative_slope();
+  Require(slope >= 0, "negative_slope: ", slope, " must be at least 0");
+  Activate(layer, fn::Relu6{slope});
 }
 
 void LowerPRelu(LayerBuilder& layer) {
@@ -80,19 +85,29 @@ void LowerLog(LayerBuilder& layer) {
 }
 
 void LowerDropout(LayerBuilder& layer) {
-  const float ratio = layer.param.dropout_param().dropout_ratio();
+  const caffe::DropoutParameter& param = layer.param.dropout_param();
+  const float ratio = param.dropout_ratio();
   Require(ratio >= 0 && ratio < 1, "dropout_ratio: ", ratio, " must be at least 0 and under 1");
-  Value x = layer.tops[0] = layer.bottoms[0];
-  if (!layer.training() || ratio == 0) return;
+  Value x = layer.bottoms[0];
+  if ((!layer.training() && !param.sample_weights_test()) || ratio == 0)
+    return Activate(layer, {fn::Identity{}, param.scale_train() ? 1 : 1 - ratio});
   Value kept = layer.Draw(x->shape, {Distribution::kBernoulli, 1 - ratio});
-  layer.tops[0] = Apply(layer.graph, {fn::Multiply{}, 1 / (1 - ratio)}, {x, kept});
+  layer.tops[0] =
+      Apply(layer.graph, {fn::Multiply{}, param.scale_train() ? 1 / (1 - ratio) : 1}, {x, kept});
 }
 
 }  // namespace
 
+Value Rectified(Graph& graph, Value x, float slope) {
+  if (slope >= 0) return Apply(graph, fn::Relu{slope}, {x});
+  // With a negative slope the output no longer tells the sign of the input.
+  return Apply(graph, fn::PRelu{}, {x, Scalar(graph, slope, x->rank())});
+}
+
 std::vector<LayerType> ActivationLayers() {
   return {
       {"ReLU", {1, 1}, {1, 1}, LowerRelu},
+      {"ReLU6", {1, 1}, {1, 1}, LowerRelu6},
       {"PReLU", {1, 1}, {1, 1}, LowerPRelu},
       {"ELU", {1, 1}, {1, 1}, LowerElu},
       {"Sigmoid", {1, 1}, {1, 1}, LowerFunctor<fn::Sigmoid>},

@@ -124,6 +124,20 @@ void LowerBias(LayerBuilder& layer) {
   layer.tops[0] = ScaleAndShift(layer.graph, layer.bottoms[0], axis, nullptr, bias);
 }
 
+// y = a * x + b, with one a for each channel of each item.
+void LowerAxpy(LayerBuilder& layer) {
+  layer.RequireRank(2, kMaxAxes, 1);
+  Value a = layer.bottoms[0], x = layer.bottoms[1], b = layer.bottoms[2];
+  const Shape planes = x->shape.Sub(0, 2) + Shape(x->rank() - 2, 1);
+  Require(a->items() == planes[0] && a->channels() == planes[1] && a->count() == planes.Count(),
+          layer.Describe(0), " must have one value for each item and channel of ",
+          layer.Describe(1));
+  Require(b->shape == x->shape, layer.Describe(2), " differs from ", layer.Describe(1),
+          "; their shapes must be equal");
+  Value scaled = Apply(layer.graph, fn::Multiply{}, {x, Reshaped(layer.graph, a, planes)});
+  layer.tops[0] = Plus(layer.graph, scaled, b);
+}
+
 }  // namespace
 
 std::vector<LayerType> ArithmeticLayers() {
@@ -134,6 +148,7 @@ std::vector<LayerType> ArithmeticLayers() {
       {"Reduction", {1, 1}, {1, 1}, LowerReduction},
       {"Scale", {1, 2}, {1, 1}, LowerScale},
       {"Bias", {1, 2}, {1, 1}, LowerBias},
+      {"Axpy", {3, 3}, {1, 1}, LowerAxpy},
   };
 }
 

@@ -49,9 +49,11 @@ struct Geometry {
     const Shape stride = PerAxis(
         "stride", p.stride(),
         {"stride", p.has_stride_h() || p.has_stride_w(), p.stride_h(), p.stride_w()}, axes, 1);
-    const Shape pad = PerAxis(
-        "pad", p.pad(), {"pad", p.has_pad_h() || p.has_pad_w(), p.pad_h(), p.pad_w()}, axes, 0);
+    Shape pad = PerAxis("pad", p.pad(),
+                        {"pad", p.has_pad_h() || p.has_pad_w(), p.pad_h(), p.pad_w()}, axes, 0);
     const Shape dilation = PerAxis("dilation", p.dilation(), {}, axes, 1);
+    Require(!transposed || !p.has_tf_pad(), "tf_pad is only for Convolution; use pad");
+    if (p.has_tf_pad()) pad = Shape(axes, 0);
     window = MakeWindow(input, kernel, stride, pad, dilation);
     for (int i = 0; i < axes; ++i) {
       const int64_t extent = dilation[i] * (kernel[i] - 1) + 1;
@@ -59,6 +61,11 @@ struct Geometry {
         output.push_back(stride[i] * (input[i] - 1) + extent - 2 * pad[i]);
         Require(output[i] > 0, "pad ", pad, " leaves nothing of the output for ", layer.Describe(0),
                 "; lower it");
+      } else if (p.has_tf_pad() && p.tf_pad() == caffe::ConvolutionParameter::SAME) {
+        // Where the padding is odd, the larger half goes at the end.
+        output.push_back(CeilDiv(input[i], stride[i]));
+        pad[i] = Max<int64_t>((output[i] - 1) * stride[i] + extent - input[i], 0) / 2;
+        window = MakeWindow(input, kernel, stride, pad, dilation);
       } else {
         Require(extent <= input[i] + 2 * pad[i], "the kernel ", kernel, " spans ", extent,
                 " cells, more than the ", input[i] + 2 * pad[i], " of ", layer.Describe(0),
@@ -84,7 +91,10 @@ void LowerConvolution(LayerBuilder& layer) {
   constexpr bool kTransposed = std::is_same_v<T, ConvDataGrad>;
   const caffe::ConvolutionParameter& param = layer.param.convolution_param();
   const Geometry geometry(layer, kTransposed);
-  const int64_t channels = geometry.channels, outputs = param.num_output(), groups = param.group();
+  const int64_t channels = geometry.channels;
+  const bool is_depthwise = layer.param.type() == "ConvolutionDepthwise";  // Whatever is written.
+  const int64_t outputs = is_depthwise ? channels : param.num_output();
+  const int64_t groups = is_depthwise ? channels : param.group();
   Require(outputs > 0, "num_output is missing or 0; set it in convolution_param");
   Require(groups > 0 && channels % groups == 0, layer.Describe(0), " has ", channels,
           " channels, which group: ", groups, " does not divide; choose a divisor");
@@ -102,6 +112,7 @@ void LowerConvolution(LayerBuilder& layer) {
     Value x = geometry.Input(layer.graph, layer.bottoms[i]);
     Value y = layer.graph.NewTensor(geometry.Folded(outputs, geometry.output));
     layer.graph.Add(T{geometry.window, static_cast<int>(groups), x, weights, y, {.bias = bias}});
+    if (param.relu()) y = Rectified(layer.graph, y, param.negative_slope());
     layer.tops[i] = geometry.Top(layer.graph, y);
   }
 }
@@ -118,6 +129,8 @@ void LowerIm2col(LayerBuilder& layer) {
 std::vector<LayerType> ConvolutionLayers() {
   return {
       {"Convolution", {1, kMany}, {1, kMany}, LowerConvolution<Conv>},
+      {"ConvolutionDepthwise", {1, kMany}, {1, kMany}, LowerConvolution<Conv>},
+      {"DepthwiseConvolution", {1, kMany}, {1, kMany}, LowerConvolution<Conv>},
       {"Deconvolution", {1, kMany}, {1, kMany}, LowerConvolution<ConvDataGrad>},
       {"Im2col", {1, 1}, {1, 1}, LowerIm2col},
   };

@@ -9,9 +9,10 @@ namespace {
 const std::map<std::string, LayerType>& AllLayerTypes() {
   static const auto types = [] {
     std::map<std::string, LayerType> all;
-    for (const auto family : {ActivationLayers, ArithmeticLayers, ConvolutionLayers, DataLayers,
-                              InputLayers, LossLayers, NormalizationLayers, PoolingLayers,
-                              RecurrentLayers, SelectionLayers, ShapeLayers}) {
+    for (const auto family :
+         {ActivationLayers, ArithmeticLayers, ConvolutionLayers, DataLayers, DetectionLayers,
+          InputLayers, LossLayers, NormalizationLayers, PoolingLayers, RecurrentLayers,
+          RegionLayers, ResizingLayers, SelectionLayers, ShapeLayers}) {
       for (const LayerType& type : family()) all.emplace(type.name, type);
     }
     return all;
@@ -43,6 +44,19 @@ Value Iota(Graph& graph, int64_t count, float first, int axis, int rank) {
   std::vector<float> values(count);
   std::iota(values.begin(), values.end(), first);
   return graph.Constant(Shape(rank, 1).With(axis, count), values);
+}
+
+Value Transposed(Graph& graph, Value x, const std::vector<int>& order) {
+  Shape shape;
+  for (const int axis : order) shape.push_back(x->shape[axis]);
+  Value y = graph.NewTensor(shape);
+  graph.Add(Transpose{order, x, y});
+  return y;
+}
+
+HostArray ArrayOf(const Shape& shape, const std::vector<float>& values) {
+  const auto* bytes = reinterpret_cast<const std::byte*>(values.data());
+  return {shape, DType::kFloat, {bytes, bytes + values.size() * sizeof(float)}};
 }
 
 std::string LayerBuilder::Describe(int bottom) const {

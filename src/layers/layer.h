@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "caffe/proto/caffe.pb.h"
+#include "core/blob_proto.h"
 #include "core/error.h"
 #include "data/source.h"
 #include "ops/build.h"
@@ -17,7 +18,7 @@ namespace doppio {
 
 class LayerBuilder {
  public:
-  using HostFeed = Batch (*)(const float* values, int64_t count);
+  using HostFeed = Batch (*)(const caffe::LayerParameter&, const std::vector<Blob*>& bottoms);
   // Receives the values and shapes of some tensors, after each forward pass.
   using Sink = std::function<void(const std::vector<const float*>&, const std::vector<Shape>&)>;
 
@@ -51,16 +52,20 @@ class LayerBuilder {
   // The layer's next blob. A statistic is one that the solver leaves alone.
   virtual Value Param(const char* name, const Shape& shape,
                       const caffe::FillerParameter& filler) = 0;
-  virtual Value Statistic(const char* name, const Shape& shape) = 0;
+  virtual Value Statistic(const char* name, const Shape& shape,
+                          const caffe::FillerParameter& filler = {}) = 0;
+
+  // The blobs that it has so far at set-up, and later all.
+  virtual int BlobCount() const = 0;
 
   // A top that holds whatever was last written to it, at first in this shape and from this filler.
   virtual Value WrittenTop(int top, const Shape& shape, const caffe::FillerParameter& filler) = 0;
 
   // The arrays of this pass's batch. `open` is called once.
   virtual std::vector<Value> Feed(const std::function<std::unique_ptr<Source>()>& open) = 0;
-  // The same, where the batch is made on the host from a bottom's values: see reads_on_host. At
-  // set-up, when there are none yet, `make` gets null.
-  virtual std::vector<Value> FeedFrom(int bottom, HostFeed make) = 0;
+  // The same, where the batch is made on the host from the bottoms: see reads_on_host. Until the
+  // first pass, its arrays have these shapes. `make` runs before the layer checks any new ones.
+  virtual std::vector<Value> FeedFrom(HostFeed make, const std::vector<Shape>& shapes) = 0;
   virtual void Drain(const std::vector<Value>& values, Sink sink) = 0;
 
   // State that outlasts the pass: zero at first, and then what Carry() was given for it.
@@ -91,6 +96,8 @@ class LayerBuilder {
 };
 
 constexpr int kMany = INT_MAX;
+// Among fixed_bottoms: the layer checks indices, but a gradient that is asked of them is just 0.
+constexpr int kLenientIndices = INT_MAX;
 
 struct LayerType {
   struct Range {
@@ -113,16 +120,29 @@ std::vector<std::string> LayerTypeNames();
 // 0, 1, ... plus `first`, along `axis` of `rank`.
 Value Iota(Graph& graph, int64_t count, float first, int axis, int rank);
 
+Value Rectified(Graph& graph, Value x, float slope);
+Value Transposed(Graph& graph, Value x, const std::vector<int>& order);
+
+HostArray ArrayOf(const Shape& shape, const std::vector<float>& values);
+
+// Whether its first top has a loss weight of 1 unless told otherwise.
+inline bool IsLoss(const std::string& type) {
+  return type.ends_with("Loss") || type.ends_with("LossOHEM");
+}
+
 // One table for each family.
 std::vector<LayerType> ActivationLayers();
 std::vector<LayerType> ArithmeticLayers();
 std::vector<LayerType> ConvolutionLayers();
 std::vector<LayerType> DataLayers();
+std::vector<LayerType> DetectionLayers();
 std::vector<LayerType> InputLayers();
 std::vector<LayerType> LossLayers();
 std::vector<LayerType> NormalizationLayers();
 std::vector<LayerType> PoolingLayers();
 std::vector<LayerType> RecurrentLayers();
+std::vector<LayerType> RegionLayers();
+std::vector<LayerType> ResizingLayers();
 std::vector<LayerType> SelectionLayers();
 std::vector<LayerType> ShapeLayers();
 

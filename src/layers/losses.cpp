@@ -1,5 +1,6 @@
 // The losses, and Accuracy.
 #include <algorithm>
+#include <cfloat>
 
 #include "core/blob_proto.h"
 #include "formats/files.h"
@@ -72,6 +73,7 @@ float FixedDivisor(const Loss& param, Loss::NormalizationMode usual, int64_t out
   if (param.has_normalization()) mode = param.normalization();
   if (mode == Loss::VALID && param.has_ignore_label()) return 0;
   if (mode == Loss::NONE) return 1;
+  if (mode == Loss::PRE_FIXED) return std::max(param.pre_fixed_normalizer(), 1.0F);
   return static_cast<float>(std::max<int64_t>(mode == Loss::BATCH_SIZE ? outer : outer * inner, 1));
 }
 
@@ -92,6 +94,20 @@ void LowerSoftmaxWithLoss(LayerBuilder& layer) {
   graph.Add(
       SoftmaxLoss{rule, divisor, x, labels, layer.clock, p, layer.tops[0], graph.NewTensor({})});
   if (layer.tops.size() > 1) layer.tops[1] = Reshaped(graph, p, layer.bottoms[0]->shape);
+}
+
+// R-FCN's also has a third top, with the loss of each position.
+void LowerSoftmaxWithEachLoss(LayerBuilder& layer) {
+  LowerSoftmaxWithLoss(layer);
+  if (layer.tops.size() < 3) return;
+  Graph& graph = layer.graph;
+  const Classes classes =
+      Classes::Along(layer, layer.param.softmax_param().axis(), layer.param.loss_param());
+  const Shape& shape = classes.scores->shape;
+  Value log_p = Apply(graph, fn::ClampedLog{FLT_MIN}, {Reshaped(graph, layer.tops[1], shape)});
+  Value each = ApplyOver(graph, {fn::Multiply{}, -1}, {log_p, classes.OneHot(layer)}, shape,
+                         classes.labels->shape);
+  layer.tops[2] = Reshaped(graph, each, layer.bottoms[1]->shape);
 }
 
 void LowerSigmoidCrossEntropyLoss(LayerBuilder& layer) {
@@ -139,9 +155,8 @@ void LowerInfogainLoss(LayerBuilder& layer) {
                       {Apply(graph, fn::Add{1, -1}, {x, mean}),
                        Apply(graph, fn::ClampedLog{kLeastProbability}, {still})});
   Value rows = layer.Rows(InfogainMatrix(layer, x->channels()), classes.labels, classes.rule);
-  Value gains = graph.NewTensor(x->shape);
-  graph.Add(
-      Transpose{{0, 2, 1}, Reshaped(graph, rows, {x->items(), x->pixels(), x->channels()}), gains});
+  Value gains =
+      Transposed(graph, Reshaped(graph, rows, {x->items(), x->pixels(), x->channels()}), {0, 2, 1});
   const float divisor = FixedDivisor(param, Loss::VALID, x->items(), x->pixels());
   layer.tops[0] = Normalized(graph, Total(graph, {fn::Multiply{}, -1}, {log_p, gains}), divisor,
                              classes.OneHot(layer));
@@ -160,6 +175,31 @@ void LowerEuclideanLoss(LayerBuilder& layer) {
   const auto [a, b] = alike ? std::pair(layer.bottoms[0], layer.bottoms[1]) : PairOfMatrices(layer);
   Value difference = Apply(layer.graph, fn::Add{1, -1}, {a, b});
   layer.tops[0] = Total(layer.graph, {fn::Square{}, 0.5F / BatchSize(layer)}, {difference});
+}
+
+// With d = inside * (a - b), s = sigma^2 and c = d within 1 / s of 0, an element costs
+// outside * s * c * (d - c / 2). A second top has the sum of that at each position.
+void LowerSmoothL1Loss(LayerBuilder& layer) {
+  Graph& graph = layer.graph;
+  const float sigma = layer.param.smooth_l1_loss_param().sigma(), s = sigma * sigma;
+  Require(s > 0, "sigma: ", sigma, " must not be 0");
+  const Shape& shape = layer.bottoms[0]->shape;
+  const auto bottom = [&](int i) {
+    if (layer.bottoms[i]->count() != shape.Count()) layer.RequireSameShape(i);
+    return Reshaped(graph, layer.bottoms[i], shape);
+  };
+  Value d = Apply(graph, fn::Add{1, -1}, {bottom(0), bottom(1)});
+  if (layer.bottoms.size() > 2) d = Apply(graph, fn::Multiply{}, {d, bottom(2)});
+  Value c = Apply(graph, fn::Clip{-1 / s, 1 / s}, {d});
+  Value costs = Apply(graph, {fn::Multiply{}, s}, {c, Apply(graph, fn::Add{1, -0.5F}, {d, c})});
+  if (layer.bottoms.size() > 3) costs = Apply(graph, fn::Multiply{}, {costs, bottom(3)});
+  Loss param = layer.param.loss_param();
+  param.clear_ignore_label();
+  const float divisor = FixedDivisor(param, Loss::BATCH_SIZE, costs->items(), costs->pixels());
+  layer.tops[0] = Total(graph, {fn::Identity{}, 1 / divisor}, {costs});
+  if (layer.tops.size() == 1) return;
+  layer.RequireRank(2, kMaxAxes);
+  layer.tops[1] = ApplyOver(graph, fn::Identity{}, {costs}, shape, shape.With(1, 1));
 }
 
 // h = max(0, 1 - x) at the label, and max(0, 1 + x) elsewhere.
@@ -226,11 +266,14 @@ void LowerAccuracy(LayerBuilder& layer) {
 
 std::vector<LayerType> LossLayers() {
   return {
-      {"SoftmaxWithLoss", {2, 2}, {1, 2}, LowerSoftmaxWithLoss, {1}},
+      {"SoftmaxWithLoss", {2, 2}, {1, 3}, LowerSoftmaxWithEachLoss, {1}},
+      {"SoftmaxWithLossOHEM", {2, 2}, {1, 3}, LowerSoftmaxWithEachLoss, {1}},
       {"SigmoidCrossEntropyLoss", {2, 2}, {1, 1}, LowerSigmoidCrossEntropyLoss, {1}},
       {"InfogainLoss", {2, 3}, {1, 2}, LowerInfogainLoss, {1, 2}},
       {"MultinomialLogisticLoss", {2, 2}, {1, 1}, LowerMultinomialLogisticLoss, {1}},
       {"EuclideanLoss", {2, 2}, {1, 1}, LowerEuclideanLoss},
+      {"SmoothL1Loss", {2, 4}, {1, 2}, LowerSmoothL1Loss},
+      {"SmoothL1LossOHEM", {2, 4}, {1, 2}, LowerSmoothL1Loss},
       {"HingeLoss", {2, 2}, {1, 1}, LowerHingeLoss, {1}},
       {"ContrastiveLoss", {3, 3}, {1, 1}, LowerContrastiveLoss, {2}},
       {"Accuracy", {2, 2}, {1, 2}, LowerAccuracy, {0, 1}},

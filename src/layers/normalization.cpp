@@ -1,8 +1,62 @@
 // Layers that scale values by statistics of their neighbours.
+#include "layers/fillers.h"
 #include "layers/windows.h"
 
 namespace doppio {
 namespace {
+
+// Has `norm` use the mean and variance of the batch.
+void Measure(LayerBuilder& layer, Normalization& norm, const RunningMoments& running = {}) {
+  Require(norm.x->count() > 0, layer.Describe(0), " is empty, so it has no mean");
+  if (norm.x->count() == norm.x->channels()) {
+    layer.Warn(Str(layer.Describe(0), " has a single value in each channel, so the top is always ",
+                   "0; use a larger batch_size, or use_global_stats: true"));
+  }
+  norm.mean = layer.graph.NewTensor({norm.x->channels()});
+  norm.variance = layer.graph.NewTensor({norm.x->channels()});
+  layer.graph.Add(
+      Moments{norm.x, norm.mean, norm.variance, layer.replaying ? RunningMoments{} : running});
+}
+
+// Moves a layer's statistic by the share `rate` of its way to `target`.
+void Follow(LayerBuilder& layer, Value statistic, Value target, Value rate) {
+  if (layer.replaying) return;
+  Graph& graph = layer.graph;
+  Value stored = graph.Bind(statistic->storage, target->shape);
+  Value step = Apply(graph, fn::Multiply{}, {Apply(graph, fn::Add{1, -1}, {target, stored}), rate});
+  graph.Add(Map{fn::Add{}, {stored, step}, graph.Bind(statistic->storage, target->shape)});
+}
+
+void SetNormalizedTop(LayerBuilder& layer, const Normalization& norm) {
+  Value y = layer.graph.NewTensor(norm.x->shape);
+  layer.graph.Add(Normalize{norm, y});
+  layer.tops[0] = Reshaped(layer.graph, y, layer.bottoms[0]->shape);
+}
+
+// NVCaffe's has a scale and shift, and its first blobs are the mean and variance themselves. The
+// third here grows from 0 to 1 in training, so that the first batches count in full.
+void LowerScaledBatchNorm(LayerBuilder& layer, Normalization norm, const RunningMoments& stored,
+                          bool is_frozen) {
+  const caffe::BatchNormParameter& param = layer.param.batch_norm_param();
+  Graph& graph = layer.graph;
+  const Shape by_channel{norm.x->channels()};
+  norm.scale = layer.Param("scale", by_channel,
+                           param.has_scale_filler() ? param.scale_filler() : ConstantFiller(1));
+  norm.shift = layer.Param("bias", by_channel, param.bias_filler());
+  norm.eps = Max(norm.eps, 1e-5F);
+  norm.mean = stored.mean_sum;
+  norm.variance = stored.variance_sum;
+  if (!is_frozen) {
+    Measure(layer, norm);
+    Value share = Scalar(graph, 1 - stored.fraction, 1);
+    Value weight = Apply(graph, fn::Affine{stored.fraction, 1 - stored.fraction}, {stored.weight});
+    Value rate = Apply(graph, fn::Ratio{}, {share, weight});
+    Follow(layer, stored.mean_sum, norm.mean, rate);
+    Follow(layer, stored.variance_sum, norm.variance, rate);
+    Follow(layer, stored.weight, Scalar(graph, 1, 1), share);
+  }
+  SetNormalizedTop(layer, norm);
+}
 
 void LowerBatchNorm(LayerBuilder& layer) {
   const caffe::BatchNormParameter& param = layer.param.batch_norm_param();
@@ -14,23 +68,70 @@ void LowerBatchNorm(LayerBuilder& layer) {
       layer.Statistic("sum of means", by_channel), layer.Statistic("sum of variances", by_channel),
       layer.Statistic("weight of the sums", {1}), param.moving_average_fraction()};
   Normalization norm{.x = x, .eps = param.eps()};
-  if (param.has_use_global_stats() ? param.use_global_stats() : !layer.training()) {
+  const bool is_frozen =
+      param.has_use_global_stats() ? param.use_global_stats() : !layer.training();
+  if (param.scale_bias() || param.has_scale_filler() || param.has_bias_filler())
+    return LowerScaledBatchNorm(layer, norm, running, is_frozen);
+  if (is_frozen) {
     norm.mean = Apply(graph, fn::Ratio{}, {running.mean_sum, running.weight});
     norm.variance = Apply(graph, fn::Ratio{}, {running.variance_sum, running.weight});
   } else {
-    Require(x->count() > 0, layer.Describe(0), " is empty, so it has no mean");
-    if (x->count() == x->channels()) {
-      layer.Warn(Str(layer.Describe(0),
-                     " has a single value in each channel, so the top is always ",
-                     "0; use a larger batch_size, or use_global_stats: true"));
-    }
-    norm.mean = graph.NewTensor(by_channel);
-    norm.variance = graph.NewTensor(by_channel);
-    graph.Add(Moments{x, norm.mean, norm.variance, layer.replaying ? RunningMoments{} : running});
+    Measure(layer, norm, running);
   }
-  Value y = graph.NewTensor(x->shape);
-  graph.Add(Normalize{norm, y});
-  layer.tops[0] = Reshaped(graph, y, layer.bottoms[0]->shape);
+  SetNormalizedTop(layer, norm);
+}
+
+// SegNet's has a scale and a shift. PSPNet's also keeps a mean and a variance.
+void LowerBn(LayerBuilder& layer) {
+  const caffe::BNParameter& p = layer.param.bn_param();
+  layer.RequireRank(2, 4);
+  const bool is_segnet =
+      p.has_scale_filler() || p.has_shift_filler() || p.has_bn_mode() || layer.BlobCount() == 2;
+  Require(!is_segnet || !(p.has_slope_filler() || p.has_bias_filler() || p.has_momentum() ||
+                          p.has_eps() || p.has_frozen()),
+          "bn_param mixes SegNet's scale_filler, shift_filler or bn_mode with PSPNet's fields; ",
+          "keep those of one");
+  Normalization norm{.x = layer.bottoms[0], .eps = is_segnet ? 1e-9F : p.eps()};
+  const auto blob = [&](const char* name, const caffe::FillerParameter& filler, bool learns) {
+    const Shape shape{1, norm.x->channels(), 1, 1};
+    return learns ? layer.Param(name, shape, filler) : layer.Statistic(name, shape, filler);
+  };
+  const auto flat = [&](Value x) { return Reshaped(layer.graph, x, {x->count()}); };
+  const auto& scale = p.has_scale_filler() ? p.scale_filler() : p.slope_filler();
+  norm.scale =
+      flat(blob("scale", p.has_scale_filler() || p.has_slope_filler() ? scale : ConstantFiller(1),
+                !p.frozen()));
+  norm.shift = flat(blob("shift", is_segnet ? p.shift_filler() : p.bias_filler(), !p.frozen()));
+  if (is_segnet) {
+    if (p.bn_mode() == caffe::BNParameter::LEARN) Measure(layer, norm);
+    return SetNormalizedTop(layer, norm);
+  }
+  Value mean = blob("mean", {}, false), variance = blob("variance", ConstantFiller(1), false);
+  if (layer.training() && !p.frozen()) {
+    Measure(layer, norm);
+    Follow(layer, mean, norm.mean, Scalar(layer.graph, 1 - p.momentum(), 1));
+    Follow(layer, variance, norm.variance, Scalar(layer.graph, 1 - p.momentum(), 1));
+  } else {
+    norm.mean = flat(mean);
+    norm.variance = flat(variance);
+  }
+  SetNormalizedTop(layer, norm);
+}
+
+// SSD's: y = scale * x / sqrt(the sum of x^2 + eps), over an item or the channels of a pixel.
+void LowerNormalize(LayerBuilder& layer) {
+  const caffe::NormalizeParameter& param = layer.param.norm_param();
+  Graph& graph = layer.graph;
+  layer.RequireRank(2, kMaxAxes);
+  Value x = layer.bottoms[0];
+  Value scale = layer.Param("scale", param.channel_shared() ? Shape{} : Shape{x->channels()},
+                            param.has_scale_filler() ? param.scale_filler() : ConstantFiller(1));
+  const Shape groups =
+      param.across_spatial() ? Shape(x->rank(), 1).With(0, x->items()) : x->shape.With(1, 1);
+  Value squares = ApplyOver(graph, fn::Square{}, {x}, x->shape, groups);
+  Value unit =
+      Apply(graph, fn::Multiply{}, {x, Apply(graph, fn::Power{-0.5F, 1, param.eps()}, {squares})});
+  layer.tops[0] = Apply(graph, fn::Multiply{}, {unit, Aligned(graph, scale, 1, x->rank())});
 }
 
 void LowerLrn(LayerBuilder& layer) {
@@ -85,6 +186,8 @@ void LowerSoftmax(LayerBuilder& layer) {
 std::vector<LayerType> NormalizationLayers() {
   return {
       {"BatchNorm", {1, 1}, {1, 1}, LowerBatchNorm},
+      {"BN", {1, 1}, {1, 1}, LowerBn},
+      {"Normalize", {1, 1}, {1, 1}, LowerNormalize},
       {"LRN", {1, 1}, {1, 1}, LowerLrn},
       {"MVN", {1, 1}, {1, 1}, LowerMvn},
       {"Softmax", {1, 1}, {1, 1}, LowerSoftmax},

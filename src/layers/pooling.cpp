@@ -129,8 +129,17 @@ void LowerPooling(LayerBuilder& layer) {
   Require(!has_pad || param.pool() != Param::STOCHASTIC, "pool: STOCHASTIC takes no pad");
   Require(layer.tops.size() == 1 || param.pool() == Param::MAX,
           "only pool: MAX has a second top; remove it");
-  const Pooling pooling(input, kernel, stride, pad, param.round_mode() == Param::CEIL);
+  const Pooling pooling(input, kernel, stride, pad,
+                        param.round_mode() == Param::CEIL && param.ceil_mode());
   Value y = PoolBottom(layer, param.pool(), pooling);
+  if (!param.avg_include_pad() && param.pool() == Param::AVE && has_pad) {
+    const Shape plane = Shape{1, 1} + AtLeast2d(input);
+    Value ones = ApplyOver(layer.graph, fn::Identity{}, {Scalar(layer.graph, 1, plane.rank())},
+                           plane, plane);
+    Value real_share =
+        Pooled(layer.graph, ones, PoolMethod::kAverage, pooling.window, y->shape.Sub(2));
+    y = Apply(layer.graph, fn::Ratio{}, {y, real_share});
+  }
   const Shape top = shape.Sub(0, 2) + pooling.output;
   if (layer.tops.size() > 1) layer.tops[1] = Reshaped(layer.graph, MaskOf(layer, y), top);
   layer.tops[0] = Reshaped(layer.graph, y, top);

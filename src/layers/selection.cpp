@@ -17,13 +17,13 @@ void LowerBatchReindex(LayerBuilder& layer) {
   layer.tops[0] = PickRows(layer, 0, layer.bottoms[1]);
 }
 
-Batch FindKeptRows(const float* selectors, int64_t rows) {
+Batch FindKeptRows(const caffe::LayerParameter& /*layer*/, const std::vector<Blob*>& bottoms) {
+  const float* selectors = bottoms.back()->cpu_data();
   std::vector<float> kept;
-  for (int64_t row = 0; row < rows; ++row) {
-    if (selectors == nullptr || selectors[row] != 0) kept.push_back(static_cast<float>(row));
+  for (int row = 0; row < bottoms.back()->count(); ++row) {
+    if (selectors[row] != 0) kept.push_back(static_cast<float>(row));
   }
-  const auto* bytes = reinterpret_cast<const std::byte*>(kept.data());
-  return {{{std::ssize(kept)}, DType::kFloat, {bytes, bytes + kept.size() * sizeof(float)}}};
+  return {ArrayOf({std::ssize(kept)}, kept)};
 }
 
 // Keeps the rows whose selector, the last bottom, is not 0.
@@ -36,7 +36,7 @@ void LowerFilter(LayerBuilder& layer) {
     Require(layer.bottoms[i]->shape[0] == rows, "the selector, ", layer.Describe(selector),
             ", must have one value for each row of ", layer.Describe(i));
   }
-  Value indices = layer.FeedFrom(selector, FindKeptRows)[0];
+  Value indices = layer.FeedFrom(FindKeptRows, {{rows}})[0];
   for (int i = 0; i < selector; ++i) layer.tops[i] = PickRows(layer, i, indices);
 }
 

@@ -128,14 +128,44 @@ void LowerTile(LayerBuilder& layer) {
   layer.tops[0] = Reshaped(layer.graph, y, shape.With(axis, shape[axis] * param.tiles()));
 }
 
+void LowerPermute(LayerBuilder& layer) {
+  std::vector<int> order;
+  for (const uint32_t axis : layer.param.permute_param().order()) {
+    Require(std::ranges::count(order, axis) == 0, "order: ", axis, " is given twice; remove one");
+    order.push_back(layer.Axis(axis, "order"));
+  }
+  for (int axis = 0; axis < layer.bottoms[0]->rank(); ++axis) {
+    if (std::ranges::count(order, axis) == 0) order.push_back(axis);
+  }
+  layer.tops[0] = Transposed(layer.graph, layer.bottoms[0], order);
+}
+
+// Channel i * n + j becomes channel j * group + i.
+void LowerShuffleChannel(LayerBuilder& layer) {
+  Graph& graph = layer.graph;
+  layer.RequireRank(2, kMaxAxes);
+  Value x = layer.bottoms[0];
+  const int64_t groups = layer.param.shuffle_channel_param().group();
+  Require(groups > 0 && x->channels() % groups == 0, layer.Describe(0), " has ", x->channels(),
+          " channels, which group: ", groups, " does not divide; choose a divisor");
+  Value parts = Reshaped(graph, x, {x->items(), groups, x->channels() / groups, x->pixels()});
+  layer.tops[0] = Reshaped(graph, Transposed(graph, parts, {0, 2, 1, 3}), x->shape);
+}
+
 }  // namespace
 
 std::vector<LayerType> ShapeLayers() {
   return {
-      {"Split", {1, 1}, {1, kMany}, LowerSplit},   {"Silence", {1, kMany}, {0, 0}, LowerSilence},
-      {"Concat", {1, kMany}, {1, 1}, LowerConcat}, {"Slice", {1, 1}, {1, kMany}, LowerSlice},
-      {"Flatten", {1, 1}, {1, 1}, LowerFlatten},   {"Reshape", {1, 1}, {1, 1}, LowerReshape},
-      {"Crop", {2, 2}, {1, 1}, LowerCrop},         {"Tile", {1, 1}, {1, 1}, LowerTile},
+      {"Split", {1, 1}, {1, kMany}, LowerSplit},
+      {"Silence", {1, kMany}, {0, 0}, LowerSilence},
+      {"Concat", {1, kMany}, {1, 1}, LowerConcat},
+      {"Slice", {1, 1}, {1, kMany}, LowerSlice},
+      {"Flatten", {1, 1}, {1, 1}, LowerFlatten},
+      {"Reshape", {1, 1}, {1, 1}, LowerReshape},
+      {"Crop", {2, 2}, {1, 1}, LowerCrop},
+      {"Tile", {1, 1}, {1, 1}, LowerTile},
+      {"Permute", {1, 1}, {1, 1}, LowerPermute},
+      {"ShuffleChannel", {1, 1}, {1, 1}, LowerShuffleChannel},
   };
 }
 

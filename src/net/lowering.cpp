@@ -24,9 +24,12 @@ class Lowering::Builder final : public LayerBuilder {
   Value Param(const char* name, const Shape& shape, const caffe::FillerParameter& filler) override {
     return NextParam(name, shape, filler, false);
   }
-  Value Statistic(const char* name, const Shape& shape) override {
-    return NextParam(name, shape, {}, true);
+  Value Statistic(const char* name, const Shape& shape,
+                  const caffe::FillerParameter& filler) override {
+    return NextParam(name, shape, filler, true);
   }
+
+  int BlobCount() const override { return static_cast<int>(node_.learnables.size()); }
 
   Value WrittenTop(int top, const Shape& shape, const caffe::FillerParameter& filler) override {
     const int blob = node_.tops[top];
@@ -49,11 +52,13 @@ class Lowering::Builder final : public LayerBuilder {
     return Feeds();
   }
 
-  std::vector<Value> FeedFrom(int bottom, HostFeed make) override {
+  std::vector<Value> FeedFrom(HostFeed make, const std::vector<Shape>& shapes) override {
     if (setting_up_) {
       node_.host_feed = make;
-      node_.host_bottom = bottom;
-      node_.SetFeeds(make(nullptr, bottoms[bottom]->count()), nullptr);
+      Batch zeros;
+      for (const Shape& shape : shapes)
+        zeros.push_back(ArrayOf(shape, std::vector<float>(shape.Count())));
+      node_.SetFeeds(zeros, nullptr);
     }
     return Feeds();
   }

@@ -36,7 +36,6 @@ struct Node {
   std::unique_ptr<Source> source;
   int64_t batches = 0;  // Read from the source so far.
   LayerBuilder::HostFeed host_feed;
-  int host_bottom = 0;
   std::vector<StoredArray> feeds, carried, drained;
   LayerBuilder::Sink sink;
   std::any memo;
@@ -79,6 +78,9 @@ struct Learnable {
 
   float rate_factor() const { return is_statistic ? 0 : lr_mult.value_or(1); }
 };
+
+// Whether its include and exclude rules keep a layer in a net of that state.
+bool Stays(const caffe::LayerParameter& layer, const caffe::NetState& state);
 
 std::string DescribeBadIndex(const Fault& fault);
 

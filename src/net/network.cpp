@@ -166,8 +166,7 @@ void Network::RunHostPart(int index, Device* device) {
         [&] { node.SetFeeds(node.source->Read(node.batches, model_.SourceSeed(index)), device); });
     ++node.batches;
   } else if (node.host_feed != nullptr) {
-    const Blob& bottom = *node.bottom_blobs[node.host_bottom];
-    node.SetFeeds(node.host_feed(bottom.cpu_data(), bottom.count()), device);
+    node.Guard([&] { node.SetFeeds(node.host_feed(node.param(), node.bottom_blobs), device); });
   }
 }
 

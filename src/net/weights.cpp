@@ -18,6 +18,18 @@ bool Owns(const Model& model, const Node& node, int blob) {
   return model.learnables[node.learnables[blob]].blob == node.layer->blobs()[blob];
 }
 
+// A BN layer with no fields of its own is PSPNet's, until weights of two blobs show it is SegNet's.
+// Its statistics then get new storage, so that no plan that used them is found again.
+void SettleKindOfBn(Node& node, const caffe::LayerParameter& stored) {
+  auto& blobs = node.layer->blobs();
+  if (node.is_opaque() || node.param().type() != "BN" || node.param().param_size() > 2 ||
+      node.param().bn_param().ByteSizeLong() > 0 || stored.blobs_size() != 2) {
+    return;
+  }
+  for (; blobs.size() > 2; blobs.pop_back(), node.learnables.pop_back())
+    blobs.back()->ShareData(Blob(blobs.back()->shape()));
+}
+
 // "a", "b", "c", ...
 std::string FirstFew(std::vector<std::string> names) {
   constexpr size_t kFew = 8;
@@ -40,7 +52,8 @@ int LoadWeights(Model& model, const caffe::NetParameter& weights, const std::str
       LOG(INFO) << "Ignoring source layer " << stored.name();
       continue;
     }
-    const Node& node = model.nodes[found->second];
+    Node& node = model.nodes[found->second];
+    SettleKindOfBn(node, stored);
     const auto& blobs = node.layer->blobs();
     node.Guard([&] {
       for (int i = 0; i < std::max<int64_t>(stored.blobs_size(), std::ssize(blobs)); ++i) {
@@ -136,10 +149,12 @@ void WarnOfMissingWeights(const Model& model, bool were_loaded) {
         std::string_view(first.role) == "weights") {
       unfilled.push_back(param.name());
     }
+    const auto& blobs = node.layer->blobs();
     const caffe::BatchNormParameter& norm = param.batch_norm_param();
     const bool is_frozen =
         norm.has_use_global_stats() ? norm.use_global_stats() : param.phase() == caffe::TEST;
-    if (first.is_statistic && is_frozen && *node.layer->blobs()[2]->cpu_data() == 0) {
+    if (param.type() == "BatchNorm" && blobs.size() == 3 && is_frozen &&
+        *blobs[2]->cpu_data() == 0) {
       unmeasured.push_back(param.name());
     }
   }

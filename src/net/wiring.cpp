@@ -29,17 +29,13 @@ bool Holds(const caffe::NetStateRule& rule, const caffe::NetState& state) {
 }
 
 std::vector<PlacedLayer> Filter(NetDefinition& definition) {
-  const caffe::NetState& state = definition.param.state();
-  const auto holds = [&](const caffe::NetStateRule& rule) { return Holds(rule, state); };
   std::vector<PlacedLayer> kept;
   for (int index = 0; index < definition.param.layer_size(); ++index) {
     PlacedLayer layer{std::move(*definition.param.mutable_layer(index)), definition.Place(index)};
     const LayerParameter& param = layer.param;
     Require(param.include().empty() || param.exclude().empty(), layer.Place(),
             "it has both include and exclude rules; keep one kind");
-    const bool stays = param.include().empty() ? std::ranges::none_of(param.exclude(), holds)
-                                               : std::ranges::any_of(param.include(), holds);
-    if (stays) kept.push_back(std::move(layer));
+    if (Stays(param, definition.param.state())) kept.push_back(std::move(layer));
   }
   return kept;
 }
@@ -129,9 +125,9 @@ void MakeLayer(Node& node, const LayerParameter& param, bool is_standalone) {
   const caffe::Layer<float>& layer = *node.layer;
   int tops = param.top_size();
   if (typeid(layer) == typeid(Builtin) || typeid(layer) == typeid(caffe::MemoryDataLayer<float>)) {
-    node.type = FindLayerType(param.type());
+    node.type = FindLayerType(layer.layer_param().type());
     node.layer->blobs().clear();
-    if (param.type().ends_with("Loss")) node.loss_weights = {1};
+    if (IsLoss(param.type())) node.loss_weights = {1};
     tops = std::max<int>(tops, node.loss_weights.size());
     node.type->bottoms.Check("bottom", param.bottom_size());
     node.type->tops.Check("top", tops);
@@ -149,6 +145,12 @@ void MakeLayer(Node& node, const LayerParameter& param, bool is_standalone) {
 }
 
 }  // namespace
+
+bool Stays(const LayerParameter& layer, const caffe::NetState& state) {
+  const auto holds = [&](const caffe::NetStateRule& rule) { return Holds(rule, state); };
+  return layer.include().empty() ? std::ranges::none_of(layer.exclude(), holds)
+                                 : std::ranges::any_of(layer.include(), holds);
+}
 
 std::string DescribeBadIndex(const Fault& fault) {
   return Str("the label or index ", fault.value, " is out of range: it must be from 0 to ",

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "ops/build.h"
+#include "ops/regions.h"
 
 namespace doppio {
 
@@ -173,6 +174,18 @@ class Rules {
     FlowBy(op.x, [&](Value dx) { return PoolGrad{op.method, op.window, g, op.argmax, dx}; });
   }
 
+  void Rule(const RegionPool& op) {
+    FlowBy(op.x, [&](Value dx) {
+      return RegionPoolGrad{op.rule, gradients_.Of(op.y), op.regions, op.clock, op.argmax, dx};
+    });
+  }
+
+  void Rule(const Unpool& op) {
+    FlowBy(op.x, [&](Value dx) {
+      return Unpool{op.rule, true, gradients_.Of(op.y), op.mask, op.clock, dx};
+    });
+  }
+
   void Rule(const Lrn& op) {
     FlowBy(op.x, [&](Value dx) { return LrnGrad{op.formula, op.x, gradients_.Of(op.y), dx}; });
   }
@@ -225,7 +238,8 @@ class Rules {
 void Differentiate(Op& op, Gradients& gradients) {
   Rules(op, gradients)
       .ApplyOneOf<Map, Reduce, Copy, Tap, Reshape, Transpose, Gather, Extract, Assemble, MatMul,
-                  Conv, ConvDataGrad, Pool, Lrn, Normalize, Softmax, SoftmaxLoss>();
+                  Conv, ConvDataGrad, Pool, RegionPool, Unpool, Lrn, Normalize, Softmax,
+                  SoftmaxLoss>();
 }
 
 }  // namespace doppio

@@ -29,6 +29,16 @@ def gpu():
     caffe.set_mode_cpu()
 
 
+@pytest.fixture(params=["blas", "cpu", "gpu"])
+def engine(request):
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    else:
+        caffe.set_engine(request.param)
+    yield
+    caffe.set_engine("auto")
+
+
 @pytest.fixture
 def caffe_1_0():
     """The command for the original Caffe's Python."""

@@ -9,6 +9,7 @@
 #include "engines/plain/normalization.h"
 #include "engines/plain/pooling.h"
 #include "engines/plain/products.h"
+#include "engines/plain/regions.h"
 
 namespace doppio {
 namespace plain {
@@ -32,10 +33,11 @@ std::vector<Implementation> ImplementationsOf(const Backend& backend) {
 // The kernels keep copies of the backend.
 template <class Backend>
 std::vector<Implementation> PlainImplementations(const Backend& backend) {
-  return plain::ImplementationsOf<
-      Map, Reduce, Copy, Random, MatMul, Conv, ConvDataGrad, ConvWeightGrad, Pool, PoolGrad, Lrn,
-      LrnGrad, Moments, Normalize, NormalizeSums, NormalizeGrad, Softmax, SoftmaxLoss,
-      SoftmaxLossGrad, Rank, TopK, Gather, ScatterAdd, Transform, Tick, Update>(backend);
+  return plain::ImplementationsOf<Map, Reduce, Copy, Random, MatMul, Conv, ConvDataGrad,
+                                  ConvWeightGrad, Pool, PoolGrad, Lrn, LrnGrad, Moments, Normalize,
+                                  NormalizeSums, NormalizeGrad, Softmax, SoftmaxLoss,
+                                  SoftmaxLossGrad, Rank, TopK, Gather, ScatterAdd, RegionPool,
+                                  RegionPoolGrad, Unpool, Transform, Tick, Update>(backend);
 }
 
 }  // namespace doppio

@@ -1,0 +1,135 @@
+// Layers that change the size of an image.
+#include "layers/windows.h"
+#include "ops/regions.h"
+
+namespace doppio {
+namespace {
+
+// SegNet's: each value goes back to where a max Pooling layer found it.
+void LowerUnpooling(LayerBuilder& layer) {
+  const caffe::UpsampleParameter& p = layer.param.upsample_param();
+  layer.RequireSameShape(1);
+  Require(p.has_upsample_h() == p.has_upsample_w() && p.has_scale_h() == p.has_scale_w(),
+          "give both upsample_h and upsample_w or neither, and likewise scale_h and scale_w");
+  Value x = layer.bottoms[0];
+  const auto scaled = [&](int axis, uint32_t scale, bool is_odd) {
+    return x->shape[axis] * (p.has_scale_h() ? scale : p.scale()) - (is_odd ? 1 : 0);
+  };
+  const Shape plane = p.has_upsample_h() ? Shape{p.upsample_h(), p.upsample_w()}
+                                         : Shape{scaled(2, p.scale_h(), p.pad_out_h()),
+                                                 scaled(3, p.scale_w(), p.pad_out_w())};
+  Require(plane[0] > 0 && plane[1] > 0, "the top would be ", plane, "; raise its scale or size");
+  layer.tops[0] = layer.graph.NewTensor(x->shape.Sub(0, 2) + plane);
+  layer.graph.Add(Unpool{layer.Indices(), false, x, Tapped(layer.graph, layer.bottoms[1], false),
+                         layer.clock, layer.tops[0]});
+}
+
+// With one bottom, YOLO's: each value becomes a square, by a depthwise Deconvolution with ones.
+void LowerUpsample(LayerBuilder& layer) {
+  layer.RequireRank(4, 4);
+  if (layer.bottoms.size() == 2) return LowerUnpooling(layer);
+  const caffe::UpsampleParameter& param = layer.param.upsample_param();
+  Require(!param.has_scale_h() && !param.has_scale_w() && !param.has_upsample_h() &&
+              !param.has_upsample_w(),
+          "with one bottom it takes only scale; add the Pooling layer's mask as a second bottom");
+  const int64_t scale = param.has_scale() ? param.scale() : 1;
+  Require(scale > 0, "scale: 0 must be at least 1");
+  Value x = layer.bottoms[0];
+  const Shape square{scale, scale}, filters = Shape{x->channels(), 1} + square;
+  const Window window = MakeWindow(x->shape.Sub(2), square, square, {0, 0}, {1, 1});
+  Value ones =
+      ApplyOver(layer.graph, fn::Identity{}, {Scalar(layer.graph, 1, 4)}, filters, filters);
+  layer.tops[0] =
+      layer.graph.NewTensor({x->shape[0], x->shape[1], x->shape[2] * scale, x->shape[3] * scale});
+  layer.graph.Add(ConvDataGrad{window, static_cast<int>(x->channels()), x, ones, layer.tops[0]});
+}
+
+// The last axis of x, from cell `first` to cell `last`, sampled linearly at `size` even places.
+// Each band of them is a product with a matrix, which is narrow so that the work stays linear.
+Value Stretched(Graph& graph, Value x, int64_t first, int64_t last, int64_t size) {
+  constexpr int64_t kBandCells = 64;
+  const int64_t length = x->shape.back(), rows = x->shape.Count(0, x->rank() - 1);
+  const Shape shape = x->shape.With(x->rank() - 1, size);
+  RequireValidShape(shape);
+  x = Reshaped(graph, x, {rows, length});
+  const int64_t gaps = Max<int64_t>(size - 1, 1), span = last - first;
+  const int64_t band = span <= kBandCells ? size : CeilDiv(kBandCells * gaps, span);
+  std::vector<Value> bands;
+  for (int64_t begin = 0; begin < size; begin += band) {
+    const int64_t count = Min(band, size - begin), low = begin * span / gaps;
+    const int64_t cells = CeilDiv((begin + count - 1) * span, gaps) - low + 1;
+    std::vector<float> weights(cells * count);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t place = (begin + i) * span, cell = place / gaps - low;
+      const float beyond = static_cast<float>(place % gaps) / static_cast<float>(gaps);
+      weights[cell * count + i] = 1 - beyond;
+      if (beyond > 0) weights[(cell + 1) * count + i] = beyond;
+    }
+    Value part = cells == length ? x : graph.NewTensor({rows, cells});
+    if (part != x) graph.Add(Extract{x, {{part, {0, first + low}}}});
+    bands.push_back(Product(graph, part, false, graph.Constant({cells, count}, weights), false));
+  }
+  return Reshaped(graph, Join(graph, bands, 1), shape);
+}
+
+// PSPNet's: bilinear, with the corners aligned.
+void LowerInterp(LayerBuilder& layer) {
+  const caffe::InterpParameter& p = layer.param.interp_param();
+  layer.RequireRank(4, 4);
+  Require(p.pad_beg() <= 0 && p.pad_end() <= 0,
+          "pad_beg and pad_end crop, so neither can be over 0");
+  Require(p.zoom_factor() > 0 && p.shrink_factor() > 0,
+          "zoom_factor and shrink_factor must be at least 1");
+  const bool has_factor = p.has_zoom_factor() || p.has_shrink_factor();
+  const bool by_size =
+      p.has_height() && p.has_width() && p.has_zoom_factor() == p.has_shrink_factor();
+  const bool by_bottom = layer.bottoms.size() == 2 && !has_factor && !by_size;
+  Require(has_factor || by_size || by_bottom,
+          "it needs zoom_factor, shrink_factor, or both height and width, in interp_param");
+  if (by_bottom) layer.RequireRank(4, 4, 1);
+  Value y = layer.bottoms[0];
+  for (const int axis : {2, 3}) {
+    const int64_t first = -int64_t{p.pad_beg()}, last = y->shape[2] - 1 + p.pad_end();
+    Require(first <= last, "pad_beg and pad_end leave nothing of ", layer.Describe(0));
+    int64_t size = (last - first) / p.shrink_factor() * p.zoom_factor() + 1;
+    if (by_size) size = axis == 2 ? p.height() : p.width();
+    if (by_bottom) size = layer.bottoms[1]->shape[axis];
+    Require(size > 0, "height and width must be at least 1");
+    y = Stretched(layer.graph, Transposed(layer.graph, y, {0, 1, 3, 2}), first, last, size);
+  }
+  layer.tops[0] = y;
+}
+
+// Darknet's, which is not the usual space-to-depth: it cuts up the values as if they lay in
+// C / stride^2 planes that are larger by the stride.
+void LowerReorg(LayerBuilder& layer) {
+  const caffe::ReorgParameter& param = layer.param.reorg_param();
+  Graph& graph = layer.graph;
+  layer.RequireRank(4, 4);
+  Value x = layer.bottoms[0];
+  const int64_t s = param.stride(), n = x->shape[0], h = x->shape[2], w = x->shape[3];
+  Require(s > 0 && s < 1 << 15, "stride: ", s, " must be from 1 to 32767; set it in reorg_param");
+  Require(x->channels() % (s * s) == 0 && (param.reverse() || (h % s == 0 && w % s == 0)),
+          "stride: ", s, " must divide the sides of ", layer.Describe(0),
+          ", and its square the channels");
+  const int64_t c = x->channels() / (s * s);
+  if (param.reverse()) {
+    Value y = Transposed(graph, Reshaped(graph, x, {n, s, s, c, h, w}), {0, 3, 4, 1, 5, 2});
+    layer.tops[0] = Reshaped(graph, y, {n, c, h * s, w * s});
+  } else {
+    Value y = Transposed(graph, Reshaped(graph, x, {n, c, h, s, w, s}), {0, 3, 5, 1, 2, 4});
+    layer.tops[0] = Reshaped(graph, y, {n, x->channels() * s * s, h / s, w / s});
+  }
+}
+
+}  // namespace
+
+std::vector<LayerType> ResizingLayers() {
+  return {
+      {"Upsample", {1, 2}, {1, 1}, LowerUpsample, {kLenientIndices}},
+      {"Interp", {1, 2}, {1, 1}, LowerInterp},
+      {"Reorg", {1, 1}, {1, 1}, LowerReorg},
+  };
+}
+
+}  // namespace doppio
