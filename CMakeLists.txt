@@ -101,6 +101,8 @@ foreach(source ${tools})
   list(APPEND tool_targets ${target})
 endforeach()
 add_dependencies(programs modules)
+find_sources(commands tools/commands/*.cpp)
+target_sources(caffe_tool PRIVATE ${commands})
 
 add_executable(bench_forward EXCLUDE_FROM_ALL bench/forward.cpp)
 target_link_libraries(bench_forward PRIVATE caffe)

@@ -43,7 +43,7 @@ set_target_properties(_caffe PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 find_sources(package_sources python/caffe/*.py python/caffe/*.pyi python/caffe/py.typed
-             python/caffe/proto/*.py)
+             python/caffe/*/*.py)
 add_custom_command(
   OUTPUT ${package}/proto/caffe_pb2.py
   COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/python/caffe ${package}

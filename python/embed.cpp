@@ -1,10 +1,11 @@
-// Starts Python for a program that has none, when one of its nets has a Python layer.
+// Starts Python for a program that has none, for a Python layer or a command of the package.
 #include <Python.h>
 #include <dlfcn.h>
 
 #include <cstdlib>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "core/os.h"
 
@@ -53,4 +54,23 @@ extern "C" void ImportCaffe() {
         "Python could not import caffe, for the reason above; install NumPy for " DOPPIO_PYTHON
         ", or set DOPPIO_PYTHON to a virtual environment's python of the same version");
   }
+}
+
+// Ends Python afterwards, so that its threads finish and its temporary files go.
+extern "C" int RunCommand(const std::vector<std::string>& words) {
+  ImportCaffe();
+  PyGILState_Ensure();
+  PyObject* list = PyList_New(0);
+  for (const std::string& word : words) {
+    PyObject* item = PyUnicode_DecodeFSDefault(word.c_str());
+    if (list == nullptr || item == nullptr || PyList_Append(list, item) != 0)
+      throw std::bad_alloc();
+    Py_DECREF(item);
+  }
+  PyObject* commands = PyImport_ImportModule("caffe.commands");
+  PyObject* result =
+      commands != nullptr ? PyObject_CallMethod(commands, "main", "O", list) : nullptr;
+  if (result == nullptr) PyErr_Print();
+  const int status = result != nullptr ? static_cast<int>(PyLong_AsLong(result)) : 1;
+  return Py_FinalizeEx() == 0 ? status : 1;
 }

@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "caffe/caffe.hpp"
+#include "caffe/util/deploy.hpp"
 
 namespace {
 
@@ -223,6 +224,14 @@ class PythonLayer : public caffe::Layer<float> {
   bool just_reshaped_ = false;  // A layer may add its blobs in setup() or in the first reshape().
 };
 
+// Null if the built-in Proposal is to stand in.
+shared_ptr<PythonLayer> NewPythonLayer(const caffe::LayerParameter& param) {
+  const nb::gil_scoped_acquire acquire;
+  const nb::object is_built_in = nb::module_::import_("caffe.layer").attr("is_built_in");
+  if (nb::cast<bool>(is_built_in(param.python_param().module()))) return nullptr;
+  return std::make_shared<PythonLayer>(param);
+}
+
 // Nets
 
 vector<Held<Blob>> HoldAll(const Held<Net>& net, const vector<shared_ptr<Blob>>& blobs) {
@@ -261,6 +270,25 @@ void SetInputArrays(const Held<Net>& self, const Rows& data, const Rows& labels)
   });
 }
 
+Held<Net> Deployed(const string& file, int level, const vector<string>& stages,
+                   const vector<int>& shape, bool drops_losses) {
+  caffe::DeployOptions options;
+  if (level != 0) options.state.set_level(level);
+  options.state.mutable_stage()->Add(stages.begin(), stages.end());
+  options.shape = shape;
+  if (drops_losses) options.losses = caffe::DeployOptions::kDrop;
+  return Make<Net>([&] { return caffe::Deploy(file, options); });
+}
+
+nb::list LayerParams(const Held<Net>& self) {
+  nb::list params;
+  for (const auto& layer : self.Get().layers()) {
+    const string bytes = layer->layer_param().SerializeAsString();
+    params.append(nb::bytes(bytes.data(), bytes.size()));
+  }
+  return params;
+}
+
 void BindNet(nb::module_& module) {
   using Self = const Held<Net>&;
   nb::class_<Held<Net>>(module, "Net")
@@ -271,6 +299,8 @@ void BindNet(nb::module_& module) {
           return std::make_shared<Net>(file, static_cast<caffe::Phase>(phase), level, &stages);
         });
       }))
+      .def_static("deployed", Deployed)
+      .def("layer_params", LayerParams)
       .def("name", Getter(&Net::name))
       .def("layer_names", Getter(&Net::layer_names))
       .def("blob_names", Getter(&Net::blob_names))
@@ -403,9 +433,7 @@ NB_MODULE(_caffe, module) {      // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // Scripts end with their nets alive.
   FLAGS_log_year_in_prefix = false;
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
-  caffe::LayerRegistry<float>::AddCreator("Python", [](const caffe::LayerParameter& param) {
-    return std::make_shared<PythonLayer>(param);
-  });
+  caffe::LayerRegistry<float>::AddCreator("Python", NewPythonLayer);
 
   module.def("set_mode_cpu", [] { Caffe::set_mode(Caffe::CPU); })
       .def("set_mode_gpu",

@@ -1,19 +1,21 @@
-// The caffe program: train, test, time and device_query.
+// The caffe program: Caffe's own commands, and the way to the others.
 #include "caffe/caffe.hpp"
 
 #include <charconv>
 #include <iomanip>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "caffe/util/doctor.hpp"
 #include "caffe/util/outputs.hpp"
 #include "caffe/util/signal_handler.h"
+#include "commands/commands.h"
 #include "main.h"
 
 DEFINE_string(solver, "", "The solver's prototxt file, for train.");
-DEFINE_string(model, "", "The net's prototxt file, for test and time.");
-DEFINE_string(weights, "", "Weights to start from or to test: files separated by commas.");
+DEFINE_string(model, "", "The net's prototxt file.");
+DEFINE_string(weights, "", "Weights to start from or to use: files separated by commas.");
 DEFINE_string(snapshot, "", "A solver state to resume training from.");
 DEFINE_string(gpu, "", "The number of the GPU to use, or \"all\".");
 DEFINE_string(engine, "", "auto, blas or cpu; with a GPU, auto, cuda or cudnn.");
@@ -22,7 +24,10 @@ DEFINE_string(precision, "",
 DEFINE_int32(threads, 0, "Threads on the CPU. The default is $OMP_NUM_THREADS, else all cores.");
 DEFINE_bool(deterministic, false, "On a GPU, repeat runs bit for bit, at some cost in speed.");
 DEFINE_string(plugin, "", "Shared libraries with layers of your own, separated by commas.");
-DEFINE_string(phase, "TRAIN", "TRAIN or TEST, for time.");
+DEFINE_string(phase, "TRAIN",
+              "TRAIN or TEST, for time; and for summary, where the default is TEST.");
+DEFINE_string(shape, "", "For summary and classify: the size of one input, as C,H,W.");
+DEFINE_string(draw, "", "For summary, an .svg file. For classify, a folder for images with boxes.");
 DEFINE_int32(level, 0, "The net's level.");
 DEFINE_string(stage, "", "The net's stages, separated by commas.");
 DEFINE_int32(iterations, 50, "Passes to run, for test and time.");
@@ -42,25 +47,36 @@ constexpr const char* kUsage =
     "  test           score a net: --model --weights [--iterations]\n"
     "  time           time a net's passes: --model [--iterations] [--phase]\n"
     "  device_query   show a GPU's properties: --gpu\n"
-    "  doctor         check this build on this machine, and time its engines: [--gpu]";
+    "  doctor         check this build on this machine, and time its engines: [--gpu]\n"
+    "  summary        list a net's shapes, parameters and work: --model [--plan] [--draw]\n"
+    "  export         write a net as ONNX: --model --weights --output\n"
+    "  zoo            fetch a pretrained model: list | get NAME";
+
+// These are modules of python/caffe/commands, and parse their own flags.
+bool IsInPython(const string& command) {
+  return std::set<string>{"export", "zoo"}.contains(command);
+}
 
 void RequireFlag(const string& value, const string& flag) {
   if (value.empty()) throw Error("this command needs --" + flag + "=FILE");
 }
 
-vector<int> AskedGpus() {
-  vector<int> gpus;
-  if (FLAGS_gpu == "all") {
-    gpus.resize(Caffe::DeviceCount());
-    std::iota(gpus.begin(), gpus.end(), 0);
-    return gpus;
-  }
-  for (const string& word : caffe::SplitList(FLAGS_gpu)) {
+vector<int> Numbers(const string& list, const string& complaint) {
+  vector<int> numbers;
+  for (const string& word : caffe::SplitList(list)) {
     const char* end = word.data() + word.size();
-    if (std::from_chars(word.data(), end, gpus.emplace_back()) != std::from_chars_result{end, {}}) {
-      throw Error("--gpu=" + FLAGS_gpu + " is not a GPU's number; write, say, --gpu=0");
-    }
+    if (std::from_chars(word.data(), end, numbers.emplace_back()) !=
+        std::from_chars_result{end, {}})
+      throw Error(complaint);
   }
+  return numbers;
+}
+
+vector<int> AskedGpus() {
+  if (FLAGS_gpu != "all")
+    return Numbers(FLAGS_gpu, "--gpu=" + FLAGS_gpu + " is not a GPU's number; write, say, --gpu=0");
+  vector<int> gpus(Caffe::DeviceCount());
+  std::iota(gpus.begin(), gpus.end(), 0);
   return gpus;
 }
 
@@ -170,11 +186,28 @@ void LogBreakdown(const caffe::Net<float>& net, const caffe::NetTiming& timing) 
   }
 }
 
-void Time() {
+caffe::Phase AskedPhase() {
   caffe::Phase phase = caffe::TRAIN;
   if (!caffe::Phase_Parse(FLAGS_phase, &phase))
     throw Error("--phase=" + FLAGS_phase + " is not TRAIN or TEST");
-  caffe::Net<float> net = OpenModel(phase);
+  return phase;
+}
+
+// For the commands that print results: the log keeps to warnings and errors.
+void PrepareQuietly() {
+  RequireFlag(FLAGS_model, "model");
+  FLAGS_minloglevel = std::max(FLAGS_minloglevel, 1);
+  ChooseDevice();
+}
+
+void Summarize() {
+  PrepareQuietly();
+  doppio::Summarize(gflags::GetCommandLineFlagInfoOrDie("phase").is_default ? caffe::TEST
+                                                                            : AskedPhase());
+}
+
+void Time() {
+  caffe::Net<float> net = OpenModel(AskedPhase());
   LOG(INFO) << "*** Benchmark begins ***";
   LOG(INFO) << "Testing for " << FLAGS_iterations << " iterations.";
   const caffe::NetTiming timing = caffe::TimeNet(net, FLAGS_iterations);
@@ -213,11 +246,10 @@ int Run(const doppio::Arguments& arguments) {
     doppio::PrintHelp();
     return 0;
   }
-  const std::map<string, void (*)()> commands{{"train", Train},
-                                              {"test", Test},
-                                              {"time", Time},
-                                              {"device_query", QueryDevices},
-                                              {"doctor", Doctor}};
+  const std::map<string, void (*)()> commands{{"train", Train},   {"test", Test},
+                                              {"time", Time},     {"device_query", QueryDevices},
+                                              {"doctor", Doctor}, {"summary", Summarize}};
+  if (IsInPython(arguments[0])) throw Error("write the command before its flags");
   if (!commands.contains(arguments[0]))
     throw Error("there is no command \"" + arguments[0] + "\"\n" + kUsage);
   if (arguments.size() > 1)
@@ -229,4 +261,21 @@ int Run(const doppio::Arguments& arguments) {
 
 }  // namespace
 
-int main(int argc, char** argv) { return doppio::Main(argc, argv, kUsage, Run); }
+caffe::DeployOptions doppio::DeployOptionsOfFlags() {
+  caffe::DeployOptions options;
+  if (FLAGS_level != 0) options.state.set_level(FLAGS_level);
+  for (const string& stage : caffe::SplitList(FLAGS_stage)) options.state.add_stage(stage);
+  options.shape =
+      Numbers(FLAGS_shape, "--shape=" + FLAGS_shape + " is not sizes; write, say, 3,224,224");
+  return options;
+}
+
+int main(int argc, char** argv) {
+  if (argc < 2 || !IsInPython(argv[1])) return doppio::Main(argc, argv, kUsage, Run);
+  try {
+    return caffe::RunPythonCommand({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    std::cerr << "caffe " << argv[1] << ": " << error.what() << "\n";
+    return 1;
+  }
+}

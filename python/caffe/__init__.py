@@ -22,7 +22,7 @@ from ._caffe import (
     set_threads,
 )
 from .layer import Layer
-from .net import Net
+from .net import Net, deploy
 from .solver import (
     NCCL,
     AdaDeltaSolver,
@@ -42,7 +42,7 @@ from .solver import (
 )
 
 if TYPE_CHECKING:
-    from . import coord_map, draw, io, net_spec, proto
+    from . import coord_map, draw, io, net_spec, proto, zoo
     from .classifier import Classifier
     from .detector import Detector
     from .net_spec import NetSpec, layers, params, to_proto
@@ -71,6 +71,7 @@ __all__ = [
     "Solver",
     "Timer",
     "coord_map",
+    "deploy",
     "describe",
     "draw",
     "get_solver",
@@ -98,12 +99,13 @@ __all__ = [
     "solver_count",
     "solver_rank",
     "to_proto",
+    "zoo",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
     """Imports the rest on first use, so that running a net needs nothing but NumPy."""
-    if name in ("coord_map", "draw", "io", "net_spec", "proto"):
+    if name in ("coord_map", "draw", "export", "io", "net_spec", "proto", "zoo"):
         return importlib.import_module(f".{name}", __name__)
     if name in ("Classifier", "Detector"):
         return getattr(importlib.import_module(f".{name.lower()}", __name__), name)

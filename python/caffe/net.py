@@ -218,3 +218,17 @@ class Net:
 
     def after_backward(self, hook: Hook) -> None:
         self._native.add_hook(3, weakly(hook, self._hooks))
+
+
+def deploy(
+    file: Path,
+    level: int = 0,
+    stages: Sequence[str] = (),
+    shape: Sequence[int] = (),
+    drop_losses: bool = False,
+) -> Net:
+    """The TEST net of any file, with Inputs for its data layers. `shape` is that of one input.
+
+    A file that has data layers always loses its losses, which leave a Softmax or Sigmoid "prob".
+    """
+    return Net._of(_caffe.Net.deployed(os.fspath(file), level, [*stages], [*shape], drop_losses))

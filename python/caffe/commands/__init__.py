@@ -1,0 +1,55 @@
+"""The commands of the caffe program that are written in Python.
+
+Each is a module with `add_arguments(parser)` and `run(args)`, whose docstring is its help.
+"""
+
+import argparse
+import importlib
+import pkgutil
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .._caffe import Error, init_log
+
+_PACKAGES = {"google": "protobuf", "PIL": "pillow"}  # By the names of their modules.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}\n{self.format_usage().rstrip()}")
+
+
+def names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
+def main(words: Sequence[str]) -> int:
+    """Runs the command that the first word names, and returns its exit status."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    init_log(1)
+    name = words[0] if words else ""
+    try:
+        if name not in names():
+            raise Error(f"choose one of the commands {', '.join(names())}")
+        command = importlib.import_module(f".{name}", __name__)
+        parser = _Parser(f"caffe {name}", description=command.__doc__)
+        command.add_arguments(parser)
+        # Like the rest of the program, take -flag for --flag.
+        command.run(parser.parse_args([re.sub(r"^-(?=[a-z]\w)", "--", w) for w in words[1:]]))
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        advice = f"install it: {sys.executable} -m pip install {_PACKAGES.get(module, module)}"
+        is_explained = "PYTHONPATH" in str(error)  # That of a Python layer.
+        print(f"caffe {name}: {error}", *[advice] * (not is_explained), sep="; ", file=sys.stderr)
+    except (Error, OSError) as error:
+        print(f"caffe {name}: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit:  # After --help.
+        return 0
+    else:
+        return 0
+    return 1

@@ -1,0 +1,53 @@
+"""Writes a net and its weights as an ONNX model. Of a training file, it writes the inference net."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from .._caffe import Error
+from ..net import deploy
+
+
+def _sizes(text: str) -> list[int]:
+    return [int(size) for size in text.split(",")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="the net's prototxt file")
+    add("--weights", default="", help="its weights: files separated by commas")
+    add("--output", required=True, type=Path, help="the .onnx file to write")
+    add("--shape", type=_sizes, default=[], metavar="C,H,W", help="the size of one input")
+    add("--stage", default="", help="the net's stages, separated by commas")
+    add("--level", type=int, default=0, help="the net's level")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..export import to_onnx
+
+    files = [file for file in args.weights.split(",") if file]
+    if any(args.output.resolve() == Path(file).resolve() for file in (args.model, *files)):
+        raise Error(f"--output={args.output} would replace an input; name a .onnx file")
+    if not args.output.parent.is_dir() or args.output.is_dir():
+        raise Error(f"cannot write {args.output}: name a file in a folder that exists")
+    stages = [stage for stage in args.stage.split(",") if stage]
+    net = deploy(args.model, args.level, stages, args.shape)
+    if net.params and not files:
+        raise Error("this command needs --weights=FILE")
+    for file in files:
+        net.copy_from(file)
+    net._native.warn_of_missing_weights()
+    model = to_onnx(net)
+    with tempfile.TemporaryDirectory(dir=args.output.parent) as folder:
+        draft = Path(folder, "draft")
+        draft.write_bytes(model.SerializeToString())
+        os.replace(draft, args.output)
+
+    print(f"Wrote {args.output}")
+    for kind, values in (("input", model.graph.input), ("output", model.graph.output)):
+        for value in values:
+            sizes = (axis.dim_param or axis.dim_value for axis in value.type.tensor_type.shape.dim)
+            print(f"  {kind:7}{value.name}: [{', '.join(map(str, sizes))}]")
+    for entry in model.metadata_props:
+        print(f"  The caller applies the {entry.key}, to BGR pixels of 0 to 255: {entry.value}")
