@@ -17,7 +17,7 @@ PREDEFINED := PREDEFINED $(subst %,\%,$(.VARIABLES))
 IN_CONFIG := $(filter-out $(PREDEFINED),$(.VARIABLES))
 
 FLAGS := CPU_ONLY CUDA_DIR CUDA_ARCH CUDAHOSTCXX USE_CUDNN CUDNN_ROOT USE_OPENCV USE_LMDB \
-  USE_LEVELDB USE_HDF5 USE_PYTHON PROTOC SANITIZE
+  USE_LEVELDB USE_HDF5 USE_NCCL USE_MPI USE_PYTHON PROTOC SANITIZE
 SETTINGS := BUILD_DIR JOBS INSTALL_PACKAGES TARGETS PREFIX FUZZ_SECONDS CMAKE_OPTIONS \
   CMAKE_PREFIX_PATH DEBUG CUSTOM_CXX VERBOSE
 include cmake/old_config.mk
@@ -42,7 +42,8 @@ OPTIONS := $(foreach flag,$(FLAGS),"-D$(flag)=$(call unquoted,$($(flag)))") \
 
 unless_off = $(if $(filter 0 OFF off NO no FALSE false,$($(1))),,$(2))
 PACKAGES := g++ cmake ninja-build pkg-config protobuf-compiler libprotobuf-dev libopenblas-dev \
-  libhwy-dev libgoogle-glog-dev libgflags-dev zlib1g-dev libgtest-dev libgmock-dev \
+  libhwy-dev libgoogle-glog-dev libgflags-dev zlib1g-dev libjpeg-dev libgtest-dev libgmock-dev \
+  $(if $(USE_MPI),$(call unless_off,USE_MPI,libopenmpi-dev openmpi-bin)) \
   $(call unless_off,USE_OPENCV,libopencv-imgcodecs-dev) $(call unless_off,USE_LMDB,liblmdb-dev) \
   $(call unless_off,USE_LEVELDB,libleveldb-dev) $(call unless_off,USE_HDF5,libhdf5-dev) \
   $(call unless_off,USE_PYTHON,python3-dev python3-pip)

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -411,6 +412,10 @@ void BindSolver(nb::module_& module) {
       .def("solve", [](Self self) { Interruptible(self, [](Solver& solver) { solver.Solve(); }); })
       .def("restore", Method(&Solver::Restore))
       .def("snapshot", Method(&Solver::Snapshot))
+      .def("join",
+           [](Self self, int rank, int count, const nb::bytes& id) {
+             self.Run(&Solver::Join, caffe::Ranks(rank, count, {id.c_str(), id.size()}));
+           })
       .def("add_callback", [](Self self, std::function<void()> start, std::function<void()> ready) {
         self.Run([&](Solver& solver) {
           auto& pair = static_cast<SolverWithCallbacks&>(solver).pairs.emplace_back();
@@ -419,6 +424,30 @@ void BindSolver(nb::module_& module) {
           solver.add_callback(&pair);
         });
       });
+}
+
+// The names of the classes; then each image's path and label, less a share that comes last.
+nb::list ReadClassFolders(const string& folder, std::optional<double> share, uint64_t seed) {
+  const auto bytes = [](const string& text) { return nb::bytes(text.data(), text.size()); };
+  vector<string> classes;
+  std::array<vector<caffe::ListedImage>, 2> parts{caffe::ReadImageList(folder, "", &classes)};
+  if (share) parts[1] = caffe::SplitOff(parts[0], *share, seed);
+  nb::list names, result;
+  for (const string& name : classes) names.append(bytes(name));
+  result.append(names);
+  for (const vector<caffe::ListedImage>& part : parts) {
+    nb::list images;
+    for (const caffe::ListedImage& image : part)
+      images.append(nb::make_tuple(bytes(image.name), image.label));
+    result.append(images);
+  }
+  return result;
+}
+
+bool CanReadImage(const string& path) {
+  const nb::gil_scoped_release release;
+  caffe::Datum datum;
+  return caffe::ReadImageToDatum(path, 0, &datum);
 }
 
 void InitLog(int level, bool to_stderr) {
@@ -449,6 +478,14 @@ NB_MODULE(_caffe, module) {      // NOLINT(performance-unnecessary-value-param)
       .def("set_random_seed", Caffe::set_random_seed, "seed"_a)
       .def("describe", Caffe::Describe)
       .def("layer_type_list", caffe::LayerRegistry<float>::LayerTypeList)
+      .def("read_class_folders", ReadClassFolders, "folder"_a, "share"_a.none(), "seed"_a)
+      .def("can_read_image", CanReadImage, "path"_a)
+      .def("has_nccl", caffe::Ranks::HasNccl)
+      .def("new_nccl_id",
+           [] {
+             const string id = caffe::Ranks::NewId();
+             return nb::bytes(id.data(), id.size());
+           })
       .def("load_plugin", caffe::LoadPlugin, "path"_a)
       .def("init_log", InitLog, "level"_a = 0, "stderr"_a = true)
       .def(

@@ -41,7 +41,8 @@ std::vector<T> ValuesOf(const HostArray& array) {
 std::vector<float> Labels(Source& source, int first, int last, uint64_t seed = 1) {
   std::vector<float> labels;
   for (int number = first; number < last; ++number) {
-    for (const float label : ValuesOf(source.Read(number, seed)[kLabels])) labels.push_back(label);
+    for (const float label : ValuesOf(source.Read(number, {seed})[kLabels]))
+      labels.push_back(label);
   }
   return labels;
 }
@@ -138,22 +139,50 @@ TEST_P(DatabaseTest, BatchesWrapAndAnyOneCanBeAskedFor) {
   for (size_t i = 0; i < labels.size(); ++i) ASSERT_EQ(labels[i], i % 5);
 }
 
+TEST_P(DatabaseTest, RanksTakeRecordsInTurn) {
+  Make({Record(0), Record(1), Record(2), Record(3), Record(4)});
+  EXPECT_THAT(ValuesOf(Read(2)->Read(1, {1, 0, 3})[kLabels]), ElementsAre(1, 4));
+  EXPECT_THAT(ValuesOf(Read(2)->Read(1, {1, 2, 3})[kLabels]), ElementsAre(3, 1));
+}
+
+TEST_P(DatabaseTest, AnLmdbIsShuffledAnewForEachEpoch) {
+  std::vector<std::string> records(12);
+  for (int i = 0; i < 12; ++i) records[i] = Record(i);
+  Make(records);
+  const auto open = [] {
+    return OpenDatabaseSource(LayerOf("data_param { source: 'db' batch_size: 4 shuffle: true }"),
+                              caffe::TRAIN, {});
+  };
+  if (GetParam() != "lmdb") {
+    EXPECT_THAT(ErrorOf(open), HasSubstr("--backend=lmdb"));
+    return;
+  }
+  const std::vector<float> plain = Labels(*Read(4), 0, 3), both = Labels(*open(), 0, 6);
+  const std::vector first(both.begin(), both.begin() + 12), second = Labels(*open(), 3, 6);
+  EXPECT_THAT(first, AllOf(testing::Ne(plain), testing::UnorderedElementsAreArray(plain)));
+  EXPECT_THAT(second, AllOf(testing::Ne(first), testing::UnorderedElementsAreArray(plain)));
+  EXPECT_THAT(second, testing::ElementsAreArray(both.begin() + 12, both.end()));
+  records[6] = "junk";
+  Make(records);
+  EXPECT_THAT(ErrorOf([&] { Labels(*open(), 0, 3); }), HasSubstr(R"(record 7 (key "1006"))"));
+}
+
 TEST_P(DatabaseTest, CropsTheCentreToTestAndAnywhereToTrain) {
   Make({Record(0, 2, 3, 4)});
-  EXPECT_THAT(ValuesOf<uint8_t>(Read(1, "crop_size: 2", caffe::TEST)->Read(0, 1)[kPixels]),
+  EXPECT_THAT(ValuesOf<uint8_t>(Read(1, "crop_size: 2", caffe::TEST)->Read(0, {1})[kPixels]),
               ElementsAre(1, 2, 5, 6, 13, 14, 17, 18));
 
   const auto source = Read(1, "crop_size: 2 mirror: true");
   std::vector<std::vector<int32_t>> placements;
   for (int number = 0; number < 200; ++number) {
-    const Batch& batch = source->Read(number, 1);
+    const Batch& batch = source->Read(number, {1});
     placements.push_back(ValuesOf<int32_t>(batch[kPlacements]));
     ASSERT_EQ(ValuesOf<uint8_t>(batch[kPixels])[0],
               4 * placements.back()[0] + placements.back()[1]);
   }
   EXPECT_EQ(std::set(placements.begin(), placements.end()).size(), 2 * 3 * 2);
   const auto drawn = [&](uint64_t seed) {
-    return ValuesOf<int32_t>(Read(50, "crop_size: 2")->Read(3, seed)[kPlacements]);
+    return ValuesOf<int32_t>(Read(50, "crop_size: 2")->Read(3, {seed})[kPlacements]);
   };
   EXPECT_EQ(drawn(1), drawn(1));
   EXPECT_NE(drawn(1), drawn(2));
@@ -171,7 +200,7 @@ TEST_P(DatabaseTest, ABadRecordFailsItsOwnBatchAndIsNamed) {
     Make({whole, whole, whole, record});
     const auto source = Read(2);
     EXPECT_THAT(Labels(*source, 0, 1), ElementsAre(0, 0));
-    EXPECT_THAT(ErrorOf([&] { source->Read(1, 1); }),
+    EXPECT_THAT(ErrorOf([&] { source->Read(1, {1}); }),
                 AllOf(HasSubstr(R"(record 4 (key "1003") of "db")"), HasSubstr(advice)));
   }
 }
@@ -184,10 +213,10 @@ TEST_P(DatabaseTest, BadSettingsAreRefused) {
   EXPECT_THAT(ErrorOf([] { Read(1); }), HasSubstr("is empty"));
   Make({Record(0)});
   EXPECT_THAT(ErrorOf([] { Read(0); }), HasSubstr("batch_size"));
-  EXPECT_THAT(ErrorOf([] { Read(INT32_MAX)->Read(0, 1); }), HasSubstr("too large"));
-  EXPECT_THAT(ErrorOf([] { Read(1, "crop_size: 3")->Read(0, 1); }), HasSubstr("crop_size: 3"));
+  EXPECT_THAT(ErrorOf([] { Read(INT32_MAX)->Read(0, {1}); }), HasSubstr("too large"));
+  EXPECT_THAT(ErrorOf([] { Read(1, "crop_size: 3")->Read(0, {1}); }), HasSubstr("crop_size: 3"));
   EXPECT_THAT(ErrorOf([] {
-                Read(1, "mean_file: 'm'", caffe::TEST, {1, 4, 4})->Read(0, 1);
+                Read(1, "mean_file: 'm'", caffe::TEST, {1, 4, 4})->Read(0, {1});
               }),
               HasSubstr(R"("m" has [1, 4, 4])"));
 }
@@ -261,17 +290,68 @@ TEST_F(DataTest, ListsReadAlikeHoweverTheyWereTyped) {
   EXPECT_EQ(caffe::ReadImageList("list", "root").size(), 2);
 }
 
+TEST_F(DataTest, ListsCarrySeveralLabelsOrFractions) {
+  Save("a 1", "");
+  const std::pair<const char*, std::vector<float>> cases[] = {
+      {"a 1 2", {}},
+      {"a 1 0.5", {0.5}},
+      {"a 1 2\na 1 0.5", {2}},
+      {"a 1 2 -3e-1", {2, -0.3F}},
+      {"file,x,y\r\n\"a 1\",1,0,\r\n", {1, 0}},
+      {"a 1\t0.25\t4", {0.25, 4}},
+  };
+  for (const auto& [text, labels] : cases) {
+    Save("list", text);
+    const caffe::ListedImage first = caffe::ReadImageList("list", "").at(0);
+    EXPECT_EQ(first.path, "a 1");
+    EXPECT_EQ(first.labels, labels) << text;
+  }
+}
+
+TEST_F(DataTest, ClassFoldersAreNumberedByName) {
+  for (const char* file : {"b/2.JPG", "b/deep/1.png", "b/.hidden.jpg", "b/notes.txt", "a b/x.jpeg",
+                           ".git/y.png", "__MACOSX/b/._2.JPG", "loose.jpg"})
+    Save(Str("root/", file), "");
+
+  std::filesystem::create_directory("root/ab");
+  std::vector<std::string> classes, found;
+  for (const auto& image : caffe::ReadImageList("root", "", &classes))
+    found.push_back(Str(image.name, "=", image.label));
+  EXPECT_THAT(classes, ElementsAre("a b", "ab", "b"));
+  EXPECT_THAT(found, ElementsAre("a b/x.jpeg=0", "b/2.JPG=2", "b/deep/1.png=2"));
+  EXPECT_THAT(ErrorOf([] { caffe::ReadImageList("root/a b", ""); }),
+              HasSubstr("no folders with images"));
+  Save("set/train/cat/1.jpg", "");
+  EXPECT_THAT(ErrorOf([] { caffe::ReadImageList("set", ""); }), HasSubstr("parts of a data set"));
+}
+
+TEST_F(DataTest, ASplitTakesItsShareOfEachClass) {
+  const auto split = [](uint64_t seed) {
+    std::vector<caffe::ListedImage> images(151);
+    for (int i = 0; i < 151; ++i) images[i] = {.label = i == 150 ? 2 : i % 3 / 2, .line = i};
+    std::vector<std::vector<int>> lines(3);
+    for (const auto& image : caffe::SplitOff(images, 0.2, seed))
+      lines[image.label].push_back(image.line);
+    EXPECT_EQ(images.size(), 121);
+    return lines;
+  };
+  EXPECT_THAT(split(1), ElementsAre(testing::SizeIs(20), testing::SizeIs(10), IsEmpty()));
+  EXPECT_EQ(split(1), split(1));
+  EXPECT_NE(split(1), split(2));
+}
+
 TEST_F(DataTest, AmbiguousListsAreRefused) {
   Save("a.png", "");
   const std::pair<std::string, std::string> cases[] = {
       {"a.png 1\na.png cat", R"(list:2: the label "cat")"},
-      {"a.png 0.5", R"(list:1: the label "0.5")"},
-      {"a.png nan", R"(list:1: the label "nan")"},
+      {"a.png nan", "list:1: the label nan"},
       {"a.png 4294967296", "list:1: the label"},
-      {"a.png 1 2", "more than a path and a label"},
+      {"a.png cat 2", R"(list:1: the label "cat")"},
+      {"a.png;0,5", "list:1: a comma among the labels"},
+      {"a.png 1 2\na.png 1", "list:2: this line has 1 label, but line 1 has 2"},
       {"a.png 1\n\na.png", "list:3: this line has no label"},
       {"\n\n", "list lists no images"},
-      {std::string(9000, 'x'), "list:1: the line is over"},
+      {std::string(70000, 'x'), "list:1: the line is over"},
   };
   for (const auto& [text, advice] : cases) {
     Save("list", text);
@@ -363,7 +443,7 @@ TEST_F(DataTest, Hdf5RowsRunAcrossFiles) {
   EXPECT_THAT(second, testing::UnorderedElementsAreArray(Labels(*open("batch_size: 12"), 0, 1)));
   EXPECT_NE(Labels(*source, 0, 4), second);
   EXPECT_EQ(Labels(*source, 4, 8), second);
-  EXPECT_THAT(ValuesOf(source->Read(4, 1)[0]),
+  EXPECT_THAT(ValuesOf(source->Read(4, {1})[0]),
               ElementsAre(second[0], second[0], second[1], second[1], second[2], second[2]));
 
   SaveRows("c.h5", 7, 5, 3);

@@ -79,6 +79,11 @@ const LayerCase kCases[] = {
      "",
      {{{1, 2}, {0, 1.0986123F}}, {{1}, {0}}},
      {{{}, {1.3862944F}}, {{1, 2}, {0.25, 0.75}}}},
+    {"SoftmaxLossIsWeightedAndSmoothed",  // 2 * 0.9 * ln 4 + 0.1 * ln(4 / 3)
+     "SoftmaxWithLoss",
+     "loss_param { class_weighting: [2, 1] label_smoothing: 0.2 ignore_label: 9 }",
+     {{{2, 2}, {0, 1.0986123F, 5, 1}}, {{2}, {0, 9}}},
+     {{{}, {2.5240981F}}}},
     {"BatchNormTakesOneAxis",
      "BatchNorm",
      "batch_norm_param { use_global_stats: false eps: 0 }",

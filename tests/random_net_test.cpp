@@ -186,6 +186,7 @@ TEST_P(RandomNetTest, EveryKernelAgreesWithTheOracle) {
   }
   if (HasFailure()) return;
   for (const auto& [candidate, count] : total) {
+    if (candidate.first.ends_with("AllReduce")) continue;  // See ranks_test.cpp.
 #ifndef USE_LMDB
     if (candidate.first.ends_with("ransform")) continue;  // Only a data layer has that op.
 #endif

@@ -34,6 +34,10 @@ const SolverCase kCases[] = {
     {"base_lr: 1 type: 'RMSProp' rms_decay: 0.5", 4, -4.670755F},
     {"base_lr: 1 type: 'AdaDelta' delta: 1", 4, -3.476792F},  // The roots of 1/2, 3/4, 7/8, 15/16.
     {"base_lr: 0.01 type: 'Adam' momentum: 0.9", 300, -3},
+    {"base_lr: 1 warmup_iter: 4", 6, -4.5},
+    {"base_lr: 1 lr_policy: 'cosine' max_iter: 400", 400, -200.5},
+    {"base_lr: 1 lr_policy: 'cosine' warmup_iter: 2 max_iter: 5", 5, -3.5},  // 1/2, 1, 1, 3/4, 1/4
+    {"base_lr: 1 type: 'AdamW' weight_decay: 0.5", 4, -1.875},               // w = w / 2 - 1
     {"base_lr: 1 clip_gradients: 0.25", 8, -2},
     {"base_lr: 1 weight_decay: 0.5", 4, -1.875},
     {"base_lr: 1 weight_decay: 0.5 regularization_type: 'L1'", 4, -2.5},
@@ -93,6 +97,29 @@ TEST_P(SolverTest, ResumesExactly) {
   }
   EXPECT_THAT(Data(*resumed->test_nets()[0], "h"),
               Near(Data(*straight->test_nets()[0], "h"), tolerance));
+}
+
+TEST_P(SolverTest, KeepsTheBestWeightsThroughAResume) {
+  // w falls by 1 a step. The loss is (w + 4.1)^2 in a test, and the score -(w + 1.9)^2.
+  const std::string net =
+      LayerText("Parameter", "", "w", "parameter_param { shape { dim: 1 } }") +
+      LayerText("Power", "w", "slope", "loss_weight: 1 include { phase: TRAIN }") +
+      LayerText("Power", "w", "loss",
+                "loss_weight: 1 include { phase: TEST } power_param { shift: 4.1 power: 2 }") +
+      LayerText("Power", "w", "score", "power_param { shift: 1.9 power: 2 }") +
+      LayerText("Power", "score", "score", "name: 'negate' power_param { scale: -1 }");
+  const std::string settings =
+      "base_lr: 1 max_iter: 8 test_iter: 1 test_interval: 2 snapshot: 5 snapshot_prefix: 'run' "
+      "keep_best: ";
+  for (const auto& [output, best] : {std::pair("'loss'", -4.0F), std::pair("'score'", -2.0F)}) {
+    MakeSolver(net, settings + output)->Solve();
+    const auto resumed = MakeSolver(net, settings + output);
+    resumed->Solve("run_iter_5.solverstate");
+    resumed->net()->CopyTrainedLayersFrom("run_best.caffemodel");
+    EXPECT_THAT(Data(*resumed->net()->params()[0]), Near({best}));
+  }
+  EXPECT_THAT(ErrorOf([&] { MakeSolver(net, settings + "'scores'"); }),
+              HasSubstr("did you mean \"score\""));
 }
 
 TEST_P(SolverTest, ALossThatIsNotFiniteStopsAtItsFirstLayer) {

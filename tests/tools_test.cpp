@@ -1,4 +1,6 @@
 // The converters, run as a user runs them.
+#include <set>
+
 #include "caffe/config.hpp"
 #include "caffe/util/db.hpp"
 #include "caffe/util/io.hpp"
@@ -118,6 +120,40 @@ TEST_F(ToolsTest, ImagesKeepTheirOrderAndBadOnesAreSkipped) {
               HasSubstr("--resize_height"));
   EXPECT_THAT(Refusal("convert_imageset --encode_type=pgn root list new"), HasSubstr("pgn"));
   EXPECT_THAT(Refusal("convert_imageset toor list new"), HasSubstr("toor"));
+}
+
+TEST_F(ToolsTest, ClassFoldersAreSplitAndKeepTheirNames) {
+  for (int i = 0; i < 20; ++i)
+    Save(Str(i % 2 == 0 ? "pets/dog/" : "pets/a cat/", i, ".pgm"), "P5 2 1 255\nAB");
+  for (const char* run : {"1", "2"})
+    Succeed(Str("convert_imageset --gray --seed=3 --validation=0.2 --validation_db=val", run,
+                " pets train", run));
+  EXPECT_EQ(Load("train1/labels.txt"), "a cat\ndog\n");
+  EXPECT_EQ(Load("val1/labels.txt"), "a cat\ndog\n");
+  EXPECT_EQ(Summary("train1"), Summary("train2"));
+  EXPECT_EQ(Summary("val1"), Summary("val2"));
+  EXPECT_THAT(Summary("val1"), testing::Contains(HasSubstr(".pgm 1 ")).Times(2));
+  std::set<std::string> images;
+  for (const char* db : {"train1", "val1"}) {
+    for (const std::string& record : Summary(db))
+      EXPECT_TRUE(images.insert(record.substr(9)).second);
+  }
+  EXPECT_THAT(images,
+              testing::AllOf(testing::SizeIs(20), testing::Contains("dog/0.pgm 1 1x1x2 AB")));
+  EXPECT_THAT(Refusal("convert_imageset --validation=0.2 pets new"), HasSubstr("--validation_db"));
+  EXPECT_THAT(Refusal("convert_imageset --validation_db=./new/ pets new"),
+              HasSubstr("a second database"));
+  EXPECT_THAT(Refusal("convert_imageset --validation=20 --validation_db=v pets new"),
+              HasSubstr("between 0 and 1"));
+
+  Save(
+      "net",
+      R"(layer { type: "Data" top: ["a", "b"] include { phase: TRAIN } data_param { source: "train1" batch_size: 1 } }
+                 layer { type: "ImageData" top: ["a", "b"] include { phase: TEST } image_data_param { source: "pets" } })");
+  Save("solver", "net: 'net' lr_policy: 'fixed' test_iter: 1 test_interval: 1");
+  std::filesystem::remove_all("pets/a cat");
+  EXPECT_THAT(Refusal("caffe train --solver=solver"),
+              HasSubstr(R"(its class 0 is "dog", but that of the training data is "a cat")"));
 }
 
 #endif

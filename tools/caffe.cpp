@@ -11,13 +11,17 @@
 #include "caffe/util/outputs.hpp"
 #include "caffe/util/signal_handler.h"
 #include "commands/commands.h"
+#include "gpu_processes.h"
 #include "main.h"
+#include "training_monitor.h"
 
 DEFINE_string(solver, "", "The solver's prototxt file, for train.");
 DEFINE_string(model, "", "The net's prototxt file.");
 DEFINE_string(weights, "", "Weights to start from or to use: files separated by commas.");
 DEFINE_string(snapshot, "", "A solver state to resume training from.");
-DEFINE_string(gpu, "", "The number of the GPU to use, or \"all\".");
+DEFINE_string(metrics, "", "A CSV file for train to record its curves in.");
+DEFINE_string(gpu, "", "The GPU's number. To train, several separated by commas, or \"all\".");
+DEFINE_int32(rank, 0, "Set by train itself, for the processes that it starts on several GPUs.");
 DEFINE_string(engine, "", "auto, blas or cpu; with a GPU, auto, cuda or cudnn.");
 DEFINE_string(precision, "",
               "fp32; with a GPU also tf32, which is the default there, bf16 or fp16.");
@@ -43,18 +47,20 @@ using std::vector;
 
 constexpr const char* kUsage =
     "usage: caffe <command> <flags>\n\n"
-    "  train          train or fine-tune a net: --solver [--weights | --snapshot]\n"
+    "  train          train or fine-tune a net: --solver [--weights | --snapshot] [--metrics]\n"
     "  test           score a net: --model --weights [--iterations]\n"
     "  time           time a net's passes: --model [--iterations] [--phase]\n"
     "  device_query   show a GPU's properties: --gpu\n"
     "  doctor         check this build on this machine, and time its engines: [--gpu]\n"
     "  summary        list a net's shapes, parameters and work: --model [--plan] [--draw]\n"
     "  export         write a net as ONNX: --model --weights --output\n"
-    "  zoo            fetch a pretrained model: list | get NAME";
+    "  zoo            fetch a pretrained model: list | get NAME\n"
+    "  init           write a net and a solver that fine-tune one: --data [--from]\n"
+    "  plot           draw the curves of training: METRICS.csv | LOG";
 
 // These are modules of python/caffe/commands, and parse their own flags.
 bool IsInPython(const string& command) {
-  return std::set<string>{"export", "zoo"}.contains(command);
+  return std::set<string>{"export", "init", "plot", "zoo"}.contains(command);
 }
 
 void RequireFlag(const string& value, const string& flag) {
@@ -80,18 +86,16 @@ vector<int> AskedGpus() {
   return gpus;
 }
 
-// --gpu decides; without it, the solver may.
-void ChooseDevice(const caffe::SolverParameter& solver = {}) {
+// --gpu decides; without it, the solver may. Each rank on a machine takes the next of the GPUs.
+void ChooseDevice(const caffe::SolverParameter& solver = {}, int local_rank = 0) {
   vector<int> gpus = AskedGpus();
   if (gpus.empty() && solver.has_solver_mode() &&
       solver.solver_mode() == caffe::SolverParameter::GPU) {
     LOG(INFO) << "The solver says solver_mode: GPU; to train on the CPU, change that to CPU";
     gpus = {solver.device_id()};
   }
-  if (gpus.size() > 1)
-    throw Error("--gpu=" + FLAGS_gpu + " names several GPUs, but only one can be used; choose one");
   if (!gpus.empty()) {
-    Caffe::SetDevice(gpus[0]);
+    Caffe::SetDevice(gpus[local_rank % gpus.size()]);
     Caffe::set_mode(Caffe::GPU);
   }
   if (!FLAGS_engine.empty()) Caffe::set_engine(FLAGS_engine);
@@ -116,8 +120,13 @@ void Train() {
   }
   const auto on_sigint = Effect(FLAGS_sigint_effect, "sigint_effect");
   const auto on_sighup = Effect(FLAGS_sighup_effect, "sighup_effect");
-  caffe::Solver<float> solver(FLAGS_solver, [](caffe::SolverParameter& param) {
-    ChooseDevice(param);
+  doppio::GpuProcesses processes;
+  caffe::Ranks ranks;
+  if (ranks.count() == 1 && AskedGpus().size() > 1)
+    ranks = processes.Start(FLAGS_rank, AskedGpus());
+  if (ranks.rank() > 0) FLAGS_minloglevel = google::GLOG_ERROR;
+  caffe::Solver<float> solver(FLAGS_solver, [&](caffe::SolverParameter& param) {
+    ChooseDevice(param, ranks.local_rank());
     if (!gflags::GetCommandLineFlagInfoOrDie("level").is_default)
       param.mutable_train_state()->set_level(FLAGS_level);
     for (const string& stage : caffe::SplitList(FLAGS_stage))
@@ -125,17 +134,24 @@ void Train() {
     if (!FLAGS_snapshot.empty() || !FLAGS_weights.empty()) param.clear_weights();
     if (!FLAGS_weights.empty()) param.add_weights(FLAGS_weights);
   });
+  LOG_IF(INFO, ranks.count() > 1) << "Training on " << ranks.count()
+                                  << " ranks, each with the whole batch_size";
+  solver.Join(ranks);
   if (!FLAGS_snapshot.empty()) {
     LOG(INFO) << "Resuming from " << FLAGS_snapshot;
     solver.Restore(FLAGS_snapshot.c_str());
   }
   solver.SetActionFunction(caffe::SignalHandler(on_sigint, on_sighup).GetActionFunction());
+  std::optional<doppio::TrainingMonitor> monitor;
+  if (ranks.rank() == 0) solver.SetReportFunction(std::ref(monitor.emplace(solver, FLAGS_metrics)));
   solver.Solve();
 }
 
 caffe::Net<float> OpenModel(caffe::Phase phase) {
   RequireFlag(FLAGS_model, "model");
   if (FLAGS_iterations < 1) throw Error("--iterations must be at least 1");
+  if (AskedGpus().size() > 1)
+    throw Error("only train can use the several GPUs of --gpu=" + FLAGS_gpu + "; choose one");
   ChooseDevice();
   const vector<string> stages = caffe::SplitList(FLAGS_stage);
   return {FLAGS_model, phase, FLAGS_level, &stages};
@@ -149,7 +165,8 @@ void Test() {
   LOG(INFO) << "Running for " << FLAGS_iterations << " iterations.";
   caffe::OutputMeans means(net);
   double loss = 0;
-  for (int batch = 0; batch < FLAGS_iterations; ++batch) {
+  doppio::ProgressBar bar("Testing", FLAGS_iterations, "batches");
+  for (int batch = 0; batch < FLAGS_iterations; bar.Show(++batch)) {
     float batch_loss = 0;
     net.Forward(&batch_loss);
     loss += batch_loss;

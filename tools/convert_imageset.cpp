@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <deque>
+#include <filesystem>
+#include <fstream>
 #include <future>
 #include <optional>
 #include <random>
@@ -12,7 +14,11 @@
 #include "record_writer.h"
 
 DEFINE_bool(gray, false, "Store grey images instead of colour");
-DEFINE_bool(shuffle, false, "Store the images in random order");
+DEFINE_bool(shuffle, false,
+            "Store the images in random order, which is the default for class folders");
+DEFINE_double(validation, 0.1, "The share of each class that goes to --validation_db");
+DEFINE_string(validation_db, "", "A second database, for images that are split off for validation");
+DEFINE_uint64(seed, 0, "Decides the split, and the order of --shuffle");
 DEFINE_string(backend, "lmdb", "lmdb or leveldb");
 DEFINE_int32(resize_width, 0, "The width to resize to");
 DEFINE_int32(resize_height, 0, "The height to resize to");
@@ -24,8 +30,8 @@ namespace doppio {
 namespace {
 
 struct Converted {
-  std::optional<caffe::Datum> datum;  // None if the image could not be read.
-  std::string size;                   // Empty if it is not known.
+  std::string record;  // Empty if the image could not be read.
+  std::string size;    // Empty if it is not known.
 };
 
 Converted Convert(const caffe::ListedImage& image) {
@@ -39,13 +45,12 @@ Converted Convert(const caffe::ListedImage& image) {
                                !FLAGS_gray, encoding, &datum)) {
     return {};
   }
-  const auto size = [](const caffe::Datum& decoded) {
-    return std::to_string(decoded.width()) + " x " + std::to_string(decoded.height());
-  };
-  if (!datum.encoded()) return {.datum = datum, .size = size(datum)};
-  caffe::Datum decoded = datum;
-  return {std::move(datum),
-          FLAGS_check_size && caffe::DecodeDatumNative(&decoded) ? size(decoded) : ""};
+  datum.mutable_labels()->Assign(image.labels.begin(), image.labels.end());
+  std::string record = datum.SerializeAsString();
+  if (FLAGS_check_size) caffe::DecodeDatumNative(&datum);
+  return {std::move(record),
+          datum.encoded() ? ""
+                          : std::to_string(datum.width()) + " x " + std::to_string(datum.height())};
 }
 
 // Converts on all cores, and calls store(index, converted) on this thread in the list's order.
@@ -67,27 +72,23 @@ void ConvertAll(std::span<const caffe::ListedImage> images, const Store& store) 
   }
 }
 
-int Run(const Arguments& arguments) {
-  RequireArguments(arguments, 3, 3);
-  const std::string& root = arguments[0];
-  const std::string& list = arguments[1];
-  if (std::min(FLAGS_resize_width, FLAGS_resize_height) < 0 ||
-      (FLAGS_resize_width > 0) != (FLAGS_resize_height > 0)) {
-    throw caffe::Error("give both --resize_width and --resize_height, above 0, or neither");
-  }
-  std::vector<caffe::ListedImage> images = caffe::ReadImageList(list, root);
-  if (std::ranges::none_of(images, &caffe::ListedImage::exists)) {
-    throw caffe::Error("none of the images of " + list + " is under \"" + root +
-                       "\"; the first would be " + images[0].path);
-  }
-  if (FLAGS_shuffle) std::ranges::shuffle(images, std::mt19937_64(std::random_device{}()));
-  LOG(INFO) << "A total of " << images.size() << " images.";
+bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
 
-  RecordWriter writer(FLAGS_backend, arguments[2], 8);
+// Unlike std::shuffle, it is the same with every compiler.
+void Shuffle(std::vector<caffe::ListedImage>& images, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  for (size_t i = 1; i < images.size(); ++i) std::swap(images[i], images[random() % (i + 1)]);
+}
+
+void Write(std::span<const caffe::ListedImage> images, const std::string& source,
+           RecordWriter& writer) {
+  LOG(INFO) << "A total of " << images.size() << " images.";
+  ProgressBar bar("Converting", std::ssize(images), "images");
   std::string first_size;
   bool sizes_differ = false;
   ConvertAll(images, [&](size_t index, const Converted& converted) {
-    if (!converted.datum) return;
+    bar.Show(static_cast<int64_t>(index) + 1);
+    if (converted.record.empty()) return;
     if (writer.count() == 0) first_size = converted.size;
     if (converted.size != first_size && !std::exchange(sizes_differ, true)) {
       const std::string message = images[index].path + " is " + converted.size +
@@ -96,15 +97,67 @@ int Run(const Arguments& arguments) {
       if (FLAGS_check_size) throw caffe::Error(message);
       LOG(WARNING) << message;
     }
-    writer.Add(*converted.datum, static_cast<int64_t>(index), "_" + images[index].name);
+    writer.Add(converted.record, static_cast<int64_t>(index), "_" + images[index].name);
     LOG_IF(INFO, writer.count() % 1000 == 0) << "Processed " << writer.count() << " files.";
   });
-  if (writer.count() == 0) throw caffe::Error("none of the images of " + list + " could be read");
-  writer.Finish();
+  if (writer.count() == 0) throw caffe::Error("none of the images of " + source + " could be read");
   LOG_IF(INFO, writer.count() % 1000 != 0) << "Processed " << writer.count() << " files.";
   LOG_IF(WARNING, writer.count() < std::ssize(images))
       << "Skipped " << images.size() - writer.count() << " of " << images.size()
       << " images, named above";
+}
+
+void Finish(RecordWriter& writer, const std::string& path,
+            const std::vector<std::string>& classes) {
+  writer.Finish();
+  if (classes.empty()) return;
+  std::ofstream names(path + "/" + caffe::kClassNamesFile, std::ios::binary);
+  for (const std::string& name : classes) names << name << '\n';
+  if (!names.flush()) throw caffe::Error("cannot write the names of the classes in " + path);
+}
+
+int Run(const Arguments& arguments) {
+  RequireArguments(arguments, 2, 3);
+  const std::string& root = arguments[0];
+  const std::string& source = arguments[arguments.size() - 2];
+  const std::string& path = arguments.back();
+  if (arguments.size() == 2 && !std::filesystem::is_directory(root))
+    throw caffe::Error("\"" + root + "\" is not a folder\n" + gflags::ProgramUsage());
+  if (std::min(FLAGS_resize_width, FLAGS_resize_height) < 0 ||
+      (FLAGS_resize_width > 0) != (FLAGS_resize_height > 0)) {
+    throw caffe::Error("give both --resize_width and --resize_height, above 0, or neither");
+  }
+  const bool splits = IsGiven("validation") || IsGiven("validation_db");
+  const auto place = [](const std::string& name) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(name)) / "";
+  };
+  if (splits && (FLAGS_validation_db.empty() || place(FLAGS_validation_db) == place(path)))
+    throw caffe::Error(
+        "to split off a validation set, name a second database with --validation_db");
+
+  RecordWriter writer(FLAGS_backend, path, 8);
+  std::vector<std::string> classes;
+  std::vector<caffe::ListedImage> images = caffe::ReadImageList(source, root, &classes), held_out;
+  if (std::ranges::none_of(images, &caffe::ListedImage::exists)) {
+    throw caffe::Error("none of the images of " + source + " is under \"" + root +
+                       "\"; the first would be " + images[0].path);
+  }
+  LOG_IF(INFO, !classes.empty()) << "Found " << classes.size() << " classes.";
+  std::optional<RecordWriter> validation;
+  if (splits) {
+    held_out = caffe::SplitOff(images, FLAGS_validation, FLAGS_seed);
+    validation.emplace(FLAGS_backend, FLAGS_validation_db, 8);
+  }
+  if (IsGiven("shuffle") ? FLAGS_shuffle : !classes.empty()) {
+    const uint64_t seed = IsGiven("seed") ? FLAGS_seed : std::random_device{}();
+    for (auto* part : {&images, &held_out}) Shuffle(*part, seed);
+  }
+  Write(images, source, writer);
+  if (validation) {
+    Write(held_out, "the validation set", *validation);
+    Finish(*validation, FLAGS_validation_db, classes);
+  }
+  Finish(writer, path, classes);
   return 0;
 }
 
@@ -114,6 +167,8 @@ int Run(const Arguments& arguments) {
 int main(int argc, char** argv) {
   return doppio::Main(argc, argv,
                       "Usage: convert_imageset [FLAGS] ROOT_FOLDER LIST DB\n"
-                      "Makes a database from images. LIST has lines such as \"cats/1.jpg 7\".",
+                      "   or: convert_imageset [FLAGS] FOLDER DB\n"
+                      "Makes a database from images. LIST has lines such as \"cats/1.jpg 7\";\n"
+                      "FOLDER has a folder of images for each class.",
                       doppio::Run);
 }

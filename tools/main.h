@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "caffe/error.hpp"
+#include "progress_bar.h"
 
 namespace doppio {
 
@@ -37,6 +38,7 @@ inline void PrintHelp() {
 
 // Parses the flags, starts the log, and returns run's status, or 1 after logging what it throws.
 inline int Main(int argc, char** argv, const char* usage, int (*run)(const Arguments&)) {
+  ProgressBar::Prepare();
   gflags::SetUsageMessage(usage);
   gflags::SetVersionString("1.0.0");  // The Caffe whose files and flags these programs take.
   gflags::SetCommandLineOptionWithMode("alsologtostderr", "1", gflags::SET_FLAGS_DEFAULT);

@@ -21,14 +21,14 @@ class RecordWriter {
 
   int64_t count() const { return count_; }
 
-  void Add(const caffe::Datum& datum) { Add(datum, count_, ""); }
+  void Add(const caffe::Datum& datum) { Add(datum.SerializeAsString(), count_, ""); }
 
-  void Add(const caffe::Datum& datum, int64_t number, const std::string& suffix) {
+  void Add(const std::string& value, int64_t number, const std::string& suffix) {
     constexpr size_t kLongestKey = 511;  // LMDB's limit.
     constexpr size_t kTransactionBytes = 4 << 20;
     std::ostringstream key;
     key << std::setfill('0') << std::setw(digits_) << number << suffix;
-    const std::string value = datum.SerializeAsString();
+
     transaction_->Put(key.str().substr(0, kLongestKey), value);
     ++count_;
     pending_ += value.size();

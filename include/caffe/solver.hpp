@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "caffe/net.hpp"
+#include "caffe/parallel.hpp"
 
 namespace doppio {
 class Trainer;
@@ -17,6 +18,14 @@ enum Enum : uint8_t { NONE, STOP, SNAPSHOT };
 
 // Asked after each iteration and each test batch.
 using ActionCallback = std::function<SolverAction::Enum()>;
+
+// Where a solver is. It reports after each iteration and each test batch; and again, with values,
+// whenever it logs some.
+struct SolverReport {
+  int iteration = 0;
+  int test_net = -1, test_batches = 0;  // During a test: which, and how many batches it has run.
+  vector<pair<string, double>> values{};
+};
 
 template <typename Dtype>
 class Solver {
@@ -38,7 +47,11 @@ class Solver {
   void Snapshot();
   void Restore(const char* state_file);
   void SetActionFunction(ActionCallback action);
+  void SetReportFunction(std::function<void(const SolverReport&)> report);
   void TestAll();
+  // Before the first step: trains together with the other ranks, from the weights of the first.
+  // Only that one tests and saves, but all must take the same steps.
+  void Join(const Ranks& ranks);
 
   // In each iteration: before the passes, and between them and the update, which uses the diffs.
   class Callback {

@@ -217,7 +217,8 @@ class Net:
         self._native.add_hook(2, weakly(hook, self._hooks))
 
     def after_backward(self, hook: Hook) -> None:
-        self._native.add_hook(3, weakly(hook, self._hooks))
+        if type(hook).__name__ != "NCCL":  # Scripts add it, but it is part of the step already.
+            self._native.add_hook(3, weakly(hook, self._hooks))
 
 
 def deploy(

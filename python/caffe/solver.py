@@ -52,9 +52,13 @@ class Solver:
         net.share_with(self.net)
 
     def add_callback(
-        self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
+        self,
+        on_start: "Callable[[], object] | NCCL",
+        on_gradients_ready: Callable[[], object] = lambda: None,
     ) -> None:
         """In each iteration: before the passes, and between them and the update."""
+        if isinstance(on_start, NCCL):  # Scripts add it, but it is part of the step already.
+            return
         self._native.add_callback(
             weakly(on_start, self._callbacks), weakly(on_gradients_ready, self._callbacks)
         )
@@ -84,6 +88,10 @@ class AdamSolver(Solver):
     _rule = "Adam"
 
 
+class AdamWSolver(Solver):
+    _rule = "AdamW"
+
+
 def get_solver(file: Path) -> Solver:
     """The solver of the class that the file's `type` names."""
     solver = Solver(file)
@@ -92,41 +100,44 @@ def get_solver(file: Path) -> Solver:
     return solver
 
 
-# Scripts ask about several GPUs, though Doppio trains on one.
+# Several GPUs, with a process for each.
 
-_ONE_GPU = "Doppio trains on one GPU, so there is one solver, of rank 0"
+_place = {"rank": 0, "count": 1}
 
 
 def has_nccl() -> bool:
-    return False
+    return _caffe.has_nccl()
 
 
 def solver_count() -> int:
-    return 1
+    return _place["count"]
 
 
 def solver_rank() -> int:
-    return 0
+    return _place["rank"]
 
 
 def set_solver_count(count: int) -> None:
-    if count != 1:
-        raise _caffe.Error(_ONE_GPU)
+    _place["count"] = count
 
 
 def set_solver_rank(rank: int) -> None:
-    if rank != 0:
-        raise _caffe.Error(_ONE_GPU)
+    _place["rank"] = rank
 
 
 def set_multiprocess(on: bool) -> None:
-    """Makes no difference to one solver."""
+    """Makes no difference: each rank is always a process."""
 
 
 class NCCL:
-    def __init__(self, solver: Solver, uid: object = None) -> None:
-        raise _caffe.Error(_ONE_GPU)
+    """Joins a solver to those of the other ranks, which all pass the same new_uid()."""
+
+    def __init__(self, solver: Solver, uid: bytes) -> None:
+        solver._native.join(solver_rank(), solver_count(), uid)
 
     @staticmethod
     def new_uid() -> bytes:
-        raise _caffe.Error(_ONE_GPU)
+        return _caffe.new_nccl_id()
+
+    def bcast(self) -> None:
+        """Has nothing to do: the first step gives every rank the weights of rank 0."""

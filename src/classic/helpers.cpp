@@ -69,12 +69,10 @@ DataTransformer<Dtype>::DataTransformer(const TransformationParameter& param, Ph
 template <typename Dtype>
 vector<int> DataTransformer<Dtype>::InferBlobShape(const vector<Datum>& datums) const {
   doppio::Require(!datums.empty(), "there are no images to transform");
-  Datum first = datums[0];
-  doppio::DecodeRecord(
-      doppio::ImageBatcher(param_.transform_param(), param_.phase(), 1, {}).channels(), first);
-  const auto crop = static_cast<int>(param_.transform_param().crop_size());
-  return {static_cast<int>(datums.size()), first.channels(), crop > 0 ? crop : first.height(),
-          crop > 0 ? crop : first.width()};
+  const doppio::ImageBatcher batcher(param_.transform_param(), param_.phase(), std::ssize(datums),
+                                     {});
+  const doppio::Shape shape = batcher.ShapeFor({datums[0], batcher.channels});
+  return {shape.begin(), shape.end()};
 }
 
 template <typename Dtype>

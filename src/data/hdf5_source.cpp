@@ -45,26 +45,25 @@ class Hdf5Reader final : public Reader {
     Require(total_rows_ > 0, layer.hdf5_data_param().source(), " lists no file that has rows");
   }
 
-  void Fill(int64_t number, uint64_t seed, Batch& batch) override {
+  void Fill(int64_t number, const Order& order, Batch& batch) override {
     batch.resize(names_.size());
     for (size_t top = 0; top < names_.size(); ++top)
       Resize(batch[top], Shape{batch_size_} + row_shapes_[top]);
     // Rows are taken from one file after another; `start` is the position of a file's first.
     const int64_t files = std::ssize(paths_);
-    const int64_t first = number * batch_size_;
-    int64_t start = first - first % total_rows_;
-    for (int64_t turn = 0, position = first; position < first + batch_size_;
-         turn = (turn + 1) % files) {
+    const auto position = [&](int64_t item) { return order.Position(number, batch_size_, item); };
+    int64_t start = position(0) - position(0) % total_rows_;
+    for (int64_t turn = 0, item = 0; item < batch_size_; turn = (turn + 1) % files) {
       const int64_t pass = start / total_rows_;
-      const int64_t file = shuffle_ ? file_order_.At(turn, files, seed, pass) : turn;
-      for (; position < std::min(first + batch_size_, start + rows_[file]); ++position) {
-        int64_t row = position - start;
-        if (shuffle_) row = row_order_.At(row, rows_[file], seed, pass, file + 1);
+      const int64_t file = shuffle_ ? file_order_.At(turn, files, order.seed, pass) : turn;
+      for (; item < batch_size_ && position(item) < start + rows_[file]; ++item) {
+        int64_t row = position(item) - start;
+        if (shuffle_) row = row_order_.At(row, rows_[file], order.seed, pass, file + 1);
         Load(file);
         for (size_t top = 0; top < names_.size(); ++top) {
           const int64_t size = row_shapes_[top].Count();
           std::copy_n(values_[top].data() + row * size, size,
-                      Values<float>(batch[top]) + (position - first) * size);
+                      Values<float>(batch[top]) + item * size);
         }
       }
       start += rows_[file];

@@ -1,26 +1,47 @@
-// Crops decoded images into the arrays of a batch (see ImageArray).
+// Decodes, resizes, crops and recolours images into the arrays of a batch (see ImageArray).
 #pragma once
 
+#include <functional>
+
+#include "data/images.h"
 #include "data/source.h"
 
 namespace doppio {
 
 class ImageBatcher {
  public:
-  // `mean_shape` is the shape that every image must have, or empty.
+  // The images of one batch. Both functions may be called by several threads at once.
+  struct Items {
+    // The Datum of an item, which may be made in `scratch`.
+    std::function<const caffe::Datum&(int64_t item, caffe::Datum& scratch)> load;
+    std::function<std::string(int64_t item)> place;  // What an error starts with.
+    bool are_files = false;
+  };
+
+  // `mean_shape` is the shape that every image must have before the crop, or empty.
   ImageBatcher(const caffe::TransformationParameter& param, caffe::Phase phase, int64_t batch_size,
                Shape mean_shape);
 
-  int64_t batch_size() const { return batch_size_; }
-  // What force_gray and force_color make of an encoded image: 1, 3, or 0 for its own channels.
-  int channels() const;
+  // What an encoded image is decoded to: 1, 3, or 0 for its own channels.
+  int channels = 0;
 
-  // `position` counts all images so far. The first of a batch sets the batch's shape.
-  void Put(const caffe::Datum& image, int64_t position, uint64_t seed, Batch& batch) const;
+  int64_t batch_size() const { return batch_size_; }
+  // The shape of a batch that starts with this image.
+  Shape ShapeFor(const Picture& first) const;
+  // Uses all cores if that pays. Of several bad items, the first is named.
+  void Fill(int64_t number, const Order& order, const Items& items, Batch& batch) const;
 
  private:
-  caffe::TransformationParameter param_;
-  caffe::Phase phase_;
+  ImageSize Resized(ImageSize size) const;
+  ImageSize Cropped(ImageSize size) const;
+  void Put(const caffe::Datum& datum, const Picture& picture, int64_t item, int64_t position,
+           uint64_t seed, Batch& batch) const;
+  void Crop(const Picture& picture, Box window, const Pixels& to) const;
+  BoxOf<double> RandomBox(ImageSize size, int64_t position, uint64_t seed) const;
+  void Warp(const Picture& picture, BoxOf<double> box, const Pixels& to) const;
+
+  caffe::TransformationParameter param_;  // Less what does not apply in this phase.
+  bool training_;
   int64_t batch_size_;
   Shape mean_shape_;
 };

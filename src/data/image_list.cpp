@@ -1,10 +1,13 @@
-// Lists of images, as people type them and spreadsheets save them.
+// Lists of images, as people type them and spreadsheets save them, and folders of class folders.
 #include <glog/logging.h>
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <map>
 #include <optional>
+#include <random>
+#include <set>
 
 #include "caffe/util/io.hpp"
 #include "core/error.h"
@@ -13,6 +16,9 @@
 
 namespace doppio {
 namespace {
+
+namespace fs = std::filesystem;
+using caffe::ListedImage;
 
 constexpr std::string_view kSeparators = " \t,;";
 
@@ -30,6 +36,157 @@ std::optional<double> Number(std::string_view text) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   return error == std::errc() && end == text.data() + text.size() ? std::optional(number)
                                                                   : std::nullopt;
+}
+
+// The numbers that end a line are its labels, but for those that the file's name needs.
+ListedImage ParseLine(std::string_view line, const std::string& root, std::vector<double>& labels) {
+  std::vector<std::string_view> names{line};  // With no label, one label, and so on.
+  labels.clear();
+  for (size_t cut = 0; (cut = line.find_last_of(kSeparators)) != std::string_view::npos;) {
+    const std::optional<double> label = Number(Bare(line.substr(cut)));
+    if (!label) break;
+    labels.push_back(*label);
+    line = line.substr(0, line.find_last_not_of(kSeparators, cut) + 1);
+    names.push_back(Bare(line));
+  }
+  ListedImage image = FindImage(root, names.back());
+  for (size_t count = labels.size(); !image.exists && count-- > 1;) {
+    ListedImage longer = FindImage(root, names[count]);
+    if (!longer.exists) continue;
+    image = std::move(longer);
+    labels.resize(count);
+  }
+  std::ranges::reverse(labels);
+  return image;
+}
+
+std::vector<ListedImage> ReadList(const std::string& list, const std::string& root) {
+  constexpr size_t kLongestLine = 1 << 16;
+  std::istringstream lines(ReadTextFile(list, kMaxListBytes));
+  std::vector<ListedImage> images;
+  std::vector<double> labels;
+  bool whole = true;  // Each has at most one label, and that is a whole number.
+  int number = 0;
+  for (std::string text; std::getline(lines, text);) {
+    ++number;
+    const auto require = [&](bool holds, const auto&... parts) {
+      Require(holds, list, ":", number, ": ", parts...);
+    };
+    require(text.size() <= kLongestLine, "the line is over ", kLongestLine,
+            " bytes long; write one \"path label\" on each");
+    const std::string_view line = Bare(text);
+    if (line.empty()) continue;
+    ListedImage image = ParseLine(line, root, labels);
+    if (!image.exists && line.starts_with('#')) continue;
+    if (!image.exists && labels.empty() && images.empty() &&
+        line.find('.') == std::string_view::npos) {
+      LOG(WARNING) << list << ":" << number << ": skipping " << Quoted(line) << " as a heading";
+      continue;
+    }
+    const size_t cut = image.name.find_last_of(kSeparators);
+    if (!image.exists && cut != std::string::npos &&
+        (labels.empty() || FindImage(root, Bare(image.name.substr(0, cut))).exists)) {
+      require(false, "the label ", Quoted(Bare(image.name.substr(cut))), " in ", Quoted(line),
+              " is not a number; number the classes from 0, or give a folder of class folders");
+    }
+    const std::string_view rest =
+        line.substr(std::min(line.find(image.name) + image.name.size(), line.size()));
+    require(rest.find(',') == std::string_view::npos || rest.find_first_of(";\t") > rest.find(','),
+            "a comma among the labels may be a decimal one; write fractions with a point");
+    for (const double label : labels) {
+      require(std::abs(label) <= INT32_MAX, "the label ", label, " is out of range");
+      whole = whole && labels.size() == 1 && label == std::trunc(label);
+    }
+    if (!images.empty() && labels.size() != images[0].labels.size()) {
+      const auto count = [](size_t labels) {
+        return labels == 0 ? "no label" : Str(labels, labels > 1 ? " labels" : " label");
+      };
+      require(false, "this line has ", count(labels.size()), ", but line ", images[0].line, " has ",
+              count(images[0].labels.size()), "; give all the same number");
+    }
+    image.label = labels.empty() ? 0 : static_cast<int>(labels[0]);
+    image.labels.assign(labels.begin(), labels.end());
+    image.line = number;
+    images.push_back(std::move(image));
+  }
+  Require(!images.empty(), list, " lists no images; write \"path label\" on each line");
+  for (size_t i = 0; whole && i < images.size(); ++i) images[i].labels = std::vector<float>();
+  return images;
+}
+
+std::string Lower(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
+}
+
+bool IsImageName(const fs::path& path) {
+  static const std::set<std::string> kExtensions{".bmp", ".jfif", ".jp2",  ".jpe", ".jpeg",
+                                                 ".jpg", ".pbm",  ".pgm",  ".png", ".pnm",
+                                                 ".ppm", ".tif",  ".tiff", ".webp"};
+  return kExtensions.contains(Lower(path.extension().string()));
+}
+
+// In the order of their names' bytes, less what systems and archivers hide there.
+std::vector<fs::directory_entry> Entries(const fs::path& folder) {
+  std::map<std::string, fs::directory_entry> sorted;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename().string();
+    if (!name.starts_with('.') && name != "__MACOSX") sorted.emplace(name, entry);
+  }
+  std::vector<fs::directory_entry> entries;
+  entries.reserve(sorted.size());
+  for (auto& [name, entry] : sorted) entries.push_back(std::move(entry));
+  return entries;
+}
+
+// What is under a class's folder, at any depth. A link that leads in a circle ends in an error.
+void Gather(const fs::path& folder, const std::string& name, int label,
+            std::vector<ListedImage>& images, std::vector<std::string>& others) {
+  for (const fs::directory_entry& entry : Entries(folder)) {
+    const std::string inner = name + "/" + entry.path().filename().string();
+    if (entry.is_directory()) {
+      Gather(entry.path(), inner, label, images, others);
+    } else if (IsImageName(entry.path())) {
+      images.push_back({inner, entry.path().string(), label, 0, entry.exists()});
+    } else {
+      others.push_back(inner);
+    }
+  }
+}
+
+std::vector<ListedImage> ReadFolders(const std::string& folder,
+                                     std::vector<std::string>& classes) try {
+  std::vector<ListedImage> images;
+  std::vector<std::string> others;
+  for (const fs::directory_entry& entry : Entries(folder)) {
+    const std::string name = entry.path().filename().string();
+    if (!entry.is_directory()) {
+      if (IsImageName(name)) others.push_back(name);
+      continue;
+    }
+    Require(name.find_first_of("\r\n") == std::string::npos, "the class folder ", Quoted(name),
+            " of ", Quoted(folder), " has a line break in its name; rename it");
+    const size_t before = images.size();
+    Gather(entry.path(), name, static_cast<int>(classes.size()), images, others);
+    classes.push_back(name);
+    const auto is_nested = [](const ListedImage& image) {
+      return std::ranges::count(image.name, '/') > 1;
+    };
+    Require(!Lower(name).starts_with("train") || before == images.size() ||
+                !std::all_of(&images[before], images.data() + images.size(), is_nested),
+            Quoted(folder), " seems to hold the parts of a data set, not classes; name ",
+            Quoted(entry.path().string()), " instead");
+    LOG_IF(WARNING, images.size() == before)
+        << "The class folder " << Quoted(entry.path().string()) << " has no images";
+  }
+  Require(!images.empty(), Quoted(folder),
+          " has no folders with images; put those of each class in a folder named after it");
+  LOG_IF(WARNING, !others.empty())
+      << "Leaving out " << others.size() << " files of " << Quoted(folder)
+      << " that are in no class folder or lack an image's extension, such as " << Quoted(others[0]);
+  return images;
+} catch (const fs::filesystem_error& error) {
+  Fail("cannot read ", Quoted(error.path1().string()), ": ", error.code().message());
 }
 
 }  // namespace
@@ -52,56 +209,43 @@ caffe::ListedImage FindImage(const std::string& root, std::string_view name) {
 
 namespace caffe {
 
-std::vector<ListedImage> ReadImageList(const std::string& list, const std::string& root_folder) {
-  using doppio::Fail, doppio::Quoted;
-  constexpr size_t kLongestLine = 8192;
-  std::istringstream lines(doppio::ReadTextFile(list, doppio::kMaxListBytes));
-  std::vector<ListedImage> images;
-  int first_labelled = 0;
-  int first_unlabelled = 0;
-  int number = 0;
-  for (std::string text; std::getline(lines, text);) {
-    ++number;
-    doppio::Require(text.size() <= kLongestLine, list, ":", number, ": the line is over ",
-                    kLongestLine, " bytes long; write one \"path label\" on each");
-    const std::string_view line = doppio::Bare(text);
-    if (line.empty()) continue;
-    const size_t cut = line.find_last_of(doppio::kSeparators);
-    const bool one_word = cut == std::string_view::npos;
-    const std::string_view word = one_word ? "" : doppio::Bare(line.substr(cut));
-    const std::optional<double> label = doppio::Number(word);
-    ListedImage image =
-        doppio::FindImage(root_folder, label ? doppio::Bare(line.substr(0, cut)) : line);
-
-    if (!image.exists && line.starts_with('#')) continue;
-    if (!image.exists && !label && images.empty() && line.find('.') == std::string_view::npos) {
-      LOG(WARNING) << list << ":" << number << ": skipping " << Quoted(line) << " as a heading";
-      continue;
-    }
-    if (label ? *label != std::trunc(*label) || std::abs(*label) > INT32_MAX
-              : !one_word && !image.exists) {
-      Fail(list, ":", number, ": the label ", Quoted(word), " in ", Quoted(line),
-           " is not a whole number; number the classes from 0");
-    }
-    if (label && !image.exists) {
-      const std::string_view name = image.name;
-      const size_t inner = name.find_last_of(doppio::kSeparators);
-      if (inner != std::string_view::npos &&
-          doppio::FindImage(root_folder, doppio::Bare(name.substr(0, inner))).exists) {
-        Fail(list, ":", number, ": ", Quoted(line),
-             " has more than a path and a label; keep one whole number after the path");
-      }
-    }
-    int& first = label ? first_labelled : first_unlabelled;
-    if (first == 0) first = number;
-    doppio::Require(first_labelled == 0 || first_unlabelled == 0, list, ":", first_unlabelled,
-                    ": this line has no label, but line ", first_labelled, " has one; add it");
-    image.label = static_cast<int>(label.value_or(0));
-    image.line = number;
-    images.push_back(std::move(image));
-  }
-  doppio::Require(!images.empty(), list, " lists no images; write \"path label\" on each line");
+std::vector<ListedImage> ReadImageList(const std::string& list, const std::string& root_folder,
+                                       std::vector<std::string>* classes) {
+  std::error_code ignored;
+  std::vector<std::string> names;
+  std::vector<ListedImage> images = std::filesystem::is_directory(list, ignored)
+                                        ? doppio::ReadFolders(list, names)
+                                        : doppio::ReadList(list, root_folder);
+  if (classes != nullptr) *classes = std::move(names);
   return images;
+}
+
+// In a random order within each class, those are taken at which the running share reaches a whole
+// number. So small classes add up to their share too, but none loses its first image.
+std::vector<ListedImage> SplitOff(std::vector<ListedImage>& images, double share, uint64_t seed) {
+  doppio::Require(share > 0 && share < 1,
+                  "the share to split off must be between 0 and 1, such as 0.1, not ", share);
+  std::mt19937_64 random(seed);
+  std::vector<std::tuple<int, uint64_t, size_t>> order;
+  for (size_t i = 0; i < images.size(); ++i)
+    order.emplace_back(images[i].labels.empty() ? images[i].label : 0, random(), i);
+  std::ranges::sort(order);
+  std::vector<bool> taken(images.size());
+  int64_t count = 0;
+  for (size_t i = 1; i < order.size(); ++i) {
+    if (get<0>(order[i]) != get<0>(order[i - 1]) ||
+        count >= std::llround(share * static_cast<double>(i + 1)))
+      continue;
+    taken[get<2>(order[i])] = true;
+    ++count;
+  }
+  doppio::Require(count > 0, "a share of ", share, " of ", images.size(),
+                  " images leaves none to split off; raise it, or add images");
+  std::array<std::vector<ListedImage>, 2> parts;
+  for (size_t i = 0; i < images.size(); ++i)
+    parts.at(taken[i] ? 1 : 0).push_back(std::move(images[i]));
+  images = std::move(parts[0]);
+  return std::move(parts[1]);
 }
 
 }  // namespace caffe

@@ -2,6 +2,8 @@
 #include <glog/logging.h>
 
 #include <algorithm>
+#include <cmath>
+#include <span>
 #include <unordered_set>
 
 #include "caffe/util/db.hpp"
@@ -21,12 +23,19 @@ class SortedLabelWatch {
   SortedLabelWatch(bool wanted, std::string warning)
       : watching_(wanted), warning_(std::move(warning)) {}
 
-  void See(int64_t index, int label) {
+  void See(int64_t number, Batch& batch) {
+    const Shape& shape = batch[kLabels].shape;
+    for (int64_t item = 0; watching_ && shape.rank() == 1 && item < shape[0]; ++item)
+      See(number * shape[0] + item, Values<float>(batch[kLabels])[item]);
+  }
+
+ private:
+  void See(int64_t index, float label) {
     // A rare class makes one long run by chance, so the longest does not count. Twelve repeats
     // besides it come once in 2^24 shuffles of two equal classes.
     constexpr int64_t kRepeats = 12;
     constexpr size_t kMostClasses = 1000;
-    if (!watching_ || index != count_) return;
+    if (index != count_) return;
     const bool repeats = count_++ > 0 && label == last_;
     last_ = label;
     run_ = repeats ? run_ + 1 : 0;
@@ -38,12 +47,11 @@ class SortedLabelWatch {
     }
   }
 
- private:
   bool watching_;
   std::string warning_;
-  std::unordered_set<int> classes_;
+  std::unordered_set<float> classes_;
   int64_t count_ = 0, run_ = 0, longest_ = 0;
-  int last_ = 0;
+  float last_ = 0;
 };
 
 std::string SortedWarning(const caffe::LayerParameter& layer, const std::string& source,
@@ -52,52 +60,97 @@ std::string SortedWarning(const caffe::LayerParameter& layer, const std::string&
              " seems sorted by class, so a batch holds one class and training suffers; ", fix);
 }
 
+void Note(int label, std::span<const float> labels, KnownLabels& known) {
+  constexpr size_t kEnough = 1 << 16;  // Else they are no classes.
+  if (labels.size() > 1 || known.values.size() >= kEnough) return;
+  const float value = labels.empty() ? static_cast<float>(label) : labels[0];
+  if (!std::isnan(value)) known.values.insert(value);
+}
+
 class DatabaseReader final : public Reader {
  public:
   DatabaseReader(const caffe::LayerParameter& layer, caffe::Phase phase, const Shape& mean_shape)
       : source_(layer.data_param().source()),
         batcher_(layer.transform_param(), phase, BatchSize(layer.data_param().batch_size()),
                  mean_shape),
-        watch_(phase == caffe::TRAIN && layer.top_size() > 1,
-               SortedWarning(layer, source_, "convert it with --shuffle")) {
+        watch_(phase == caffe::TRAIN && layer.top_size() > 1 && !layer.data_param().shuffle(),
+               SortedWarning(layer, source_, "set shuffle: true, or convert it with --shuffle")) {
     Require(!source_.empty(), "data_param has no source; name the database's folder");
     const std::unique_ptr<caffe::db::DB> db(caffe::db::GetDB(layer.data_param().backend()));
     db->Open(source_, caffe::db::READ);
     cursor_.reset(db->NewCursor());
     Require(cursor_->valid(), "the database ", Quoted(source_), " is empty; convert it again");
-    constexpr size_t kSampledBytes = 1 << 24;  // Some milliseconds' worth.
-    for (size_t bytes = 0; layer.top_size() > 1 && cursor_->valid() && bytes < kSampledBytes;
-         cursor_->Next()) {
-      const std::string_view record = cursor_->view();
-      bytes += record.size() + sizeof(image_);
-      if (image_.ParseFromArray(record.data(), static_cast<int>(record.size())))
-        known_labels.insert(image_.label());
+    if (layer.top_size() > 1) FindLabels();
+    if (layer.data_param().shuffle()) {
+      Require(cursor_->views_last(), "shuffle is for an LMDB, and ", Quoted(source_),
+              " is a LevelDB; convert it with --backend=lmdb");
+      for (cursor_->SeekToFirst(); cursor_->valid(); cursor_->Next())
+        all_.push_back(cursor_->view());
     }
     cursor_->SeekToFirst();
   }
 
-  void Fill(int64_t number, uint64_t seed, Batch& batch) override {
-    const int64_t first = number * batcher_.batch_size();
-    for (int64_t position = first; position < first + batcher_.batch_size(); ++position) {
-      Seek(position);
-      try {
-        caffe::ParseRecord(cursor_->view(), batcher_.channels(), &image_);
-        batcher_.Put(image_, position, seed, batch);
-      } catch (const caffe::Error& error) {
-        Fail("record ", index_ + 1, " (key ", Quoted(cursor_->key()), ") of ", Quoted(source_),
-             ": ", error.what());
-      }
-      watch_.See(index_, image_.label());
-    }
+  void Fill(int64_t number, const Order& order, Batch& batch) override {
+    records_.resize(batcher_.batch_size());
+    if (!all_.empty()) Rewind();  // Which notices a writer.
+    for (int64_t item = 0; item < batcher_.batch_size(); ++item)
+      Find(order.Position(number, batcher_.batch_size(), item), order.seed, records_[item]);
+    const auto load = [&](int64_t item, caffe::Datum& datum) -> const caffe::Datum& {
+      ParseDatum(records_[item].bytes, datum);
+      return datum;
+    };
+    const auto place = [&](int64_t item) {
+      Seek(records_[item].index);
+      return Str("record ", index_ + 1, " (key ", Quoted(cursor_->key()), ") of ", Quoted(source_),
+                 ": ");
+    };
+    batcher_.Fill(number, order, {load, place}, batch);
+    watch_.See(number, batch);
   }
 
  private:
+  struct Record {
+    int64_t index = 0;
+    std::string_view bytes;
+    std::string copy;  // Where the cursor's view does not last.
+  };
+
+  void FindLabels() {
+    constexpr size_t kSampledBytes = 1 << 24;  // Some milliseconds' worth.
+    caffe::Datum datum;
+    for (size_t bytes = 0; cursor_->valid() && bytes < kSampledBytes; cursor_->Next()) {
+      const std::string_view record = cursor_->view();
+      bytes += record.size() + sizeof(datum);
+      if (datum.ParseFromArray(record.data(), static_cast<int>(record.size())))
+        Note(datum.label(), {datum.labels().data(), datum.labels().data() + datum.labels_size()},
+             known_labels);
+    }
+    const std::string names = source_ + "/" + caffe::kClassNamesFile;
+    std::istringstream lines(Exists(names) ? ReadTextFile(names, kMaxListBytes) : "");
+    for (std::string line; std::getline(lines, line);) known_labels.names.push_back(line);
+  }
+
+  void Find(int64_t position, uint64_t seed, Record& record) {
+    if (const int64_t count = std::ssize(all_); count > 0) {
+      record.index = shuffle_.At(position % count, count, seed, position / count);
+      record.bytes = all_[record.index];
+      return;
+    }
+    Seek(position);
+    record.index = index_;
+    record.bytes = cursor_->views_last() ? cursor_->view() : record.copy = cursor_->view();
+  }
+
+  void Rewind() {
+    cursor_->SeekToFirst();
+    index_ = 0;
+  }
+
   // A cursor only steps forward, and LevelDB cannot count its records but by reaching their end.
   void Seek(int64_t position) {
     while (index_ != position % count_) {
       if (index_ > position % count_) {
-        cursor_->SeekToFirst();
-        index_ = 0;
+        Rewind();
       } else {
         cursor_->Next();
         ++index_;
@@ -111,23 +164,36 @@ class DatabaseReader final : public Reader {
   SortedLabelWatch watch_;
   std::unique_ptr<caffe::db::Cursor> cursor_;
   int64_t index_ = 0, count_ = INT64_MAX;
-  caffe::Datum image_;
+  std::vector<std::string_view> all_;  // To shuffle.
+  Shuffle shuffle_;
+  std::vector<Record> records_;  // Of the batch.
 };
+
+// Class folders come one class after another, so for training they are shuffled unless it says not.
+caffe::ImageDataParameter SettingsOf(const caffe::LayerParameter& layer, caffe::Phase phase) {
+  caffe::ImageDataParameter param = layer.image_data_param();
+  std::error_code ignored;
+  if (!param.has_shuffle() && phase == caffe::TRAIN)
+    param.set_shuffle(std::filesystem::is_directory(param.source(), ignored));
+  return param;
+}
 
 class ImageListReader final : public Reader {
  public:
   ImageListReader(const caffe::LayerParameter& layer, caffe::Phase phase, const Shape& mean_shape)
-      : param_(layer.image_data_param()),
+      : param_(SettingsOf(layer, phase)),
         batcher_(layer.transform_param(), phase, BatchSize(param_.batch_size()), mean_shape),
         watch_(phase == caffe::TRAIN && !param_.shuffle(),
                SortedWarning(layer, param_.source(), "set shuffle: true")) {
-    Require(!param_.source().empty(), "image_data_param has no source; name the list of images");
+    Require(!param_.source().empty(),
+            "image_data_param has no source; name a list of images, or a folder of class folders");
     Require((param_.new_height() > 0) == (param_.new_width() > 0),
             "only one of new_height and new_width is set; set both or neither");
     Require(std::max(param_.new_height(), param_.new_width()) <= kMaxCount,
             "new_height or new_width is too large for a blob");
-    images_ = caffe::ReadImageList(param_.source(), param_.root_folder());
-    for (const caffe::ListedImage& image : images_) known_labels.insert(image.label);
+    batcher_.channels = param_.is_color() ? 3 : 1;
+    images_ = caffe::ReadImageList(param_.source(), param_.root_folder(), &known_labels.names);
+    for (const caffe::ListedImage& image : images_) Note(image.label, image.labels, known_labels);
     const auto missing = std::ranges::find(images_, false, &caffe::ListedImage::exists);
     if (missing != images_.end()) {
       Fail(Place(*missing), Quoted(missing->path), ": ", NotFound(missing->path), "; ",
@@ -136,32 +202,41 @@ class ImageListReader final : public Reader {
     }
   }
 
-  void Fill(int64_t number, uint64_t seed, Batch& batch) override {
+  void Fill(int64_t number, const Order& order, Batch& batch) override {
     const int64_t count = std::ssize(images_);
-    const int64_t skip = Below(Philox(seed, 0, 0, 0, kSkipDraws).word[0], param_.rand_skip());
-    const ImageSize size{static_cast<int>(param_.new_height()),
-                         static_cast<int>(param_.new_width())};
-    const int64_t first = number * batcher_.batch_size();
-    for (int64_t position = first; position < first + batcher_.batch_size(); ++position) {
-      int64_t index = (position + skip) % count;
-      if (param_.shuffle()) index = shuffle_.At(index, count, seed, (position + skip) / count);
-      const caffe::ListedImage& listed = images_[index];
-      std::string subject;  // ReadImage names the file itself.
-      try {
-        ReadImage(listed.path, param_.is_color() ? 3 : 1, size, image_);
-        subject = listed.path + ": ";
-        image_.set_label(listed.label);
-        batcher_.Put(image_, position, seed, batch);
-      } catch (const caffe::Error& error) {
-        Fail(Place(listed), subject, error.what());
-      }
-      watch_.See(position, listed.label);
+    const int64_t skip = Below(Philox(order.seed, 0, 0, 0, kSkipDraws).word[0], param_.rand_skip());
+    std::vector<const caffe::ListedImage*> chosen(batcher_.batch_size());
+    for (int64_t item = 0; item < batcher_.batch_size(); ++item) {
+      const int64_t at = order.Position(number, batcher_.batch_size(), item) + skip;
+      chosen[item] =
+          &images_[param_.shuffle() ? shuffle_.At(at % count, count, order.seed, at / count)
+                                    : at % count];
     }
+    const auto load = [&](int64_t item, caffe::Datum& datum) -> const caffe::Datum& {
+      Load(*chosen[item], datum);
+      return datum;
+    };
+    const auto place = [&](int64_t item) {
+      return Place(*chosen[item]) + chosen[item]->path + ": ";
+    };
+    batcher_.Fill(number, order, {load, place, /*are_files=*/true}, batch);
+    watch_.See(number, batch);
   }
 
  private:
+  void Load(const caffe::ListedImage& image, caffe::Datum& datum) const {
+    datum.set_data(ReadImageFile(image.path));
+    datum.set_encoded(true);
+    datum.set_label(image.label);
+    datum.mutable_labels()->Assign(image.labels.begin(), image.labels.end());
+    if (param_.new_height() == 0) return;
+    const ImageSize size{static_cast<int>(param_.new_height()),
+                         static_cast<int>(param_.new_width())};
+    StorePlanes(Stretched(Picture(datum, batcher_.channels).Whole(), size), datum);
+  }
+
   std::string Place(const caffe::ListedImage& image) const {
-    return Str(param_.source(), ":", image.line, ": ");
+    return image.line > 0 ? Str(param_.source(), ":", image.line, ": ") : "";
   }
 
   caffe::ImageDataParameter param_;
@@ -169,7 +244,6 @@ class ImageListReader final : public Reader {
   SortedLabelWatch watch_;
   std::vector<caffe::ListedImage> images_;
   Shuffle shuffle_;
-  caffe::Datum image_;
 };
 
 }  // namespace

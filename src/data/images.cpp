@@ -26,24 +26,12 @@ bool IsCutJpeg(std::string_view file) {
   return file.find(kJpegEnd, at) == std::string_view::npos;
 }
 
-// As in Caffe, a JPEG that is cut short is used, with grey for its missing part.
-std::string ReadImageFile(const std::string& path) {
-  std::string file = ReadFile(path);
-  RefuseStandIn(path, file);
-  if (IsCutJpeg(file)) {
-    LOG(WARNING) << path << " is cut short, so part of the picture is missing; copy it again";
-    file += kJpegEnd;
-  }
-  return file;
-}
-
-void Decode(const std::string& path, std::string_view file, int channels, ImageSize size,
-            caffe::Datum& image) {
-  try {
-    ImageCodecs().Decode(file, channels, size, image);
-  } catch (const caffe::Error& error) {
-    Fail(path, ": ", error.what());
-  }
+// Loads the module at the first call.
+const Codecs& ImageCodecs() {
+  static const Codecs* const kCodecs = LoadOptional<const Codecs*()>(
+      "doppio_opencv", "DoppioCodecs", "an image that is not a JPEG, or is to be stretched,",
+      "USE_OPENCV")();
+  return *kCodecs;
 }
 
 // "jpg" for "photo.JPEG", ".jpeg" or "jpg".
@@ -61,32 +49,90 @@ void StoreFile(std::string file, caffe::Datum& datum) {
 
 bool DecodeIfEncoded(int channels, caffe::Datum& datum) {
   if (!datum.encoded()) return false;
-  const std::string file = std::move(*datum.mutable_data());
-  ImageCodecs().Decode(file, channels, {}, datum);
+  StorePlanes(Picture(datum, channels).Whole(), datum);
   return true;
+}
+
+// Whether a file, decoded as it is stored, has these planes.
+bool Shows(const std::string& file, const caffe::Datum& planes) {
+  caffe::Datum stored;
+  const Picture picture(file, 0);
+  if (picture.channels() != planes.channels() || picture.size().width != planes.width())
+    return false;
+  StorePlanes(picture.Whole(), stored);
+  return stored.data() == planes.data();
 }
 
 }  // namespace
 
-const Codecs& ImageCodecs() {
-  static const Codecs* const kCodecs = LoadOptional<const Codecs*()>(
-      "doppio_opencv", "DoppioCodecs", "an image file", "USE_OPENCV")();
-  return *kCodecs;
-}
+Picture::Picture(std::string_view file, int channels) { Open(file, channels); }
 
-void ReadImage(const std::string& path, int channels, ImageSize size, caffe::Datum& image) {
-  Decode(path, ReadImageFile(path), channels, size, image);
-}
-
-void DecodeRecord(int channels, caffe::Datum& datum) {
-  if (DecodeIfEncoded(channels, datum)) return;
-  const int64_t values = datum.data().empty() ? datum.float_data_size() : std::ssize(datum.data());
+Picture::Picture(const caffe::Datum& datum, int channels) {
+  if (datum.encoded()) {
+    Open(datum.data(), channels);
+    return;
+  }
+  const bool floats = datum.data().empty();
+  const int64_t values = floats ? datum.float_data_size() : std::ssize(datum.data());
   const int64_t plane = int64_t{datum.height()} * datum.width();
   if (std::min({datum.channels(), datum.height(), datum.width()}) <= 0 || plane > values ||
       plane * datum.channels() != values) {
-    Fail("it has ", values, " values for the channels, height and width ", ImageShape(datum),
+    Fail("it has ", values, " values for the channels, height and width ",
+         Shape{datum.channels(), datum.height(), datum.width()},
          "; `data` takes one byte a value, and an image file needs `encoded`");
   }
+  const ImageSize size{datum.height(), datum.width()};
+  pixels_ = floats
+                ? Pixels::Planes(datum.channels(), size, datum.float_data().data(), sizeof(float))
+                : Pixels::Planes(datum.channels(), size, datum.data().data());
+}
+
+void Picture::Open(std::string_view file, int channels) {
+  Require(!file.empty(), "the image file is empty");
+  if (!OpenJpeg(file, channels)) pixels_ = ImageCodecs().Decode(file, channels);
+}
+
+Pixels Picture::Part(Box box, int shrink) const {
+  return jpeg_.empty() ? pixels_.Crop(box) : DecodeJpeg(box, shrink);
+}
+
+Pixels Stretched(const Pixels& image, ImageSize size) {
+  if (std::min(size.height, size.width) <= 0) return image;
+  if (size.height == image.height && size.width == image.width) return image;
+  Require(Shape{image.channels, size.height, size.width}.Count() <= kMaxCount, "the new size ",
+          size.height, " x ", size.width, " is too large for a blob");
+  Pixels result = Pixels::New(image.channels, size);
+  ImageCodecs().Stretch(image.Interleaved(), result);
+  return result;
+}
+
+// As in Caffe, a JPEG that is cut short is used, with grey for its missing part.
+std::string ReadImageFile(const std::string& path) {
+  std::string file = ReadFile(path);
+  RefuseStandIn(path, file);
+  if (IsCutJpeg(file)) {
+    LOG(WARNING) << path << " is cut short, so part of the picture is missing; copy it again";
+    file += kJpegEnd;
+  }
+  return file;
+}
+
+void StorePlanes(const Pixels& image, caffe::Datum& datum) {
+  datum.set_channels(image.channels);
+  datum.set_height(image.height);
+  datum.set_width(image.width);
+  datum.set_encoded(false);
+  datum.clear_float_data();
+  std::string& planes = *datum.mutable_data();
+  planes.resize(Shape{image.channels, image.height, image.width}.Count());
+  image.CopyTo(Pixels::Planes(image.channels, {image.height, image.width}, planes.data()));
+}
+
+void ParseDatum(std::string_view record, caffe::Datum& datum) {
+  Require(record.size() <= kMaxBinaryBytes &&
+              datum.ParseFromArray(record.data(), static_cast<int>(record.size())) &&
+              (!datum.data().empty() || !datum.float_data().empty()),
+          "it is not a Datum with values; convert_imageset makes a database of Datums");
 }
 
 }  // namespace doppio
@@ -95,22 +141,24 @@ namespace caffe {
 
 bool ReadImageToDatum(const std::string& path, int label, int height, int width, bool is_color,
                       const std::string& encoding, Datum* datum) {
-  const doppio::Codecs& codecs = doppio::ImageCodecs();
-  std::string file;
+  std::string file, subject;
+  doppio::Pixels image;
   try {
     file = doppio::ReadImageFile(path);
-    doppio::Decode(path, file, is_color ? 3 : 1, {height, width}, *datum);
+    subject = path + ": ";
+    image = doppio::Stretched(doppio::Picture(file, is_color ? 3 : 1).Whole(), {height, width});
   } catch (const Error& error) {
-    LOG(WARNING) << error.what();
+    LOG(WARNING) << subject << error.what();
     return false;
   }
+  datum->Clear();
+  doppio::StorePlanes(image, *datum);
   if (!encoding.empty()) {
     // The file itself is stored if it gives the same pixels, since encoding again loses detail.
     const std::string format = doppio::FormatOf(encoding);
-    Datum stored;
-    if (format == doppio::FormatOf(path)) doppio::Decode(path, file, 0, {}, stored);
-    const bool same = stored.width() == datum->width() && stored.data() == datum->data();
-    doppio::StoreFile(same ? std::move(file) : codecs.Encode(*datum, format), *datum);
+    if (format != doppio::FormatOf(path) || !doppio::Shows(file, *datum))
+      file = doppio::ImageCodecs().Encode(image.Interleaved(), format);
+    doppio::StoreFile(std::move(file), *datum);
   }
   datum->set_label(label);
   return true;
@@ -134,11 +182,9 @@ bool DecodeDatum(Datum* datum, bool is_color) {
 }
 
 void ParseRecord(std::string_view record, int channels, Datum* datum) {
-  doppio::Require(record.size() <= doppio::kMaxBinaryBytes &&
-                      datum->ParseFromArray(record.data(), static_cast<int>(record.size())) &&
-                      (!datum->data().empty() || !datum->float_data().empty()),
-                  "it is not a Datum with values; convert_imageset makes a database of Datums");
-  doppio::DecodeRecord(channels, *datum);
+  doppio::ParseDatum(record, *datum);
+  const doppio::Picture picture(*datum, channels);
+  if (datum->encoded()) doppio::StorePlanes(picture.Whole(), *datum);
 }
 
 }  // namespace caffe

@@ -1,4 +1,4 @@
-// Image files. A decoded image is a Datum of byte planes: B, G, R, or grey.
+// Image files and Datums, and the way from them to pixels.
 #pragma once
 
 #include <string>
@@ -6,42 +6,61 @@
 
 #include "caffe/util/io.hpp"
 #include "core/shape.h"
+#include "data/pixels.h"
 
 namespace doppio {
 
-// A height and width, or zeros to keep the image's own.
-struct ImageSize {
-  int height = 0, width = 0;
+// An image whose size is known, and which may decode only the pixels that are asked for. It refers
+// to the bytes that it is made from.
+class Picture {
+ public:
+  // With `channels` 0 a file's image stays as stored. With 1 or 3 it is also turned as EXIF says.
+  Picture(std::string_view file, int channels);
+  // Fails unless the Datum is a file, or has values that fill its shape.
+  Picture(const caffe::Datum& datum, int channels);
+
+  int channels() const { return pixels_.channels; }
+  ImageSize size() const { return {pixels_.height, pixels_.width}; }
+  int value_bytes() const { return pixels_.value_bytes; }
+  // A power of two: Part() can make the image up to this many times smaller, and is then faster.
+  int most_shrink() const { return jpeg_.empty() ? 1 : 8; }
+
+  // A box of the image as it is once its sides are divided by `shrink`, rounding up.
+  Pixels Part(Box box, int shrink = 1) const;
+  Pixels Whole() const { return Part({0, 0, pixels_.height, pixels_.width}); }
+
+ private:
+  void Open(std::string_view file, int channels);
+  // In jpeg.cpp. The first is false for what it must leave to OpenCV.
+  bool OpenJpeg(std::string_view file, int channels);
+  Pixels DecodeJpeg(Box box, int shrink) const;
+
+  Pixels pixels_;  // For a JPEG, only the shape.
+  std::string_view jpeg_;
+  int orientation_ = 1;  // EXIF's.
 };
 
-struct Box {
-  int top = 0, left = 0, height = 0, width = 0;
-};
-
-// What the OpenCV module supplies. Resizing is bilinear.
+// What the OpenCV module supplies. It takes and gives Interleaved() pixels.
 class Codecs {
  public:
   virtual ~Codecs() = default;
-  // With `channels` 0 the image stays as stored. With 1 or 3 it is also turned as EXIF says.
-  virtual void Decode(std::string_view file, int channels, ImageSize size,
-                      caffe::Datum& image) const = 0;
-  virtual std::string Encode(const caffe::Datum& image, const std::string& format) const = 0;
-  virtual caffe::Datum Resample(const caffe::Datum& image, Box box, ImageSize size) const = 0;
+  virtual Pixels Decode(std::string_view file, int channels) const = 0;
+  virtual std::string Encode(const Pixels& image, const std::string& format) const = 0;
+  virtual void Stretch(const Pixels& image, const Pixels& to) const = 0;
 };
 
-// Loads the module at the first call.
-const Codecs& ImageCodecs();
+// Caffe's way of resizing: bilinear, with no antialiasing.
+Pixels Stretched(const Pixels& image, ImageSize size);
 
 // Where the image is that a list names.
 caffe::ListedImage FindImage(const std::string& root, std::string_view name);
 
-void ReadImage(const std::string& path, int channels, ImageSize size, caffe::Datum& image);
+std::string ReadImageFile(const std::string& path);
 
-// Decodes a Datum if it is encoded, and else checks that its values fill its shape.
-void DecodeRecord(int channels, caffe::Datum& datum);
+// Makes the Datum hold the image as planes of bytes. Its labels stay.
+void StorePlanes(const Pixels& image, caffe::Datum& datum);
 
-inline Shape ImageShape(const caffe::Datum& image) {
-  return {image.channels(), image.height(), image.width()};
-}
+// Parses a database's record, but does not decode it.
+void ParseDatum(std::string_view record, caffe::Datum& datum);
 
 }  // namespace doppio

@@ -4,7 +4,7 @@
 #include "caffe/layers/memory_data_layer.hpp"
 #include "core/error.h"
 #include "data/image_batcher.h"
-#include "data/images.h"
+
 #include "data/prefetch.h"
 
 namespace doppio {
@@ -15,7 +15,7 @@ class MemorySource final : public Source {
   MemorySource(caffe::MemoryDataLayer<float>& layer, Shape mean_shape)
       : layer_(layer), mean_shape_(std::move(mean_shape)) {}
 
-  const Batch& Read(int64_t number, uint64_t seed) override {
+  const Batch& Read(int64_t number, const Order& order) override {
     const caffe::MemoryDataParameter& param = layer_.param();
     const int64_t size = BatchSize(param.batch_size());
     const Shape shape{size, param.channels(), param.height(), param.width()};
@@ -38,15 +38,11 @@ class MemorySource final : public Source {
       const caffe::LayerParameter& definition = layer_.layer_param();
       const ImageBatcher batcher(definition.transform_param(), definition.phase(), size,
                                  mean_shape_);
-      for (int64_t item = 0; item < size; ++item) {
-        caffe::Datum& datum = layer_.datums_[first + item];
-        try {
-          DecodeRecord(batcher.channels(), datum);
-          batcher.Put(datum, number * size + item, seed, batch_);
-        } catch (const caffe::Error& error) {
-          Fail("Datum ", first + item, ": ", error.what());
-        }
-      }
+      const auto load = [&](int64_t item, caffe::Datum& /*scratch*/) -> const caffe::Datum& {
+        return layer_.datums_[first + item];
+      };
+      const auto place = [&](int64_t item) { return Str("Datum ", first + item, ": "); };
+      batcher.Fill(number, order, {load, place}, batch_);
       Require(batch_[kPixels].shape == shape, "its Datums make a batch of the shape ",
               batch_[kPixels].shape, ", but memory_data_param says ", shape);
     }

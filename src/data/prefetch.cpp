@@ -6,12 +6,30 @@
 #include <mutex>
 #include <numeric>
 #include <thread>
+#include <utility>
 
+#include "core/courier.h"
 #include "core/error.h"
 #include "core/os.h"
+#include "core/storage.h"
 
 namespace doppio {
 namespace {
+
+// The arrays move to locked memory the first time, and are filled there from then on.
+void Send(Batch& batch, Device* device) {
+  if (batch.device != device) batch.courier = device != nullptr ? device->NewCourier() : nullptr;
+  batch.device = device;
+  if (device == nullptr) return;
+  std::vector<HostArray> locked;
+  std::vector<std::span<const std::byte>> arrays;
+  for (HostArray& array : batch) {
+    locked.push_back({array.shape, array.type, {std::move(array.bytes), batch.courier->memory()}});
+    arrays.emplace_back(locked.back().bytes);
+  }
+  batch.swap(locked);
+  batch.courier->Send(arrays);
+}
 
 class Prefetcher final : public Source {
  public:
@@ -28,8 +46,8 @@ class Prefetcher final : public Source {
     thread_.join();
   }
 
-  const Batch& Read(int64_t number, uint64_t seed) override {
-    if (number != current_.number || seed != current_.seed) Take(number, seed);
+  const Batch& Read(int64_t number, const Order& order) override {
+    if (number != current_.number || order != current_.order) Take(number, order);
     if (current_.error) std::rethrow_exception(current_.error);
     return current_.batch;
   }
@@ -37,19 +55,20 @@ class Prefetcher final : public Source {
  private:
   struct Slot {
     int64_t number = -1;
-    uint64_t seed = 0;
+    Order order;
     Batch batch;
     std::exception_ptr error;
   };
 
-  void Take(int64_t number, uint64_t seed) {
+  void Take(int64_t number, const Order& order) {
     std::unique_lock lock(mutex_);
-    if (number != current_.number + 1 || seed != current_.seed || seeks_ == 0) {
-      ready_.clear();
+    if (number != current_.number + 1 || order != current_.order || seeks_ == 0) {
+      for (Slot& slot : std::exchange(ready_, {})) spare_.push_back(std::move(slot.batch));
       next_ = number;
-      seed_ = seed;
+      order_ = order;
       ++seeks_;
     }
+    device_ = destination;
     spare_.push_back(std::move(current_.batch));
     // Waking the thread is a system call, so it is left asleep until half the queue is free.
     if (2 * (std::ssize(ready_) - 1) <= depth_) room_.notify_one();
@@ -65,14 +84,17 @@ class Prefetcher final : public Source {
       room_.wait(lock, [&] { return stop_ || (seeks_ > 0 && std::ssize(ready_) < depth_); });
       if (stop_) return;
       const int64_t seeks = seeks_;
-      Slot slot{next_++, seed_};
+      Device* const device = device_;
+      Slot slot{next_++, order_};
       if (!spare_.empty()) {
         slot.batch = std::move(spare_.back());
         spare_.pop_back();
       }
       lock.unlock();
       try {
-        reader_->Fill(slot.number, slot.seed, slot.batch);
+        if (slot.batch.courier) slot.batch.courier->AwaitArrival();
+        reader_->Fill(slot.number, slot.order, slot.batch);
+        Send(slot.batch, device);
       } catch (...) {
         slot.error = std::current_exception();
       }
@@ -102,7 +124,8 @@ class Prefetcher final : public Source {
   std::deque<Slot> ready_;
   std::vector<Batch> spare_;
   int64_t depth_ = 1, next_ = 0, seeks_ = 0;
-  uint64_t seed_ = 0;
+  Order order_;
+  Device* device_ = nullptr;
   bool stop_ = false;
 
   std::thread thread_{[this] { Work(); }};
@@ -127,6 +150,9 @@ void Resize(HostArray& array, const Shape& shape, DType type) {
 
 int64_t BatchSize(uint32_t batch_size) {
   Require(batch_size > 0, "batch_size is 0 or missing; set it to at least 1");
+  constexpr uint32_t kMost = 1 << 24;
+  Require(batch_size <= kMost, "batch_size: ", batch_size, " is too large; it can be at most ",
+          kMost);
   return batch_size;
 }
 

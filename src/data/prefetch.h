@@ -15,9 +15,9 @@ class Reader {
  public:
   virtual ~Reader() = default;
   // `batch` is empty or an earlier one, whose memory can be used again.
-  virtual void Fill(int64_t number, uint64_t seed, Batch& batch) = 0;
+  virtual void Fill(int64_t number, const Order& order, Batch& batch) = 0;
 
-  std::set<int> known_labels;  // See Source.
+  KnownLabels known_labels;
 };
 
 // Keeps about `depth` batches ready, or more if they are small.
@@ -35,12 +35,13 @@ T* Values(HostArray& array) {
 int64_t BatchSize(uint32_t batch_size);
 
 // The last word of a Philox counter, which keeps a source's draws apart.
-enum Draws : uint8_t { kItemDraws, kShuffleDraws, kSkipDraws };
+enum Draws : uint8_t { kItemDraws, kShuffleDraws, kSkipDraws, kBoxDraws, kColorDraws };
 
-// The random words of the item at `position`, which counts all items that the source has given.
-inline RandomWords ItemWords(uint64_t seed, int64_t position) {
-  return Philox(seed, static_cast<uint32_t>(position), static_cast<uint32_t>(position >> 32), 0,
-                kItemDraws);
+// Random words of the item at `position`: see Order.
+inline RandomWords ItemWords(uint64_t seed, int64_t position, Draws draws = kItemDraws,
+                             uint32_t attempt = 0) {
+  return Philox(seed, static_cast<uint32_t>(position), static_cast<uint32_t>(position >> 32),
+                attempt, draws);
 }
 
 // An order of `count` items that depends only on the seed, the pass and `stream`.

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <memory_resource>
 #include <set>
 #include <vector>
 
@@ -17,44 +18,74 @@ class Layer;
 
 namespace doppio {
 
+class Courier;
+class Device;
+
 // Row-major values.
 struct HostArray {
   Shape shape;
   DType type = DType::kFloat;
-  std::vector<std::byte> bytes;
+  std::pmr::vector<std::byte> bytes;
 };
 
-using Batch = std::vector<HostArray>;
+struct Batch : std::vector<HostArray> {
+  using vector::vector;
 
-// A batch is a function of its number and the seed alone, so those two resume a source exactly.
+  // If the batch has been sent ahead: to which GPU, and who has it there.
+  Device* device = nullptr;
+  std::shared_ptr<Courier> courier;
+};
+
+// Which items a source gives. Ranks that train together share the seed, and take items in turn.
+struct Order {
+  uint64_t seed = 0;
+  int rank = 0, ranks = 1;
+
+  // The place of an item of a batch among all that all ranks get.
+  int64_t Position(int64_t number, int64_t batch_size, int64_t item) const {
+    return (number * batch_size + item) * ranks + rank;
+  }
+  bool operator==(const Order&) const = default;
+};
+
+// As much of a source's labels as is cheap to find before the work starts.
+struct KnownLabels {
+  std::set<float> values;
+  std::vector<std::string> names;  // Of the classes, if it has them.
+};
+
+// A batch is a function of its number and the order alone, so those two resume a source exactly.
 class Source {
  public:
   virtual ~Source() = default;
 
   // Batch `number`, valid until the next call. Asking for the same or the next number is quick;
   // any other seeks. An error met while reading ahead is thrown when its batch is asked for.
-  virtual const Batch& Read(int64_t number, uint64_t seed) = 0;
+  virtual const Batch& Read(int64_t number, const Order& order) = 0;
 
-  std::set<int> known_labels;  // As many as are cheap to find before the work starts.
+  KnownLabels known_labels;
+  Device* destination = nullptr;  // The GPU to which Read() should send later batches, if any.
 };
 
-// The arrays of a batch of images. The source crops, and the Transform op does the rest.
+// The arrays of a batch of images. The source crops as it copies, and the Transform op does the
+// rest.
 enum ImageArray {
   kPixels,      // [N, C, H, W], bytes or floats: cropped, but not mirrored.
-  kLabels,      // [N] floats.
+  kLabels,      // [N] floats, or [N, K] for K labels each.
   kPlacements,  // [N, 3] ints: the top row and left column of the crop, and 1 to mirror it.
 };
 
-// What a transform_param subtracts.
+// What a transform_param subtracts. A mean_file is padded as the images are.
 struct Mean {
   explicit Mean(const caffe::TransformationParameter& param);
-
-  // One value for each channel, if there is no mean_file.
-  std::vector<float> ForChannels(int64_t channels) const;
 
   Shape shape;  // [C, H, W] for a mean_file, else empty.
   std::vector<float> values;
 };
+
+// A value for each channel, from a field that has none, one, or one for each.
+std::vector<float> ForChannels(const char* field, std::vector<float> values, int64_t channels,
+                               float usual);
 
 // The source of a Data layer. `mean_shape` is the [C, H, W] that every image must have because
 // of the layer's mean_file, or empty.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/threads.h"
 #include "data/images.h"
 #include "data/prefetch.h"
 #include "formats/disk.h"
@@ -55,7 +56,7 @@ class WindowReader final : public Reader {
     Require(param_.fg_fraction() >= 0 && param_.fg_fraction() <= 1,
             "fg_fraction must be from 0 to 1");
     if (mean_.shape.empty()) {
-      mean_.values = mean_.ForChannels(kChannels);
+      mean_.values = ForChannels("mean_value", mean_.values, kChannels, 0);
     } else {
       Require(mean_.shape[0] == kChannels && std::min(mean_.shape[1], mean_.shape[2]) >= side_,
               "the mean_file has the shape ", mean_.shape,
@@ -72,19 +73,20 @@ class WindowReader final : public Reader {
         " has no window whose overlap is below bg_threshold; raise that, or set fg_fraction: 1");
   }
 
-  void Fill(int64_t number, uint64_t seed, Batch& batch) override {
+  void Fill(int64_t number, const Order& order, Batch& batch) override {
     batch.resize(2);
     Resize(batch[kPixels], {batch_size_, kChannels, side_, side_});
     Resize(batch[kLabels], {batch_size_});
     std::ranges::fill(batch[kPixels].bytes, std::byte{0});
-    for (int64_t item = 0; item < batch_size_; ++item) {
-      const RandomWords words = ItemWords(seed, number * batch_size_ + item);
+    const auto put = [&](int64_t item, int /*thread*/) {
+      const RandomWords words = ItemWords(order.seed, order.Position(number, batch_size_, item));
       const std::vector<Window>& windows = item < backgrounds_ ? background_ : foreground_;
       const Window& window = windows[Below(words.word[0], windows.size())];
       Values<float>(batch[kLabels])[item] = static_cast<float>(window.label);
       Warp(window, mirror_ && Below(words.word[1], 2) == 1,
            Values<float>(batch[kPixels]) + item * kChannels * side_ * side_);
-    }
+    };
+    ParallelTasks(batch_size_, put, Crew::kReaders);
   }
 
  private:
@@ -141,24 +143,28 @@ class WindowReader final : public Reader {
   }
 
   // What lies outside the image stays 0.
-  void Warp(const Window& window, bool mirror, float* out) {
-    ReadImage(paths_[window.image], kChannels, {}, image_);
-    const Fit x(WithContext(window.x, window.y), image_.width(), side_, mirror);
-    const Fit y(WithContext(window.y, window.x), image_.height(), side_, false);
+  void Warp(const Window& window, bool mirror, float* out) const {
+    const std::string file = ReadImageFile(paths_[window.image]);
+    Pixels image;
+    try {
+      image = Picture(file, kChannels).Whole();
+    } catch (const caffe::Error& error) {
+      Fail(paths_[window.image], ": ", error.what());
+    }
+    const Fit x(WithContext(window.x, window.y), image.width, side_, mirror);
+    const Fit y(WithContext(window.y, window.x), image.height, side_, false);
     Require(x.inside.size() > 0 && y.inside.size() > 0, param_.source(), ": the window at ",
             window.x.first, ", ", window.y.first, " lies outside ", paths_[window.image]);
     if (x.size <= 0 || y.size <= 0) return;
     const auto narrow = [](int64_t value) { return static_cast<int>(value); };
     const Box box{narrow(y.inside.first), narrow(x.inside.first), narrow(y.inside.size()),
                   narrow(x.inside.size())};
-    const caffe::Datum warped =
-        ImageCodecs().Resample(image_, box, {narrow(y.size), narrow(x.size)});
-
-    const auto* pixels = reinterpret_cast<const uint8_t*>(warped.data().data());
+    const Pixels warped = Stretched(image.Crop(box), {narrow(y.size), narrow(x.size)});
     for (int channel = 0; channel < kChannels; ++channel) {
-      for (int64_t row = y.offset; row < y.offset + y.size; ++row, pixels += x.size) {
+      for (int64_t row = y.offset; row < y.offset + y.size; ++row) {
         for (int64_t i = 0; i < x.size; ++i) {
-          const float pixel = pixels[mirror ? x.size - 1 - i : i];
+          const float pixel =
+              *warped.At(channel, narrow(row - y.offset), narrow(mirror ? x.size - 1 - i : i));
           out[(channel * side_ + row) * side_ + x.offset + i] =
               (pixel - MeanAt(channel, row, x.offset + i)) * param_.scale();
         }
@@ -181,7 +187,6 @@ class WindowReader final : public Reader {
   Mean mean_;
   std::vector<std::string> paths_;
   std::vector<Window> foreground_, background_;
-  caffe::Datum image_;
 };
 
 }  // namespace

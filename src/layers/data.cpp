@@ -13,14 +13,21 @@ const Mean& MeanOf(LayerBuilder& layer) {
 
 Value Transformed(LayerBuilder& layer, const std::vector<Value>& batch) {
   const Mean& mean = MeanOf(layer);
+  const caffe::TransformationParameter& param = layer.param.transform_param();
   Transform op{batch[kPixels], batch[kPlacements]};
   const int64_t channels = op.pixels->channels();
-  op.scale = layer.graph.Constant({channels},
-                                  std::vector(channels, layer.param.transform_param().scale()));
+  std::vector<float> scales =
+      ForChannels("std_value", {param.std_value().begin(), param.std_value().end()}, channels, 1);
+  for (float& scale : scales) {
+    Require(scale > 0, "std_value: ", scale, " must be above 0");
+    scale = param.scale() / scale;
+  }
+  op.scale = layer.graph.Constant({channels}, scales);
   if (!mean.shape.empty()) {
     op.mean = layer.graph.Constant(mean.shape, mean.values);
   } else if (!mean.values.empty()) {
-    op.mean = layer.graph.Constant({channels, 1, 1}, mean.ForChannels(channels));
+    op.mean =
+        layer.graph.Constant({channels, 1, 1}, ForChannels("mean_value", mean.values, channels, 0));
   }
   op.y = layer.graph.NewTensor(op.pixels->shape);
   layer.graph.Add(op);
@@ -57,8 +64,12 @@ void LowerImageData(LayerBuilder& layer) {
 
 void LowerWindowData(LayerBuilder& layer) {
   WarnOfMovedFields(layer, layer.param.window_data_param(), /*reads_scale=*/true);
-  if (layer.param.transform_param().has_scale())
-    layer.Warn("scale counts only in window_data_param; move it there");
+  const caffe::TransformationParameter& param = layer.param.transform_param();
+  Require(param.std_value().empty() && !param.has_resize() && !param.has_pad() &&
+              !param.has_random_resized_crop() && !param.has_color_jitter(),
+          "it warps its own windows, and takes no std_value, resize, pad, random_resized_crop or "
+          "color_jitter");
+  if (param.has_scale()) layer.Warn("scale counts only in window_data_param; move it there");
   layer.tops = layer.Feed([&] { return OpenWindowSource(layer.param, MeanOf(layer)); });
 }
 
@@ -66,7 +77,8 @@ void LowerMemoryData(LayerBuilder& layer) {
   const std::vector<Value> batch =
       layer.Feed([&] { return OpenMemorySource(layer.Object(), MeanOf(layer).shape); });
   layer.tops[0] = batch.size() > kPlacements ? Transformed(layer, batch) : batch[kPixels];
-  layer.tops[1] = Reshaped(layer.graph, batch[kLabels], {batch[kLabels]->count(), 1, 1, 1});
+  layer.tops[1] = Reshaped(layer.graph, batch[kLabels],
+                           {batch[kLabels]->items(), batch[kLabels]->channels(), 1, 1});
 }
 
 void LowerHdf5Data(LayerBuilder& layer) {

@@ -84,11 +84,54 @@ Value Normalized(Graph& graph, Value sum, float fixed_divisor, Value counted) {
   return Apply(graph, fn::Ratio{}, {sum, divisor});
 }
 
+// p = softmax(x), and ln(max(p, least)). The latter takes its gradient from x - sum(x * p) with p
+// held still, which never vanishes.
+std::pair<Value, Value> SoftmaxAndLog(Graph& graph, Value x, float least) {
+  Value p = graph.NewTensor(x->shape);
+  graph.Add(Softmax{x, p});
+  Value still = Tapped(graph, p, false);
+  Value mean = ApplyOver(graph, fn::Multiply{}, {x, still}, x->shape, x->shape.With(1, 1));
+  return {p, Apply(graph, fn::Surrogate{},
+                   {Apply(graph, fn::Add{1, -1}, {x, mean}),
+                    Apply(graph, fn::ClampedLog{least}, {still})})};
+}
+
+// loss = -(the sum of weight[j] * target[j] * ln p[j]), where target = (1 - smoothing) * onehot +
+// smoothing / classes. As in SegNet, the weights leave the divisor as it is.
+void LowerWeightedSoftmaxLoss(LayerBuilder& layer, const Classes& classes, float divisor) {
+  const Loss& param = layer.param.loss_param();
+  Graph& graph = layer.graph;
+  Value x = classes.scores;
+  const float smoothing = param.label_smoothing();
+  Require(smoothing >= 0 && smoothing <= 1, "label_smoothing: ", smoothing, " must be from 0 to 1");
+  std::vector<float> weights(param.class_weighting().begin(), param.class_weighting().end());
+  if (weights.empty()) weights.resize(x->channels(), 1);
+  Require(std::ssize(weights) == x->channels(), "class_weighting is given ", weights.size(),
+          " times, but ", layer.Describe(0), " has ", x->channels(), " classes; give one for each");
+  for (const float weight : weights)
+    Require(weight >= 0 && std::isfinite(weight), "class_weighting: ", weight,
+            " must be at least 0");
+  Value one_hot = classes.OneHot(layer);
+  Value counted = ApplyOver(graph, fn::Identity{}, {one_hot}, x->shape, classes.labels->shape);
+  Value targets =
+      Apply(graph, fn::Add{1 - smoothing, smoothing / static_cast<float>(x->channels())},
+            {one_hot, counted});
+  Value by_class = graph.Constant({1, x->channels(), 1}, weights);
+  const auto [p, log_p] = SoftmaxAndLog(graph, x, FLT_MIN);
+  Value sum = Total(graph, {fn::Multiply{}, -1},
+                    {log_p, Apply(graph, fn::Multiply{}, {targets, by_class})});
+  layer.tops[0] = Normalized(graph, sum, divisor, counted);
+  if (layer.tops.size() > 1) layer.tops[1] = Reshaped(graph, p, layer.bottoms[0]->shape);
+}
+
 void LowerSoftmaxWithLoss(LayerBuilder& layer) {
   const Loss& param = layer.param.loss_param();
   Graph& graph = layer.graph;
-  const auto [x, labels, rule] = Classes::Along(layer, layer.param.softmax_param().axis(), param);
+  const Classes classes = Classes::Along(layer, layer.param.softmax_param().axis(), param);
+  const auto [x, labels, rule] = classes;
   const float divisor = FixedDivisor(param, Loss::VALID, x->items(), x->pixels());
+  if (param.label_smoothing() != 0 || !param.class_weighting().empty())
+    return LowerWeightedSoftmaxLoss(layer, classes, divisor);
   Value p = graph.NewTensor(x->shape);
   layer.tops[0] = graph.NewTensor({});
   graph.Add(
@@ -146,14 +189,7 @@ void LowerInfogainLoss(LayerBuilder& layer) {
   Require(!param.has_normalize(), "normalize is not for this layer; use normalization");
   const Classes classes = Classes::Along(layer, layer.param.infogain_loss_param().axis(), param);
   Value x = classes.scores;
-  Value p = graph.NewTensor(x->shape);
-  graph.Add(Softmax{x, p});
-  // ln p takes its gradient from x - sum(x * p) with p held still, which never vanishes.
-  Value still = Tapped(graph, p, false);
-  Value mean = ApplyOver(graph, fn::Multiply{}, {x, still}, x->shape, classes.labels->shape);
-  Value log_p = Apply(graph, fn::Surrogate{},
-                      {Apply(graph, fn::Add{1, -1}, {x, mean}),
-                       Apply(graph, fn::ClampedLog{kLeastProbability}, {still})});
+  const auto [p, log_p] = SoftmaxAndLog(graph, x, kLeastProbability);
   Value rows = layer.Rows(InfogainMatrix(layer, x->channels()), classes.labels, classes.rule);
   Value gains =
       Transposed(graph, Reshaped(graph, rows, {x->items(), x->pixels(), x->channels()}), {0, 2, 1});

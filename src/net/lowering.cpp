@@ -1,9 +1,11 @@
 #include "net/lowering.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "layers/fillers.h"
 #include "net/loss_scale.h"
+#include "ops/group.h"
 
 namespace doppio {
 
@@ -47,7 +49,7 @@ class Lowering::Builder final : public LayerBuilder {
   std::vector<Value> Feed(const std::function<std::unique_ptr<Source>()>& open) override {
     if (setting_up_) {
       node_.source = open();
-      node_.SetFeeds(node_.source->Read(0, model_.SourceSeed(index_)), nullptr);
+      node_.SetFeeds(node_.source->Read(0, model_.OrderOf(index_)), nullptr);
     }
     return Feeds();
   }
@@ -92,8 +94,13 @@ class Lowering::Builder final : public LayerBuilder {
       if (!node.source || node.feeds.size() <= kLabels ||
           node.feeds[kLabels].storage != labels->storage)
         continue;
-      for (const int label : node.source->known_labels)
-        rule.Read(static_cast<float>(label), classes, clock);
+      for (const float label : node.source->known_labels.values) {
+        Require(label == std::trunc(label), "the label ", label, " of layer ",
+                Quoted(node.param().name()),
+                " is not a whole number; number the classes from 0, or use a loss such as "
+                "EuclideanLoss");
+        rule.Read(label, classes, clock);
+      }
     }
     if (clock.failed()) Fail(DescribeBadIndex(clock.fault));
   }
@@ -292,7 +299,27 @@ void Lowering::EndBackward(const Gradients& gradients) {
   if (pass_.optimizer != nullptr) AddUpdates(gradients);
 }
 
+// Of each parameter that learns, and has one. Among ranks it is their mean, which its diff holds.
+std::map<int, Value> Lowering::GradientsToApply(const Gradients& gradients) {
+  std::map<int, Value> found;
+  std::vector<AllReduce::Entry> means;
+  for (int index = 0; index < std::ssize(model_.learnables); ++index) {
+    const Learnable& learnable = model_.learnables[index];
+    if (learnable.rate_factor() == 0) continue;
+    const auto diff = [&] {
+      return graph_.Bind(learnable.blob->storage(Blob::kDiff), ShapeOf(*learnable.blob));
+    };
+    Value gradient = range_.begin == range_.end ? diff() : gradients.Of(ParamValue(index));
+    if (gradient != nullptr && model_.group)
+      gradient = means.emplace_back(AllReduce::Entry{gradient, diff()}).y;
+    found[index] = gradient;
+  }
+  if (model_.group) AverageGradients(graph_, *model_.group, means, pass_.optimizer->bucket_values);
+  return found;
+}
+
 void Lowering::AddUpdates(const Gradients& gradients) {
+  const std::map<int, Value> to_apply = GradientsToApply(gradients);
   const Optimizer& optimizer = *pass_.optimizer;
   std::vector<Update::Entry> entries;
   Value sum_of_squares = nullptr;
@@ -303,8 +330,7 @@ void Lowering::AddUpdates(const Gradients& gradients) {
     const auto bind = [&](const Blob& blob, Blob::Part part) {
       return graph_.Bind(blob.storage(part), entry.weights->shape);
     };
-    Value diff = bind(*learnable.blob, Blob::kDiff);
-    entry.step = optimizer.keeps_steps ? diff : nullptr;
+    if (optimizer.keeps_steps) entry.step = bind(*learnable.blob, Blob::kDiff);
     entry.rate_factor = learnable.rate_factor();
     entry.decay = optimizer.weight_decay * learnable.decay_mult.value_or(1);
     for (int k = 0; k < optimizer.rule.histories(); ++k) {
@@ -312,8 +338,8 @@ void Lowering::AddUpdates(const Gradients& gradients) {
           bind(*optimizer.history[k * model_.learnables.size() + index], Blob::kData);
     }
     if (entry.rate_factor == 0) continue;
-    entry.gradient =
-        range_.begin == range_.end ? diff : Unscaled(graph_, model_, gradients.Of(entry.weights));
+    entry.gradient = to_apply.at(index);
+    if (range_.begin != range_.end) entry.gradient = Unscaled(graph_, model_, entry.gradient);
     if (entry.gradient != nullptr && (optimizer.rule.clip_norm >= 0 || ScalesLoss(model_))) {
       sum_of_squares = Plus(graph_, sum_of_squares, Total(graph_, fn::Square{}, {entry.gradient}));
     }

@@ -10,6 +10,7 @@ namespace doppio {
 struct Optimizer {
   UpdateRule rule;
   float weight_decay = 0;
+  int64_t bucket_values = 0;                   // See AverageGradients.
   bool keeps_steps = false;                    // Each diff receives its update, as in Caffe.
   std::vector<std::shared_ptr<Blob>> history;  // One for each Learnable, then perhaps a second.
   std::shared_ptr<Storage> sum_of_squares = std::make_shared<Storage>(sizeof(float));
@@ -80,6 +81,7 @@ class Lowering {
   Value Filled(const Shape& shape, float value);
   void EndForward();
   void EndBackward(const Gradients& gradients);
+  std::map<int, Value> GradientsToApply(const Gradients& gradients);
   void AddUpdates(const Gradients& gradients);
 
   bool Exports(Blob::Part part, int blob) const;

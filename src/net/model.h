@@ -12,6 +12,8 @@
 
 namespace doppio {
 
+class Group;
+
 // An array that a layer keeps beside its blobs.
 struct StoredArray {
   Shape shape;
@@ -112,8 +114,13 @@ struct Model {
   uint64_t seed = NextSeed();
   caffe::Layer<float>* standalone;  // The layer on its own whose net this is, if any.
 
+  // The ranks that train it together, if there are any. They have the same seed.
+  std::shared_ptr<Group> group;
+
   // Each data layer has its own random numbers.
-  uint64_t SourceSeed(int node) const { return seed + node + 1; }
+  Order OrderOf(int node) const;
+  // Of the ops, which differs from rank to rank.
+  uint64_t ClockSeed() const;
 };
 
 }  // namespace doppio

@@ -162,8 +162,9 @@ void Network::RunHostPart(int index, Device* device) {
   if (node.is_opaque()) {
     node.Guard([&] { node.layer->Forward(node.bottom_blobs, node.top_blobs); });
   } else if (node.source) {
+    node.source->destination = device;
     node.Guard(
-        [&] { node.SetFeeds(node.source->Read(node.batches, model_.SourceSeed(index)), device); });
+        [&] { node.SetFeeds(node.source->Read(node.batches, model_.OrderOf(index)), device); });
     ++node.batches;
   } else if (node.host_feed != nullptr) {
     node.Guard([&] { node.SetFeeds(node.host_feed(node.param(), node.bottom_blobs), device); });
@@ -242,7 +243,8 @@ void Network::Update(const Optimizer& optimizer) {
 void Network::SetProgress(uint64_t seed, int64_t passes) {
   for (Node& node : model_.nodes)
     node.batches = std::max<int64_t>(0, node.batches + passes - passes_);
-  ModifyClock() = {model_.seed = seed, passes_ = passes};
+  model_.seed = seed;
+  ModifyClock() = {model_.ClockSeed(), passes_ = passes};
 }
 
 const Clock& Network::ReadClock() {

@@ -29,6 +29,18 @@ vector<string> OutputMeans::Lines() const {
   return lines;
 }
 
+vector<pair<string, double>> OutputMeans::Values() const {
+  vector<pair<string, double>> values;
+  for (size_t output = 0; output < sums_.size(); ++output) {
+    const string& name = net_.blob_names()[net_.output_blob_indices()[output]];
+    const vector<Sum>& sums = sums_[output];
+    for (size_t i = 0; i < sums.size(); ++i)
+      values.emplace_back(sums.size() > 1 ? doppio::Str(name, "[", i, "]") : name,
+                          sums[i].total / sums[i].passes);
+  }
+  return values;
+}
+
 vector<string> SplitList(const string& list) {
   vector<string> parts;
   std::istringstream stream(list);

@@ -135,7 +135,7 @@ std::vector<int64_t> Segment::Key(const Pass& pass) {
 
 Lowering::Sources Segment::SourcesFor(const Pass& pass) {
   if (!pass.replays) return Lowering::Sources::Of(model_);
-  *static_cast<Clock*>(replay_clock_->Overwrite(nullptr)) = {model_.seed, last_->number};
+  *static_cast<Clock*>(replay_clock_->Overwrite(nullptr)) = {model_.ClockSeed(), last_->number};
   std::map<Slot, std::shared_ptr<Storage>> then;
   for (const auto* pasts : {&last_->inputs, &last_->seeds}) {
     for (const Past& past : *pasts) {

@@ -2,7 +2,9 @@
 #include <algorithm>
 
 #include "caffe/layers/memory_data_layer.hpp"
+#include "core/courier.h"
 #include "net/model.h"
+#include "ops/group.h"
 
 namespace doppio {
 namespace {
@@ -167,11 +169,28 @@ void Node::Guard(const std::function<void()>& work) const {
 
 void Node::SetFeeds(const Batch& batch, Device* device) {
   feeds.resize(batch.size());
+  const bool is_there = device != nullptr && batch.device == device;
+  std::vector<void*> addresses;
   for (size_t i = 0; i < batch.size(); ++i) {
     feeds[i].shape = batch[i].shape;
     feeds[i].type = batch[i].type;
-    feeds[i].storage->Assign(batch[i].bytes.data(), batch[i].bytes.size(), device);
+    Storage& storage = *feeds[i].storage;
+    storage.Reserve(batch[i].bytes.size());
+    if (is_there) {
+      addresses.push_back(storage.Overwrite(device));
+    } else {
+      storage.Assign(batch[i].bytes.data(), batch[i].bytes.size(), device);
+    }
   }
+  if (is_there) batch.courier->Deliver(addresses);
+}
+
+Order Model::OrderOf(int node) const {
+  return {seed + node + 1, group ? group->rank : 0, group ? group->size : 1};
+}
+
+uint64_t Model::ClockSeed() const {
+  return seed + (group ? static_cast<uint64_t>(group->rank) << 32 : 0);
 }
 
 Model::Model(NetDefinition definition, caffe::Layer<float>* standalone) : standalone(standalone) {

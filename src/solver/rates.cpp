@@ -2,7 +2,9 @@
 
 #include <glog/logging.h>
 
+#include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "core/error.h"
 
@@ -28,6 +30,12 @@ const std::map<std::string, double (*)(const Param&, int, int&)> kPolicies{
      [](const Param& p, int i, int& /*step*/) {
        return std::pow(Max(0.0, 1 - static_cast<double>(i) / p.max_iter()), p.power());
      }},
+    {"cosine",
+     [](const Param& p, int i, int& /*step*/) {
+       const double done =
+           static_cast<double>(i - p.warmup_iter()) / (p.max_iter() - p.warmup_iter());
+       return (1 + std::cos(std::numbers::pi * std::clamp(done, 0.0, 1.0))) / 2;
+     }},
     {"sigmoid",
      [](const Param& p, int i, int& /*step*/) {
        return 1 / (1 + std::exp(-p.gamma() * (static_cast<double>(i) - p.stepsize())));
@@ -51,6 +59,9 @@ RateSchedule::RateSchedule(const SolverDefinition& definition) : param_(definiti
           "lr_policy \"step\" needs a stepsize of at least 1");
   Require(policy != "poly" || param_.max_iter() > 0, place,
           "lr_policy \"poly\" needs a max_iter of at least 1");
+  Require(policy != "cosine" || param_.max_iter() > param_.warmup_iter(), place,
+          "lr_policy \"cosine\" needs a max_iter above warmup_iter, which is ",
+          param_.warmup_iter());
   const bool falls_by_gamma = policy == "step" || policy == "exp" || !param_.stepvalue().empty();
   LOG_IF(WARNING, falls_by_gamma && policy != "fixed" && !param_.has_gamma())
       << place
@@ -58,7 +69,9 @@ RateSchedule::RateSchedule(const SolverDefinition& definition) : param_(definiti
 }
 
 float RateSchedule::Advance(int iteration) {
-  return static_cast<float>(param_.base_lr() * factor_(param_, iteration, step));
+  const double warmth =
+      iteration < param_.warmup_iter() ? (iteration + 1.0) / param_.warmup_iter() : 1;
+  return static_cast<float>(param_.base_lr() * factor_(param_, iteration, step) * warmth);
 }
 
 }  // namespace doppio

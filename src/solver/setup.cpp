@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "core/error.h"
+#include "net/network.h"
 
 namespace doppio {
 namespace {
@@ -26,6 +27,13 @@ NetDefinition InState(NetDefinition net, caffe::Phase phase, const caffe::NetSta
   return net;
 }
 
+const Node* NodeWithClassNames(caffe::Net<float>& net) {
+  for (const Node& node : net.network().model().nodes) {
+    if (node.source && !node.source->known_labels.names.empty()) return &node;
+  }
+  return nullptr;
+}
+
 NetDefinition SharedNetOf(const SolverDefinition& solver) {
   return solver.param.has_net() ? ReadNetAt(solver, "net", solver.param.net())
                                 : solver.net_param.at(0);
@@ -41,6 +49,7 @@ void CheckCounts(const SolverDefinition& solver) {
   at_least("iter_size", p.iter_size(), 1);
   at_least("average_loss", p.average_loss(), 1);
   at_least("max_iter", p.max_iter(), 0);
+  at_least("warmup_iter", p.warmup_iter(), 0);
   at_least("display", p.display(), 0);
   at_least("snapshot", p.snapshot(), 0);
   at_least("test_interval", p.test_interval(), p.test_iter().empty() ? 0 : 1);
@@ -49,21 +58,25 @@ void CheckCounts(const SolverDefinition& solver) {
 
 UpdateRule RuleOf(const SolverDefinition& solver) {
   const caffe::SolverParameter& p = solver.param;
-  // In the order of UpdateRule::Kind.
-  const std::vector<std::string> types{"SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"};
+  // In the order of UpdateRule::Kind, of which the last has two forms.
+  const std::vector<std::string> types{"SGD",      "Nesterov", "AdaGrad", "RMSProp",
+                                       "AdaDelta", "Adam",     "AdamW"};
   const auto type = std::ranges::find(types, p.type());
   Require(type != types.end(), solver.Place("type"), "there is no solver type ", Quoted(p.type()),
           "; choose one of ", Joined(types), DidYouMean(p.type(), types));
   const std::string& decay = p.regularization_type();
   Require(decay == "L1" || decay == "L2", solver.Place("regularization_type"),
           "there is no regularization_type ", Quoted(decay), "; choose \"L1\" or \"L2\"");
-  UpdateRule rule{.kind = static_cast<UpdateRule::Kind>(type - types.begin()),
-                  .momentum = p.momentum(),
-                  .momentum2 = p.momentum2(),
-                  .delta = p.delta(),
-                  .l1_decay = decay == "L1",
-                  .gradient_scale = 1 / static_cast<float>(p.iter_size()),
-                  .clip_norm = p.clip_gradients()};
+  const bool adam_w = p.type() == "AdamW";
+  UpdateRule rule{
+      .kind = adam_w ? UpdateRule::kAdam : static_cast<UpdateRule::Kind>(type - types.begin()),
+      .momentum = adam_w && !p.has_momentum() ? 0.9F : p.momentum(),
+      .momentum2 = p.momentum2(),
+      .delta = p.delta(),
+      .l1_decay = decay == "L1",
+      .decouples_decay = adam_w,
+      .gradient_scale = 1 / static_cast<float>(p.iter_size()),
+      .clip_norm = p.clip_gradients()};
   if (rule.kind == UpdateRule::kAdaGrad || rule.kind == UpdateRule::kRmsProp) {
     Require(p.momentum() == 0, solver.Place("momentum"), p.type(), " takes no momentum; remove it");
   }
@@ -103,6 +116,34 @@ std::vector<NetDefinition> TestNetsOf(const SolverDefinition& solver) {
                       p.test_state().empty() ? caffe::NetState() : p.test_state(i));
   }
   return nets;
+}
+
+void CheckTestNets(const SolverDefinition& solver, caffe::Net<float>& net,
+                   const std::vector<std::shared_ptr<caffe::Net<float>>>& tests) {
+  // A class that one folder lacks would shift the numbers of all after it.
+  const Node* train = NodeWithClassNames(net);
+  for (const auto& test : tests) {
+    const Node* other = NodeWithClassNames(*test);
+    if (train == nullptr || other == nullptr) continue;
+    const std::vector<std::string>& names = other->source->known_labels.names;
+    const auto [own, known] = std::ranges::mismatch(names, train->source->known_labels.names);
+    if (own == names.end()) continue;
+    Fail(other->place, "its class ", own - names.begin(), " is ", Quoted(*own),
+         ", but that of the training data is ",
+         known != train->source->known_labels.names.end() ? Quoted(*known) : "missing",
+         "; give both the same class folders, even if some are empty");
+  }
+  if (!solver.param.has_keep_best()) return;
+  Require(!tests.empty() && solver.param.test_iter(0) > 0, solver.Place("keep_best"),
+          "keep_best needs a test net; set test_iter and test_interval");
+  std::vector<std::string> outputs;
+  for (const int blob : tests[0]->output_blob_indices()) {
+    if (tests[0]->blobs()[blob]->count() == 1) outputs.push_back(tests[0]->blob_names()[blob]);
+  }
+  const std::string& name = solver.param.keep_best();
+  Require(std::ranges::count(outputs, name) > 0, solver.Place("keep_best"),
+          "the first test net has no output ", Quoted(name), " of one value; choose one of ",
+          Joined(outputs), DidYouMean(name, outputs));
 }
 
 std::string SnapshotPrefixOf(const SolverDefinition& solver) {

@@ -2,6 +2,7 @@
 // sense.
 #pragma once
 
+#include "caffe/net.hpp"
 #include "formats/files.h"
 #include "ops/update_rule.h"
 
@@ -16,5 +17,9 @@ std::vector<NetDefinition> TestNetsOf(const SolverDefinition& solver);
 
 // Without one, or if it is a folder, the solver file's name serves.
 std::string SnapshotPrefixOf(const SolverDefinition& solver);
+
+// Fails unless they name the classes as the training net does, and can serve keep_best.
+void CheckTestNets(const SolverDefinition& solver, caffe::Net<float>& net,
+                   const std::vector<std::shared_ptr<caffe::Net<float>>>& tests);
 
 }  // namespace doppio

@@ -6,22 +6,30 @@
 #include "formats/hdf5.h"
 #include "net/loss_scale.h"
 #include "net/weights.h"
+#include "solver/ranks.h"
 #include "solver/setup.h"
 #include "solver/trainer.h"
 
 namespace doppio {
 namespace {
 
+// Each rank has a recurrent state of its own. Those of the others follow the first's.
 void SaveProgress(Network& network, caffe::NetProgress& progress) {
-  progress.set_seed(network.model().seed);
+  const Model& model = network.model();
+  progress.set_seed(model.seed);
   progress.set_passes(network.passes());
-  for (const Node& node : network.model().nodes) {
-    if (node.source) progress.add_batches(node.batches);
-    for (const StoredArray& state : node.carried) {
-      caffe::BlobProto& blob = *progress.add_recurrent_state();
-      const auto* values = static_cast<const float*>(state.storage->Read(nullptr));
-      blob.mutable_shape()->mutable_dim()->Add(state.shape.begin(), state.shape.end());
-      blob.mutable_data()->Add(values, values + state.shape.Count());
+  for (int rank = 0; rank < (model.group ? model.group->size : 1); ++rank) {
+    for (const Node& node : model.nodes) {
+      if (node.source && rank == 0) progress.add_batches(node.batches);
+      for (const StoredArray& state : node.carried) {
+        Storage copy;
+        copy.CopyFrom(*state.storage, state.shape.Count() * sizeof(float));
+        if (rank > 0) Broadcast(*model.group, copy, rank);
+        caffe::BlobProto& blob = *progress.add_recurrent_state();
+        const auto* values = static_cast<const float*>(copy.Read(nullptr));
+        blob.mutable_shape()->mutable_dim()->Add(state.shape.begin(), state.shape.end());
+        blob.mutable_data()->Add(values, values + state.shape.Count());
+      }
     }
   }
 }
@@ -35,11 +43,14 @@ void RestoreProgress(Network& network, const caffe::NetProgress& progress) {
       node.batches = std::max<int64_t>(0, *batches++);
   }
   auto stored = progress.recurrent_state().begin();
-  for (const Node& node : network.model().nodes) {
-    for (const StoredArray& state : node.carried) {
-      if (stored == progress.recurrent_state().end() || !HasShape(*stored, state.shape)) return;
-      const std::vector<float> values = ValuesOf(*stored++);
-      state.storage->Assign(values.data(), values.size() * sizeof(float), nullptr);
+  const Model& model = network.model();
+  for (int rank = 0; rank <= (model.group ? model.group->rank : 0); ++rank) {
+    for (const Node& node : model.nodes) {
+      for (const StoredArray& state : node.carried) {
+        if (stored == progress.recurrent_state().end() || !HasShape(*stored, state.shape)) return;
+        const std::vector<float> values = ValuesOf(*stored++);
+        state.storage->Assign(values.data(), values.size() * sizeof(float), nullptr);
+      }
     }
   }
 }
@@ -55,9 +66,9 @@ std::string WeightsOf(const caffe::SolverState& state, const std::string& state_
 
 }  // namespace
 
-std::string Trainer::SnapshotPath(const char* extension, int iteration) const {
+std::string Trainer::SnapshotPath(const std::string& ending) const {
   const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
-  return Str(SnapshotPrefixOf(definition_), "_iter_", iteration, extension, is_hdf5 ? ".h5" : "");
+  return Str(SnapshotPrefixOf(definition_), ending, is_hdf5 ? ".h5" : "");
 }
 
 void Trainer::CheckSnapshotsPossible() const {
@@ -72,15 +83,23 @@ void Trainer::CheckSnapshotsPossible() const {
           ByteSize(bytes),
           ", and a binary proto file holds under 2 GiB; set snapshot_format: HDF5");
   try {
-    RequireWritable(SnapshotPath(".solverstate", param().max_iter()));
-    if (is_hdf5) CreateHdf5(SnapshotPath(".solverstate", param().max_iter()));
+    const std::string last = SnapshotPath(Str("_iter_", param().max_iter(), ".solverstate"));
+    RequireWritable(last);
+    if (is_hdf5) CreateHdf5(last);
   } catch (const caffe::Error& error) {
     Fail(place, "snapshots could not be saved: ", error.what());
   }
 }
 
-// The weights come first, so that a state never names a file that is not there.
-void Trainer::Snapshot() {
+template <class Message>
+void Trainer::Save(const char* what, const Message& message, const std::string& path) const {
+  const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
+  LOG(INFO) << "Snapshotting " << what << (is_hdf5 ? "to HDF5 file " : "to binary proto file ")
+            << path;
+  is_hdf5 ? WriteHdf5(message, path) : WriteBinary(message, path);
+}
+
+void Trainer::SaveWeightsAs(const std::string& path) const {
   const Model& model = net->network().model();
   for (const Learnable& learnable : model.learnables) {
     const float* values = learnable.blob->cpu_data();
@@ -90,23 +109,39 @@ void Trainer::Snapshot() {
             ", so no snapshot is written; lower base_lr, set clip_gradients, or check the data");
   }
   const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
-  const auto write = [&](const char* what, const auto& message, const std::string& path) {
-    LOG(INFO) << "Snapshotting " << what << (is_hdf5 ? "to HDF5 file " : "to binary proto file ")
-              << path;
-    is_hdf5 ? WriteHdf5(message, path) : WriteBinary(message, path);
-  };
-  caffe::SolverState state;
-  state.set_learned_net(SnapshotPath(".caffemodel", iteration_));
-  write("", SaveWeights(model, param().snapshot_diff(), is_hdf5), state.learned_net());
+  Save("", SaveWeights(model, param().snapshot_diff(), is_hdf5), path);
+}
 
+// The best value of a loss is its least, and that of any other output its greatest.
+void Trainer::KeepIfBest(double score) {
+  const Net& test = *test_nets[0];
+  const auto blob =
+      std::ranges::find(test.blob_names(), param().keep_best()) - test.blob_names().begin();
+  const double sign = test.blob_loss_weights()[blob] != 0 ? -1 : 1;
+  if (std::isnan(score) || (best_score_ && sign * score <= sign * *best_score_)) return;
+  LOG(INFO) << "Iteration " << iteration_ << " has the best " << param().keep_best() << " so far";
+  SaveWeightsAs(SnapshotPath("_best.caffemodel"));
+  best_score_ = score;
+}
+
+// The weights come first, so that a state never names a file that is not there.
+void Trainer::Snapshot() {
+  caffe::SolverState state;
+  SaveProgress(net->network(), *state.add_progress());
+  if (!is_first_rank()) {
+    saved_iteration_ = iteration_;
+    return;
+  }
+  state.set_learned_net(SnapshotPath(Str("_iter_", iteration_, ".caffemodel")));
+  SaveWeightsAs(state.learned_net());
+  if (best_score_) state.set_best_score(*best_score_);
   state.set_iter(iteration_);
   state.set_current_step(rates_.step);
   if (const auto& scale = net->network().model().loss_scale)
     state.set_loss_scale(*static_cast<const float*>(scale->Read(nullptr)));
   for (const auto& blob : optimizer_.history) blob->ToProto(state.add_history());
-  SaveProgress(net->network(), *state.add_progress());
   for (const auto& test : test_nets) SaveProgress(test->network(), *state.add_progress());
-  write("solver state ", state, SnapshotPath(".solverstate", iteration_));
+  Save("solver state ", state, SnapshotPath(Str("_iter_", iteration_, ".solverstate")));
   saved_iteration_ = iteration_;
 }
 
@@ -143,6 +178,8 @@ void Trainer::Restore(const std::string& state_file) {
     Fail(state_file, ": ", error.what());
   }
   has_weights_ = true;
+  is_in_step_ = false;
+  best_score_ = state.has_best_score() ? std::optional(state.best_score()) : std::nullopt;
   iteration_ = state.iter();
   rates_.step = state.current_step();
   if (state.loss_scale() > 0) SetLossScale(net->network().model(), state.loss_scale());

@@ -51,6 +51,16 @@ void Solver<Dtype>::SetActionFunction(ActionCallback action) {
 }
 
 template <typename Dtype>
+void Solver<Dtype>::SetReportFunction(std::function<void(const SolverReport&)> report) {
+  trainer_->report = std::move(report);
+}
+
+template <typename Dtype>
+void Solver<Dtype>::Join(const Ranks& ranks) {
+  trainer_->Join(ranks);
+}
+
+template <typename Dtype>
 void Solver<Dtype>::TestAll() {
   trainer_->TestAll();
 }

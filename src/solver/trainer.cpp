@@ -6,6 +6,7 @@
 #include "caffe/util/outputs.hpp"
 #include "net/loss_scale.h"
 #include "net/weights.h"
+#include "solver/ranks.h"
 #include "solver/setup.h"
 
 namespace doppio {
@@ -15,6 +16,8 @@ Trainer::Trainer(SolverDefinition definition)
   CheckCounts(definition_);
   optimizer_.rule = RuleOf(definition_);
   optimizer_.weight_decay = param().weight_decay();
+  // 16 MiB. On NVLink that takes some 0.1 ms, next to which a launch costs little.
+  optimizer_.bucket_values = param().layer_wise_reduce() ? 1 << 22 : INT64_MAX;
   if (param().random_seed() >= 0) RestartSeeds(param().random_seed());
 
   NetDefinition train_net = TrainNetOf(definition_);
@@ -32,7 +35,8 @@ Trainer::Trainer(SolverDefinition definition)
     for (const Blob* weights : net->learnable_params())
       optimizer_.history.push_back(std::make_shared<Blob>(weights->shape()));
   }
-  if (param().snapshot() > 0) CheckSnapshotsPossible();
+  CheckTestNets(definition_, *net, test_nets);
+  if (param().snapshot() > 0 || param().has_keep_best()) CheckSnapshotsPossible();
   for (const std::string& list : param().weights()) {
     for (const std::string& file : caffe::SplitList(list)) LoadWeights(file);
   }
@@ -49,6 +53,26 @@ void Trainer::LoadWeights(const std::string& file) {
   has_weights_ = true;
 }
 
+void Trainer::Join(const caffe::Ranks& ranks) {
+  Require(!has_started_ && group() == nullptr,
+          "a solver can join other ranks only once, and before its first step");
+  net->network().model().group = ranks.Connect();
+}
+
+// Every rank takes the first's weights and seed.
+void Trainer::StartTogether() {
+  Network& network = net->network();
+  int64_t weights = 0;
+  for (const Blob* blob : net->learnable_params()) weights += blob->count();
+  const std::array<int64_t, 2> own{iteration_, weights}, first = FromFirstRank(*group(), own);
+  Require(own == first, "rank ", group()->rank, " is at iteration ", own[0], " with ", own[1],
+          " weights, but the first is at ", first[0], " with ", first[1],
+          "; give all the same files");
+  network.SetProgress(FromFirstRank(*group(), network.model().seed), network.passes());
+  for (const Learnable& learnable : network.model().learnables)
+    Broadcast(*group(), *learnable.blob->storage(Blob::kData));
+}
+
 void Trainer::Solve() {
   if (param().snapshot_after_train()) CheckSnapshotsPossible();
   LOG(INFO) << "Solving " << net->name();
@@ -61,7 +85,7 @@ void Trainer::Solve() {
   } catch (const caffe::Error& error) {
     // A bad record or label spoils no weights, so more than a moment's work on them is kept.
     constexpr int kWorthKeeping = 100;
-    if (takes_snapshots && !diverged_ &&
+    if (takes_snapshots && !diverged_ && group() == nullptr &&
         iteration_ - std::max(start, saved_iteration_) >= kWorthKeeping)
       Rescue();
     Fail(error.what(), " (at iteration ", iteration_, ")");
@@ -87,16 +111,21 @@ void Trainer::Step(int iterations, bool keeps_steps) {
     SetLossScale(model, kFirstLossScale);
   }
   keeps_steps_ = keeps_steps || param().snapshot_diff();
-  stop_requested_ = false;
+  if (group() != nullptr && !std::exchange(is_in_step_, true)) StartTogether();
+  stop_heard_ = stop_requested_ = false;
   recent_losses_.clear();
   displayed_iteration_ = iteration_;
   displayed_time_ = std::chrono::steady_clock::now();
   const int stop = iteration_ + iterations;
   while (iteration_ < stop && !stop_requested_) {
-    if (TestsAt(iteration_)) TestAll();
+    if (TestsAt(iteration_)) {
+      TestAll();
+      Agree();
+    }
     if (stop_requested_) break;
     for (auto* callback : callbacks) callback->on_start();
     RunUntil(iteration_ + Horizon(stop), stop);
+    if (AgreesAt(iteration_) || iteration_ == stop) Agree();
     if (std::exchange(snapshot_requested_, false) || Falls(param().snapshot(), iteration_))
       Snapshot();
   }
@@ -113,7 +142,7 @@ void Trainer::RunUntil(int end, int stop) {
   try {
     while (next < end && !stop_requested_ && (next == iteration_ || !snapshot_requested_)) {
       RunIteration(next + 1 == stop || (param().debug_info() && Falls(param().display(), next)));
-      ++next;
+      report({++next});
       HearRequest();
     }
   } catch (...) {
@@ -141,6 +170,13 @@ bool Trainer::TestsAt(int iteration) const {
          (iteration > 0 || param().test_initialization());
 }
 
+// Ranks that agree have all come this far without a fault, so they do before each snapshot.
+bool Trainer::AgreesAt(int iteration) const {
+  constexpr int kOnGpus = 32;  // It empties the GPU's queue, but a signal should not wait long.
+  return group() != nullptr && (Falls(group()->device != nullptr ? kOnGpus : 1, iteration) ||
+                                Falls(param().snapshot(), iteration));
+}
+
 // How many iterations can run before the host has something to do.
 int Trainer::Horizon(int stop) const {
   // On the CPU waiting is free, and a callback may ask what the iteration is.
@@ -148,7 +184,8 @@ int Trainer::Horizon(int stop) const {
   const int most = std::min(stop - iteration_, Clock::kSlots / param().iter_size());
   int count = 1;
   for (int next = iteration_ + 1; count < most; ++next, ++count) {
-    if (Falls(param().display(), next - 1) || Falls(param().snapshot(), next) || TestsAt(next))
+    if (Falls(param().display(), next - 1) || Falls(param().snapshot(), next) || TestsAt(next) ||
+        AgreesAt(next))
       break;
   }
   return count;
@@ -159,13 +196,14 @@ void Trainer::SetRates(int iterations) {
   RateSchedule ahead = rates_;
   const UpdateRule& rule = optimizer_.rule;
   for (int i = 0; i < iterations; ++i) {
-    double rate = ahead.Advance(iteration_ + i);
-    if (rule.kind == UpdateRule::kAdam) {
-      const int t = iteration_ + i + 1;
-      rate *= std::sqrt(1 - std::pow(rule.momentum2, t)) / (1 - std::pow(rule.momentum, t));
-    }
-    const int64_t last_pass = clock.pass + int64_t{i + 1} * param().iter_size() - 1;
-    clock.rates[last_pass % Clock::kSlots] = static_cast<float>(rate);
+    const int t = iteration_ + i + 1;
+    const double correction =
+        rule.kind == UpdateRule::kAdam
+            ? std::sqrt(1 - std::pow(rule.momentum2, t)) / (1 - std::pow(rule.momentum, t))
+            : 1;
+    const int64_t slot = (clock.pass + int64_t{i + 1} * param().iter_size() - 1) % Clock::kSlots;
+    clock.rates[slot] = static_cast<float>(ahead.Advance(t - 1) * correction);
+    if (rule.decouples_decay) clock.corrections[slot] = static_cast<float>(correction);
   }
 }
 
@@ -193,9 +231,9 @@ void Trainer::CollectLosses() {
 void Trainer::FinishIteration(double loss) {
   const bool displays = Falls(param().display(), iteration_);
   const double smoothed = Smoothed(loss);
-  if (displays) Display(smoothed);
   const int step = rates_.step;
   const float rate = rates_.Advance(iteration_);
+  if (displays) Display(smoothed, rate);
   LOG_IF(INFO, rates_.step != step && param().lr_policy() == "multistep")
       << "MultiStep Status: Iteration " << iteration_ << ", step = " << rates_.step;
   LOG_IF(INFO, displays) << "Iteration " << iteration_ << ", lr = " << rate;
@@ -217,7 +255,7 @@ double Trainer::Smoothed(double loss) {
          static_cast<double>(recent_losses_.size());
 }
 
-void Trainer::Display(double loss) {
+void Trainer::Display(double loss, float rate) {
   if (param().debug_info()) net->network().LogProbes(true, true);
   const auto now = std::chrono::steady_clock::now();
   const double seconds =
@@ -230,20 +268,33 @@ void Trainer::Display(double loss) {
   int number = 0;
   for (const std::string& line : outputs.Lines())
     LOG(INFO) << "    Train net output #" << number++ << ": " << line;
+  caffe::SolverReport values{.iteration = iteration_, .values = {{"loss", loss}, {"lr", rate}}};
+  for (const auto& value : outputs.Values()) {
+    if (value.first != "loss") values.values.push_back(value);
+  }
+  report(values);
 }
 
 void Trainer::HearRequest() {
   const caffe::SolverAction::Enum request = action ? action() : caffe::SolverAction::NONE;
-  if (request == caffe::SolverAction::STOP) stop_requested_ = true;
-  if (request == caffe::SolverAction::SNAPSHOT) snapshot_requested_ = true;
+  if (request == caffe::SolverAction::STOP) stop_heard_ = true;
+  if (request == caffe::SolverAction::SNAPSHOT) snapshot_heard_ = true;
+  if (group() == nullptr) Agree();
+}
+
+void Trainer::Agree() {
+  if (group() != nullptr) SetIfAnyRankHas(*group(), stop_heard_, snapshot_heard_);
+  stop_requested_ = stop_heard_;
+  if (std::exchange(snapshot_heard_, false)) snapshot_requested_ = true;
 }
 
 void Trainer::TestAll() {
+  if (!is_first_rank()) return;
   std::vector<int64_t> passes;
   for (const auto& test : test_nets) passes.push_back(test->network().passes());
-  for (int index = 0; index < std::ssize(test_nets) && !stop_requested_; ++index) Test(index);
+  for (int index = 0; index < std::ssize(test_nets) && !stop_heard_; ++index) Test(index);
   // A run that resumes here tests again, and is to see the same batches.
-  for (size_t index = 0; stop_requested_ && index < test_nets.size(); ++index) {
+  for (size_t index = 0; stop_heard_ && index < test_nets.size(); ++index) {
     Network& network = test_nets[index]->network();
     network.SetProgress(network.model().seed, passes[index]);
   }
@@ -257,12 +308,13 @@ void Trainer::Test(int index) {
   double loss = 0;
   for (int batch = 0; batch < param().test_iter(index); ++batch) {
     HearRequest();
-    if (stop_requested_) {
+    if (stop_heard_) {
       LOG(INFO) << "Test interrupted.";
       return;
     }
     float batch_loss = 0;
     test.Forward(&batch_loss);
+    report({iteration_, index, batch + 1});
     loss += batch_loss / static_cast<double>(param().test_iter(index));
     outputs.Add();
   }
@@ -270,6 +322,11 @@ void Trainer::Test(int index) {
   int number = 0;
   for (const std::string& line : outputs.Lines())
     LOG(INFO) << "    Test net output #" << number++ << ": " << line;
+  const caffe::SolverReport result{iteration_, index, param().test_iter(index), outputs.Values()};
+  report(result);
+  for (const auto& [name, score] : result.values) {
+    if (index == 0 && name == param().keep_best()) KeepIfBest(score);
+  }
 }
 
 }  // namespace doppio

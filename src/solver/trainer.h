@@ -6,6 +6,7 @@
 
 #include "caffe/solver.hpp"
 #include "net/network.h"
+#include "ops/group.h"
 #include "solver/rates.h"
 
 namespace doppio {
@@ -21,6 +22,7 @@ class Trainer {
   void Step(int iterations, bool keeps_steps);
 
   void TestAll();
+  void Join(const caffe::Ranks& ranks);
 
   // In snapshots.cpp.
   void CheckSnapshotsPossible() const;
@@ -33,10 +35,15 @@ class Trainer {
   std::shared_ptr<Net> net;
   std::vector<std::shared_ptr<Net>> test_nets;
   caffe::ActionCallback action;
+  std::function<void(const caffe::SolverReport&)> report = [](const caffe::SolverReport&) {};
   std::vector<caffe::Solver<float>::Callback*> callbacks;
 
  private:
+  Group* group() const { return net->network().model().group.get(); }
+  bool is_first_rank() const { return group() == nullptr || group()->rank == 0; }
   void LoadWeights(const std::string& file);
+  void StartTogether();
+  bool AgreesAt(int iteration) const;
   static bool Falls(int period, int iteration) { return period > 0 && iteration % period == 0; }
   bool TestsAt(int iteration) const;
   int Horizon(int stop) const;
@@ -46,11 +53,16 @@ class Trainer {
   void CollectLosses();
   void FinishIteration(double loss);
   double Smoothed(double loss);
-  void Display(double loss);
+  void Display(double loss, float rate);
   void HearRequest();
+  void Agree();
   void Test(int index);
   void Rescue();
-  std::string SnapshotPath(const char* extension, int iteration) const;
+  void KeepIfBest(double score);
+  std::string SnapshotPath(const std::string& ending) const;
+  template <class Message>
+  void Save(const char* what, const Message& message, const std::string& path) const;
+  void SaveWeightsAs(const std::string& path) const;
 
   SolverDefinition definition_;
   RateSchedule rates_;
@@ -58,7 +70,10 @@ class Trainer {
   int iteration_ = 0, saved_iteration_ = -1;
   bool has_weights_ = false, has_started_ = false, diverged_ = false;
   bool keeps_steps_ = false;
-  bool stop_requested_ = false, snapshot_requested_ = false;
+  bool is_in_step_ = false;                                   // With the other ranks.
+  bool stop_heard_ = false, snapshot_heard_ = false;          // By this rank.
+  bool stop_requested_ = false, snapshot_requested_ = false;  // As all ranks agree.
+  std::optional<double> best_score_;
 
   int64_t collected_ = 0;             // The passes whose losses have been read.
   std::vector<float> pass_losses_;    // Of iterations that have run but are not finished.

@@ -24,7 +24,8 @@ class Cursor {
   virtual void Next() = 0;
   virtual bool valid() = 0;
   virtual std::string key() = 0;
-  virtual std::string_view view() = 0;  // The value, until the cursor moves.
+  virtual std::string_view view() = 0;         // The value, until the cursor moves.
+  virtual bool views_last() { return false; }  // Until the cursor is deleted, as an LMDB's do.
   std::string value() { return std::string(view()); }
 };
 

@@ -89,11 +89,20 @@ struct ListedImage {
   std::string name;  // As the list has it.
   std::string path;  // With the root folder.
   int label = 0;
-  int line = 0;
+  int line = 0;  // 0 in a folder.
   bool exists = false;
+  std::vector<float> labels{};  // Instead of `label`, in a list with several or with fractions.
 };
 
-// Reads lines of "path label". If no line has a label, all are 0.
-std::vector<ListedImage> ReadImageList(const std::string& list, const std::string& root_folder);
+// Reads lines of "path label...". If no line has a label, all are 0. Or `list` is a folder with a
+// folder for each class: those are numbered in the order of their names, which go to `classes`.
+std::vector<ListedImage> ReadImageList(const std::string& list, const std::string& root_folder,
+                                       std::vector<std::string>* classes = nullptr);
+
+// Takes about this share of each class out of `images`, and returns it. Both keep their order.
+std::vector<ListedImage> SplitOff(std::vector<ListedImage>& images, double share, uint64_t seed);
+
+// In a database's folder: line i names class i.
+inline constexpr const char* kClassNamesFile = "labels.txt";
 
 }  // namespace caffe

@@ -15,6 +15,8 @@ class OutputMeans {
 
   // "loss = 0.25 (* 2 = 0.5 loss)", for each value.
   vector<string> Lines() const;
+  // The same means by name: "loss", or "scores[0]" and so on.
+  vector<pair<string, double>> Values() const;
 
  private:
   struct Sum {

@@ -80,6 +80,7 @@ class Lmdb final : public Store {
     bool valid() override { return valid_; }
     std::string key() override { return std::string(Bytes(key_)); }
     std::string_view view() override { return Bytes(value_); }
+    bool views_last() override { return true; }
 
    private:
     void Move(MDB_cursor_op move) {

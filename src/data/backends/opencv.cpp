@@ -9,70 +9,47 @@
 namespace doppio {
 namespace {
 
-// Views of an image's planes.
-std::vector<cv::Mat> Planes(const caffe::Datum& image) {
-  std::vector<cv::Mat> planes(image.channels());
-  char* pixels = const_cast<char*>(image.data().data());
-  for (cv::Mat& plane : planes) {
-    plane = cv::Mat(image.height(), image.width(), CV_8U, pixels);
-    pixels += plane.total();
-  }
-  return planes;
-}
-
-std::vector<cv::Mat> Allocate(int channels, ImageSize size, caffe::Datum& image) {
-  image.set_channels(channels);
-  image.set_height(size.height);
-  image.set_width(size.width);
-  image.set_encoded(false);
-  image.clear_float_data();
-  image.mutable_data()->resize(ImageShape(image).Count());
-  return Planes(image);
+cv::Mat MatOf(const Pixels& image) {
+  return {image.height, image.width, CV_8UC(image.channels), image.data,
+          static_cast<size_t>(image.row_step)};
 }
 
 class OpenCv final : public Codecs {
-  void Decode(std::string_view file, int channels, ImageSize size,
-              caffe::Datum& image) const override try {
-    Require(!file.empty(), "the image file is empty");
+  Pixels Decode(std::string_view file, int channels) const override try {
     int flags = channels == 1 ? cv::IMREAD_GRAYSCALE : cv::IMREAD_COLOR;
     if (channels == 0) flags = cv::IMREAD_UNCHANGED;
     const cv::Mat bytes(1, static_cast<int>(file.size()), CV_8U, const_cast<char*>(file.data()));
-    cv::Mat pixels = cv::imdecode(bytes, flags);
-    Require(!pixels.empty(), "it is damaged, or no image of a known format (JPEG, PNG, BMP, ...)");
-    if (pixels.depth() != CV_8U) {
-      pixels = cv::imdecode(bytes, cv::IMREAD_ANYCOLOR | cv::IMREAD_IGNORE_ORIENTATION);
-      Require(!pixels.empty(), "its values cannot be turned into bytes");
+    cv::Mat mat = cv::imdecode(bytes, flags);
+    Require(!mat.empty(), "it is damaged, or no image of a known format (JPEG, PNG, BMP, ...)");
+    if (mat.depth() != CV_8U) {
+      mat = cv::imdecode(bytes, cv::IMREAD_ANYCOLOR | cv::IMREAD_IGNORE_ORIENTATION);
+      Require(!mat.empty(), "its values cannot be turned into bytes");
     }
-    if (size.height > 0 && size.width > 0) {
-      Require(Shape{pixels.channels(), size.height, size.width}.Count() <= kMaxCount,
-              "the new size ", size.height, " x ", size.width, " is too large for a blob");
-      cv::resize(pixels, pixels, {size.width, size.height});
-    }
-    cv::split(pixels, Allocate(pixels.channels(), {pixels.rows, pixels.cols}, image).data());
+    return {.channels = mat.channels(),
+            .height = mat.rows,
+            .width = mat.cols,
+            .data = mat.data,
+            .channel_step = 1,
+            .row_step = static_cast<int64_t>(mat.step[0]),
+            .column_step = mat.channels(),
+            .owner = std::make_shared<cv::Mat>(mat)};
   } catch (const cv::Exception& error) {
     Fail("the image is damaged or too large (", error.err, ")");
   }
 
-  std::string Encode(const caffe::Datum& image, const std::string& format) const override try {
-    cv::Mat pixels;
-    cv::merge(Planes(image), pixels);
+  std::string Encode(const Pixels& image, const std::string& format) const override try {
     std::vector<uchar> file;
-    Require(cv::imencode("." + format, pixels, file), "cannot encode an image as ", Quoted(format));
+    Require(cv::imencode("." + format, MatOf(image), file), "cannot encode an image as ",
+            Quoted(format));
     return {file.begin(), file.end()};
   } catch (const cv::Exception& error) {
     Fail("cannot encode an image as ", Quoted(format), " (", error.err, "); choose png or jpg");
   }
 
-  caffe::Datum Resample(const caffe::Datum& image, Box box, ImageSize size) const override try {
-    caffe::Datum result;
-    const std::vector<cv::Mat> from = Planes(image);
-    const std::vector<cv::Mat> to = Allocate(image.channels(), size, result);
-    for (size_t i = 0; i < to.size(); ++i) {
-      cv::resize(from[i]({box.left, box.top, box.width, box.height}), to[i], to[i].size());
-    }
-    return result;
+  void Stretch(const Pixels& image, const Pixels& to) const override try {
+    cv::resize(MatOf(image), MatOf(to), {to.width, to.height});
   } catch (const cv::Exception& error) {
-    Fail("cannot resize a part of the image (", error.err, ")");
+    Fail("cannot resize the image (", error.err, ")");
   }
 };
 

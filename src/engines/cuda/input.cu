@@ -1,6 +1,9 @@
 // The way of a batch: from locked memory to the GPU on a stream of its own, then to the plan's
 // storages in one launch, and through the Transform op.
+#include <map>
+
 #include "core/courier.h"
+#include "engines/cuda/input.h"
 #include "engines/cuda/launch.cuh"
 
 namespace doppio::cuda {
@@ -8,15 +11,25 @@ namespace {
 
 constexpr int kThreads = 256;
 
-class LockedMemory final : public std::pmr::memory_resource {
+// What the couriers to one GPU share. Their copies take one stream, since a GPU has few queues.
+class Lane final : public std::pmr::memory_resource {
  public:
-  explicit LockedMemory(int gpu) : gpu_(gpu) {}
+  static Lane& To(int gpu) {
+    static auto& lanes = *new std::map<int, Lane>;
+    static std::mutex mutex;
+    const std::lock_guard lock(mutex);
+    return lanes.try_emplace(gpu, gpu).first->second;
+  }
+  explicit Lane(int gpu) : gpu_(gpu) {}
+
+  void Select() const { Check(cudaSetDevice(gpu_), "select the GPU"); }
+  const Stream stream = NewStream(cudaStreamNonBlocking);
 
  private:
   void* do_allocate(size_t bytes, size_t /*alignment*/) override {
     void* memory = nullptr;
-    Check(cudaSetDevice(gpu_), "select the GPU");
-    Check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable), "lock host memory");
+    Select();
+    Check(cudaMallocHost(&memory, bytes), "lock host memory");
     return memory;
   }
   void do_deallocate(void* memory, size_t /*bytes*/, size_t /*alignment*/) override {
@@ -49,33 +62,25 @@ __global__ void __launch_bounds__(kThreads)
 // A graph reads fixed addresses while the next batches arrive, so each waits in a depot.
 class GpuCourier final : public Courier {
  public:
-  GpuCourier(Gpu& gpu, int index) : gpu_(gpu), index_(index) {
-    const Gpu::Turn turn(gpu_);
-    stream_ = NewStream(cudaStreamNonBlocking);
-    arrived_ = RecordEvent(stream_.get(), cudaEventDisableTiming | cudaEventBlockingSync);
-    delivered_ = RecordEvent(stream_.get(), cudaEventDisableTiming);
-  }
-  ~GpuCourier() override { Destroyer<cudaStreamSynchronize>()(stream_.get()); }
+  GpuCourier(Gpu& gpu, Lane& lane) : gpu_(gpu), lane_(lane) {}
+  ~GpuCourier() override { Destroyer<cudaEventSynchronize>()(arrived_.get()); }
 
-  std::pmr::memory_resource* memory() override {
-    static auto* const kMemory = new LockedMemory(index_);
-    return kMemory;
-  }
+  std::pmr::memory_resource* memory() override { return &lane_; }
 
   // Takes no Turn, which the thread that launches may hold while it waits for the GPU.
   void Send(std::span<const std::span<const std::byte>> arrays) override {
-    Check(cudaSetDevice(index_), "select the GPU");
+    lane_.Select();
     starts_ = {0};
     for (const auto& array : arrays)
       starts_.push_back(starts_.back() + RoundUp(array.size(), sizeof(uint4)));
     if (depot_.bytes() < starts_.back()) depot_ = Buffer(starts_.back(), &gpu_);
-    Check(cudaStreamWaitEvent(stream_.get(), delivered_.get()), "order its streams");
+    Check(cudaStreamWaitEvent(stream_, delivered_.get()), "order its streams");
     for (size_t i = 0; i < arrays.size(); ++i) {
       Check(cudaMemcpyAsync(depot_.data() + starts_[i], arrays[i].data(), arrays[i].size(),
-                            cudaMemcpyHostToDevice, stream_.get()),
+                            cudaMemcpyHostToDevice, stream_),
             "copy to the GPU");
     }
-    Check(cudaEventRecord(arrived_.get(), stream_.get()), "record an event");
+    Check(cudaEventRecord(arrived_.get(), stream_), "record an event");
   }
 
   void AwaitArrival() override { Check(cudaEventSynchronize(arrived_.get()), "copy to the GPU"); }
@@ -101,15 +106,72 @@ class GpuCourier final : public Courier {
 
  private:
   Gpu& gpu_;
-  int index_;
-  Stream stream_;
-  Event arrived_, delivered_;
+  Lane& lane_;
+  cudaStream_t stream_ = lane_.stream.get();
+  Event arrived_ = RecordEvent(stream_, cudaEventDisableTiming | cudaEventBlockingSync);
+  Event delivered_ = RecordEvent(stream_, cudaEventDisableTiming);
   Buffer depot_;
   std::vector<size_t> starts_;  // Of each array in the depot, and the end.
 };
 
+struct TransformProblem {
+  const uint8_t* pixels;
+  const int32_t* placements;
+  const float *scale, *mean;
+  int mean_plane, mean_width, channels, pitch;
+  Plane plane;
+  int count;
+};
+
+// A thread for each pixel: a warp reads runs of each plane, and writes one run of the result.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    TransformKernel(const __grid_constant__ TransformProblem p, T* y) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const auto [item, down, across] = p.plane.At(static_cast<int>(Min<int64_t>(index, p.count - 1)));
+  const int width = p.plane.width.value, plane = p.plane.height.value * width;
+  AwaitEarlierKernels();
+  if (index >= p.count) return;
+  const int32_t* placement = p.placements + 3 * item;
+  const int column = placement[2] != 0 ? width - 1 - across : across;
+  const int in_mean =
+      p.mean_plane > 1 ? (placement[0] + down) * p.mean_width + placement[1] + column : 0;
+  const uint8_t* from = p.pixels + item * p.channels * plane + down * width + column;
+#pragma unroll 3
+  for (int c = 0; c < p.channels; ++c) {
+    const float mean = p.mean != nullptr ? __ldg(p.mean + c * p.mean_plane + in_mean) : 0;
+    y[index * p.pitch + c] = static_cast<T>((__ldg(from + c * plane) - mean) * __ldg(p.scale + c));
+  }
+}
+
+std::optional<Kernel> MakeTransform(const Transform& op) {
+  if (op.pixels->type != DType::kByte || !op.y->IsChannelsLast()) return std::nullopt;
+  return Kernel{[&op](const Context& context) {
+    const Shape mean = op.mean != nullptr ? op.mean->shape : Shape{1, 1, 1};
+    const TransformProblem p{op.pixels->As<uint8_t>(),
+                             op.placements->As<int32_t>(),
+                             DataOf(op.scale),
+                             DataOf(op.mean),
+                             static_cast<int>(mean.Count(1)),
+                             static_cast<int>(mean[2]),
+                             static_cast<int>(op.y->channels()),
+                             static_cast<int>(op.y->pitch()),
+                             Plane(op.y),
+                             RowsOf(op.y)};
+    WithType(op.y->type, [&]<class T>(T) {
+      Launch(TransformKernel<T>, {dim3(CeilDiv(p.count, kThreads)), kThreads}, context, p,
+             op.y->As<T>());
+    });
+  }};
+}
+
 }  // namespace
 
-std::shared_ptr<Courier> Gpu::NewCourier() { return std::make_shared<GpuCourier>(*this, index_); }
+Implementations InputKernels() { return {Implement<Transform>("cuda transform", MakeTransform)}; }
+
+std::shared_ptr<Courier> Gpu::NewCourier() {
+  const Turn turn(*this);
+  return std::make_shared<GpuCourier>(*this, Lane::To(index_));
+}
 
 }  // namespace doppio::cuda

@@ -1,6 +1,7 @@
 // The GPU engines, and the entry point of their module.
 #include "core/error.h"
 #include "engines/cuda/examine.h"
+#include "engines/cuda/input.h"
 #include "engines/cuda/kernels.h"
 #include "engines/cuda/program.h"
 #include "engines/cuda/rewrite.h"
@@ -53,7 +54,7 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
   return Chained({target.prefers_cudnn ? cudnn : own, target.prefers_cudnn ? own : cudnn,
                   PackingKernels(precision), DepthwiseKernels(), NormalizeKernels(), PoolKernels(),
                   LrnKernels(), ElementwiseKernels(), SoftmaxKernels(), UpdateKernels(),
-                  MatMulKernels(precision), CublasKernels(precision)});
+                  InputKernels(), MatMulKernels(precision), CublasKernels(precision)});
 }
 
 class GpuEngine : public Engine {

@@ -10,9 +10,18 @@
 #include "engines/plain/pooling.h"
 #include "engines/plain/products.h"
 #include "engines/plain/regions.h"
+#include "ops/group.h"
 
 namespace doppio {
 namespace plain {
+
+template <class Backend>
+void Run(const Backend& /*backend*/, const Context& context, const AllReduce& op) {
+  std::vector<Group::Term> terms;
+  terms.reserve(op.entries.size());
+  for (const auto& [x, y] : op.entries) terms.push_back({DataOf(x), DataOf(y), x->count()});
+  op.group->Average(terms, context.stream);
+}
 
 template <class T, class Backend>
 Implementation ImplementationOf(const Backend& backend) {
@@ -37,7 +46,8 @@ std::vector<Implementation> PlainImplementations(const Backend& backend) {
                                   ConvWeightGrad, Pool, PoolGrad, Lrn, LrnGrad, Moments, Normalize,
                                   NormalizeSums, NormalizeGrad, Softmax, SoftmaxLoss,
                                   SoftmaxLossGrad, Rank, TopK, Gather, ScatterAdd, RegionPool,
-                                  RegionPoolGrad, Unpool, Transform, Tick, Update>(backend);
+                                  RegionPoolGrad, Unpool, Transform, Tick, Update, AllReduce>(
+      backend);
 }
 
 }  // namespace doppio

@@ -1,0 +1,236 @@
+"""Writes a net and a solver that fine-tune a pretrained model on a folder of class folders."""
+
+import argparse
+import math
+import os
+import shlex
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+
+from .. import _caffe, zoo
+from .._caffe import Error
+from ..models import fields
+from ..proto import caffe_pb2
+
+Images = list[tuple[bytes, int]]  # Each path, from the data's folder, and label.
+NET, SOLVER, TRAIN_LIST, TEST_LIST = "train_val.prototxt", "solver.prototxt", "train.txt", "val.txt"
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError
+    return number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", required=True, metavar="FOLDER", help="class folders, or train/ and val/ of them")
+    add(
+        "--from",
+        dest="model",
+        default="resnet18",
+        help=f"a model of the zoo, or a folder with {zoo.DEPLOY} and {zoo.WEIGHTS}",
+    )
+    add("--output", default="finetune", metavar="FOLDER", help="the default is finetune")
+    add("--size", type=positive, help="the side of the net's input; the default is the model's")
+    add("--epochs", type=positive, default=10, help="the default is 10")
+    add("--batch_size", type=positive, default=32, help="the default is 32")
+    add("--validation", type=float, default=0.1, help="the share held out if there is no val/")
+    add("--seed", type=positive, default=1, help="decides the split and the training")
+
+
+def _find_images(data: Path, share: float, seed: int) -> tuple[list[bytes], Images, Images]:
+    """The names of the classes, and the images to train and to test on."""
+    if not data.is_dir():
+        raise Error(f"--data={data} is not a folder")
+    parts = {path.name.lower(): path for path in data.iterdir() if path.is_dir()}
+    train = parts.get("train", data)
+    if not any(path.is_dir() for path in train.iterdir()):
+        train = data  # A class of trains.
+    tests = [parts[name] for name in ("val", "valid", "validation") if name in parts]
+
+    def read(folder: Path, share: float | None) -> tuple[list[bytes], list[Images]]:
+        names, *lists = _caffe.read_class_folders(os.fspath(folder), share, seed)
+        prefix = os.fsencode(folder.name + "/") if folder != data else b""
+        return names, [[(prefix + path, label) for path, label in part] for part in lists]
+
+    has_test = train != data and bool(tests)
+    classes, (images, held_out) = read(train, None if has_test else share)
+    if len(classes) < 2:
+        raise Error(f"{train} has one class folder; telling classes apart takes two or more")
+    if has_test:
+        names, (held_out, _) = read(tests[0], None)
+        if unknown := [os.fsdecode(name) for name in names if name not in classes]:
+            raise Error(f"{tests[0]} has the class {unknown[0]!r}, which {train} lacks")
+        numbers = [classes.index(name) for name in names]
+        held_out = [(path, numbers[label]) for path, label in held_out]
+    return classes, _readable(data, images), _readable(data, held_out)
+
+
+def _readable(data: Path, images: Images) -> Images:
+    """Leaves out, with a warning, what would stop the training hours in."""
+
+    def check(image: tuple[bytes, int]) -> bool:
+        path = os.fsencode(data) + b"/" + image[0]
+        if path.decode(errors="replace").encode() == path and len(path.splitlines()) == 1:
+            return _caffe.can_read_image(path.decode())
+        print(f"Leaving out {path!r}, as a list cannot hold its name", file=sys.stderr)
+        return False
+
+    kept = []
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        for first in range(0, len(images), 512):
+            part = images[first : first + 512]
+            kept += [image for image, good in zip(part, threads.map(check, part)) if good]
+            if sys.stderr.isatty():
+                print(f"Checking images: {first}/{len(images)}\r", end="", file=sys.stderr)
+    if sys.stderr.isatty():
+        print("\033[K", end="", file=sys.stderr, flush=True)
+    if not kept:
+        raise Error(f"none of the images of {data} to train or to test on could be read")
+    return kept
+
+
+def _adapt(path: Path, classes: int, size: int | None) -> Any:
+    """The pretrained net with a new last layer, which a new name keeps from the old weights."""
+    try:
+        net = text_format.Parse(path.read_text("utf-8-sig"), caffe_pb2.NetParameter())
+        first, *_, head, last = net.layer
+        shape = first.input_param.shape[0].dim
+        kinds = first.type, head.type, last.type, len(shape)
+    except (text_format.ParseError, ValueError, IndexError) as error:
+        raise Error(f"{path} is not a classifier with an Input layer ({error})") from None
+    if kinds != ("Input", "InnerProduct", "Softmax", 4) or not first.HasField("transform_param"):
+        raise Error(
+            f"{path} must start with an Input of images that has a transform_param, "
+            "and end with InnerProduct and Softmax"
+        )
+    transform, size = first.transform_param, size or shape[2]
+    transform.resize = round(size * max(transform.resize / shape[2], 1))
+    transform.crop_size = shape[2] = shape[3] = size
+    head.name += "_new"
+    head.ClearField("param")
+    head.inner_product_param.num_output = classes
+    head.inner_product_param.weight_filler.CopyFrom(
+        caffe_pb2.FillerParameter(type="gaussian", std=0.01)
+    )
+    for layer in net.layer:
+        if layer.type == "Scale" and layer.scale_param.bias_term and not layer.param:
+            layer.param.extend([caffe_pb2.ParamSpec(decay_mult=0)] * 2)
+    return net
+
+
+def _text(layers: Any) -> str:
+    lines = (text_format.MessageToString(one, as_one_line=True, as_utf8=True) for one in layers)
+    return "".join(f"layer {{ {line} }}\n" for line in lines)
+
+
+def _training_text(net: Any, data: Path, output: Path, batches: tuple[int, int]) -> str:
+    first, *body, _ = net.layer
+    tops, ends = [first.top[0], "label"], [body[-1].top[0], "label"]
+    readers = []
+    for phase, (images, batch) in enumerate(zip((TRAIN_LIST, TEST_LIST), batches)):
+        layer = caffe_pb2.LayerParameter(name="data", type="ImageData", top=tops)
+        layer.include.add(phase=phase)
+        layer.transform_param.CopyFrom(first.transform_param)
+        param = layer.image_data_param
+        param.source, param.root_folder = str(output / images), f"{data}/"
+        param.batch_size, param.is_color = batch, first.input_param.shape[0].dim[1] != 1
+        readers.append(layer)
+    readers[0].image_data_param.shuffle = readers[0].transform_param.mirror = True
+    readers[0].transform_param.random_resized_crop.min_area = 0.5
+    readers[0].transform_param.ClearField("resize")
+    loss = caffe_pb2.LayerParameter(name="loss", type="SoftmaxWithLoss", bottom=ends, top=["loss"])
+    score = caffe_pb2.LayerParameter(
+        name="accuracy", type="Accuracy", bottom=ends, top=["accuracy"]
+    )
+    return (
+        "# Remove `mirror: true` if left and right matter to your classes, as they do for text.\n"
+        f"{fields(name=net.name)}\n{_text([*readers, *body, loss, score])}"
+    )
+
+
+def _solver_text(output: Path, epoch: int, test_iter: int, args: argparse.Namespace) -> str:
+    interval = max(epoch, 10)
+    iterations = math.ceil(args.epochs * epoch / interval) * interval
+    solver = caffe_pb2.SolverParameter(
+        net=str(output / NET),
+        weights=[str(output / "pretrained.caffemodel")],
+        type="AdamW",
+        base_lr=0.001,
+        weight_decay=0.01,
+        lr_policy="cosine",
+        warmup_iter=min(iterations // 10, 500),
+        max_iter=iterations,
+        display=10,
+        average_loss=10,
+        test_iter=[test_iter],
+        test_interval=interval,
+        test_initialization=False,
+        keep_best="accuracy",
+        snapshot=5000,
+        snapshot_prefix=str(output / "model"),
+        random_seed=args.seed,
+    )
+    text = text_format.MessageToString(solver, as_utf8=True)
+    return f"# An epoch is {epoch} iterations.\n{text}"
+
+
+def _list_bytes(images: Images) -> bytes:
+    return b"".join(b"./%s %d\n" % image for image in images)
+
+
+def run(args: argparse.Namespace) -> None:
+    data, output = (Path(os.path.abspath(path)) for path in (args.data, args.output))
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise Error(f"{args.output} is in the way; remove it, or choose another --output")
+    if "," in str(output):
+        raise Error(f"a solver cannot name weights in {output}, as commas separate them; rename it")
+    if data in output.parents and not (data / "train").is_dir():
+        raise Error(f"{output} would look like one more class; choose an --output outside {data}")
+    classes, train, test = _find_images(data, args.validation, args.seed)
+    batch = min(args.batch_size, len(train))
+    # A test should see each image once, as nearly as whole batches allow.
+    test_batch = min(range(batch, batch // 2, -1), key=lambda size: -len(test) % size)
+    test_batch = min(test_batch, len(test)) if len(test) > batch else len(test)
+    test_iter, epoch = math.ceil(len(test) / test_batch), math.ceil(len(train) / batch)
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+        source = Path(args.model)
+        if not (source / zoo.DEPLOY).is_file():
+            source = zoo.get(args.model, Path(scratch, "zoo"))
+        net = _adapt(source / zoo.DEPLOY, len(classes), args.size)
+        files = {
+            NET: _training_text(net, data, output, (batch, test_batch)).encode(),
+            SOLVER: _solver_text(output, epoch, test_iter, args).encode(),
+            zoo.DEPLOY: f"{fields(name=net.name)}\n{_text(net.layer)}".encode(),
+            zoo.LABELS: b"".join(name + b"\n" for name in classes),
+            TRAIN_LIST: _list_bytes(train),
+            TEST_LIST: _list_bytes(test),
+            "pretrained.caffemodel": (source / zoo.WEIGHTS).read_bytes(),
+        }
+        (draft := Path(scratch, "draft")).mkdir()
+        for name, content in files.items():
+            (draft / name).write_bytes(content)
+        if output.exists():
+            for name in files:
+                (draft / name).rename(output / name)
+        else:
+            draft.rename(output)
+
+    def flag(name: str, file: str) -> str:
+        return f"--{name}={shlex.quote(os.path.join(args.output, file))}"
+
+    print(
+        f"Wrote {args.output}: {len(classes)} classes, {len(train)} images to train on and "
+        f"{len(test)} to test on. Next, with --gpu=0 if you have one:\n"
+        f"  caffe train {flag('solver', SOLVER)} {flag('metrics', 'metrics.csv')}\n"
+        f"  caffe classify {flag('model', zoo.DEPLOY)} {flag('weights', 'model_best.caffemodel')}"
+        " IMAGES"
+    )

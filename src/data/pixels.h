@@ -1,0 +1,49 @@
+// Decoded images, and what is done to their pixels on the host.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace doppio {
+
+// A height and width, or zeros to keep the image's own.
+struct ImageSize {
+  int height = 0, width = 0;
+};
+
+template <class T>
+struct BoxOf {
+  T top = 0, left = 0, height = 0, width = 0;
+};
+using Box = BoxOf<int>;
+
+// A view of an image: B, G, R, or grey, or whatever a Datum holds. Steps are in bytes.
+struct Pixels {
+  int channels = 0, height = 0, width = 0;
+  uint8_t* data = nullptr;
+  int64_t channel_step = 0, row_step = 0, column_step = 0;
+  int value_bytes = 1;  // Floats can only be cropped and copied.
+  std::shared_ptr<void> owner{};
+
+  // A view of one channel after another.
+  static Pixels Planes(int channels, ImageSize size, const void* data, int value_bytes = 1);
+  // New bytes, with the channels of each pixel side by side.
+  static Pixels New(int channels, ImageSize size);
+
+  uint8_t* At(int channel, int row, int column = 0) const {
+    return data + channel * channel_step + row * row_step + column * column_step;
+  }
+  Pixels Crop(Box box) const;
+  // Itself, or a copy, laid out as by New() but for the rows' step.
+  Pixels Interleaved() const;
+  void CopyTo(const Pixels& to) const;
+};
+
+// Fills the planes `to` from a box of the image. The filter is a triangle that widens as the image
+// shrinks, like the antialiased bilinear one of Pillow and torchvision.
+void Resample(const Pixels& image, BoxOf<double> box, const Pixels& to);
+
+// Multiplies the three by these factors, in whole planes.
+void Recolor(const Pixels& planes, float brightness, float contrast, float saturation);
+
+}  // namespace doppio

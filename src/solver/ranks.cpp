@@ -1,0 +1,100 @@
+#include "solver/ranks.h"
+
+#include <array>
+#include <cstdlib>
+#include <thread>
+
+#include "caffe/parallel.hpp"
+#include "core/os.h"
+#include "core/threads.h"
+
+namespace doppio {
+namespace {
+
+template <class Function>
+Function* Nccl(const char* name) {
+  return LoadOptional<Function>("doppio_nccl", name,
+                                "training on several GPUs, with libnccl.so.2 on the library path,",
+                                "USE_NCCL");
+}
+
+void ShareCores(int ranks) {
+  const int share = static_cast<int>(std::thread::hardware_concurrency()) / ranks;
+  SetThreadCount(std::clamp(share, 1, ThreadCount()));
+}
+
+}  // namespace
+
+void Broadcast(Group& group, Storage& storage, int from_rank) {
+  void* memory =
+      group.rank == from_rank ? storage.Modify(group.device) : storage.Overwrite(group.device);
+  group.Broadcast(memory, storage.bytes(), from_rank);
+}
+
+void SetIfAnyRankHas(Group& group, bool& first, bool& second) {
+  const std::array<float, 2> own{first ? 1.0F : 0.0F, second ? 1.0F : 0.0F};
+  group.flags.Assign(own.data(), sizeof own, group.device);
+  auto* flags = static_cast<float*>(group.flags.Modify(group.device));
+  const Group::Term term{flags, flags, own.size()};
+  group.Average({&term, 1}, nullptr);
+  const auto* means = static_cast<const float*>(group.flags.Read(nullptr));
+  first = means[0] > 0;
+  second = means[1] > 0;
+}
+
+}  // namespace doppio
+
+namespace caffe {
+
+Ranks::Ranks() {
+  const char* size = std::getenv("OMPI_COMM_WORLD_SIZE");
+  if (size == nullptr || string(size) == "1") return;
+  doppio::MpiWorld world;
+  doppio::LoadOptional<decltype(DoppioStartMpi)>("doppio_mpi", "DoppioStartMpi",
+                                                 "training under mpirun", "USE_MPI")(world);
+  mpi_ = world.group;
+  rank_ = mpi_->rank;
+  count_ = mpi_->size;
+  local_rank_ = world.local_rank;
+  doppio::ShareCores(world.local_count);
+}
+
+Ranks::Ranks(int rank, int count, string id)
+    : rank_(rank), count_(count), local_rank_(rank), id_(std::move(id)) {
+  doppio::Require(0 <= rank && rank < count, "there is no rank ", rank, " among ", count,
+                  ", numbered from 0");
+  doppio::ShareCores(count);
+}
+
+string Ranks::NewId() {
+  string id;
+  doppio::Nccl<decltype(DoppioNewNcclId)>("DoppioNewNcclId")(id);
+  return id;
+}
+
+bool Ranks::HasNccl() try {
+  return doppio::Nccl<decltype(DoppioNewNcclId)>("DoppioNewNcclId") != nullptr;
+} catch (const Error&) {
+  return false;
+}
+
+shared_ptr<doppio::Group> Ranks::Connect() const {
+  if (!mpi_ && id_.empty()) return nullptr;
+  const bool on_gpu = Caffe::mode() == Caffe::GPU;
+  if (mpi_ && !on_gpu) return mpi_;
+  doppio::Require(on_gpu,
+                  "NCCL joins GPUs, and this process uses the CPU; choose a GPU, or use mpirun");
+  doppio::Device* device = Caffe::device_memory();
+  string id = id_;
+  if (mpi_) {
+    if (rank_ == 0) id = NewId();
+    id.resize(doppio::FromFirstRank(*mpi_, id.size()));
+    mpi_->Broadcast(id.data(), id.size(), 0);
+  }
+  shared_ptr<doppio::Group> group(doppio::Nccl<decltype(DoppioJoinNccl)>("DoppioJoinNccl")(
+      Caffe::current_device(), rank_, count_, id));
+  group->device = device;
+  return group;
+}
+
+}  // namespace caffe

@@ -1,0 +1,35 @@
+// What the MPI and NCCL modules supply, and small exchanges between ranks.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/storage.h"
+#include "ops/group.h"
+
+namespace doppio {
+
+struct MpiWorld {
+  std::shared_ptr<Group> group;  // For the CPU. MPI ends with it.
+  int local_rank = 0, local_count = 1;
+};
+
+// One rank's contents, on all.
+void Broadcast(Group& group, Storage& storage, int from_rank = 0);
+
+template <class T>
+T FromFirstRank(Group& group, const T& value) {
+  Storage storage;
+  storage.Assign(&value, sizeof value, nullptr);
+  Broadcast(group, storage);
+  return *static_cast<const T*>(storage.Read(nullptr));
+}
+
+// Sets each of the two that any rank has set.
+void SetIfAnyRankHas(Group& group, bool& first, bool& second);
+
+}  // namespace doppio
+
+extern "C" void DoppioStartMpi(doppio::MpiWorld& world);
+extern "C" void DoppioNewNcclId(std::string& id);
+extern "C" doppio::Group* DoppioJoinNccl(int gpu, int rank, int count, const std::string& id);
