@@ -134,8 +134,11 @@ void LowerAxpy(LayerBuilder& layer) {
           layer.Describe(1));
   Require(b->shape == x->shape, layer.Describe(2), " differs from ", layer.Describe(1),
           "; their shapes must be equal");
-  Value scaled = Apply(layer.graph, fn::Multiply{}, {x, Reshaped(layer.graph, a, planes)});
-  layer.tops[0] = Plus(layer.graph, scaled, b);
+  // For one item it is a scale by channel, which can do the sum and a ReLU in the same pass.
+  const bool is_single = x->items() == 1;
+  a = Reshaped(layer.graph, a, is_single ? Shape{x->channels()} : x->shape.Sub(0, 2));
+  layer.tops[0] =
+      Plus(layer.graph, ScaleAndShift(layer.graph, x, is_single ? 1 : 0, a, nullptr), b);
 }
 
 }  // namespace

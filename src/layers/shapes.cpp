@@ -148,8 +148,14 @@ void LowerShuffleChannel(LayerBuilder& layer) {
   const int64_t groups = layer.param.shuffle_channel_param().group();
   Require(groups > 0 && x->channels() % groups == 0, layer.Describe(0), " has ", x->channels(),
           " channels, which group: ", groups, " does not divide; choose a divisor");
-  Value parts = Reshaped(graph, x, {x->items(), groups, x->channels() / groups, x->pixels()});
-  layer.tops[0] = Reshaped(graph, Transposed(graph, parts, {0, 2, 1, 3}), x->shape);
+  // Pixel by pixel, which is how images are laid out.
+  const auto turned = [&](Value y, const Shape& shape) {
+    return Transposed(graph, Reshaped(graph, y, shape), {0, 2, 1});
+  };
+  const int64_t items = x->items(), channels = x->channels(), pixels = x->pixels();
+  Value y =
+      turned(turned(x, {items, channels, pixels}), {items * pixels, groups, channels / groups});
+  layer.tops[0] = Reshaped(graph, turned(y, {items, pixels, channels}), x->shape);
 }
 
 }  // namespace

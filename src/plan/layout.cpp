@@ -78,6 +78,12 @@ class LayoutPass {
   std::optional<Format> Demand(const Op& op, const Operand& operand) const {
     Value value = operand.value();
     const DType narrow = exact_ops_.contains(&op) ? DType::kFloat : narrow_;
+    if (const auto* turn = op.As<Transpose>(); turn != nullptr && value == turn->y) {
+      // Where channels-last makes it a view of its input.
+      Tensor view{value->shape, {}};
+      for (const int axis : turn->order) view.strides.push_back(turn->x->strides[axis]);
+      if (view.IsDense(Layout::kChannelsLast)) return Format{Layout::kChannelsLast, DType::kFloat};
+    }
     switch (operand.role) {
       case Role::kImage:
         return Format{Layout::kChannelsLast, narrow};

@@ -411,3 +411,17 @@ def test_a_host_layer_checks_new_shapes():
     net.blobs["x1"].reshape(2, 3)
     with pytest.raises(caffe.Error, match="3 values for each of the 40 priors"):
         net.forward()
+
+
+@pytest.mark.parametrize("activation", ["ReLU6", "PReLU"])
+@pytest.mark.parametrize("window", ["kernel_size: 1", "kernel_size: 3", "kernel_size: 3 group: 35"])
+def test_a_convolution_does_the_activation_after_it(activation, window):
+    after = f'layer {{ name: "it2" type: "{activation}" bottom: "y0" top: "z" }}'
+    body = f"convolution_param {{ num_output: 35 {window} }}"
+    net = one_layer("Convolution", body, 5 * normal(2, 35, 20, 21), after=after)
+    slopes = by_channel(randomize(net)[-1])
+    fused = net.forward()["z"].copy()
+    y = net.blobs["y0"].data
+    assert_allclose(
+        fused, y.clip(0, 6) if activation == "ReLU6" else np.where(y > 0, y, y * slopes)
+    )

@@ -153,7 +153,7 @@ struct DirectConv {
   Correlation c;
   Bordered source;
   Value packed = nullptr, y = nullptr;
-  Epilogue epilogue;
+  WideEpilogue epilogue;
 
   void Declare(Operands& operands) {
     source.Declare(operands);
@@ -260,7 +260,7 @@ struct SeparableConv {
   static constexpr const char* kKind = "SeparableConv";
   DepthwiseFilter depthwise;
   Value packed = nullptr, y = nullptr;
-  Epilogue epilogue;
+  WideEpilogue epilogue;
 
   void Declare(Operands& operands) {
     depthwise.Declare(operands);

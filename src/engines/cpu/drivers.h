@@ -11,7 +11,7 @@ void RestateAwkwardShapes(Graph& graph);
 struct ConvPass {
   Correlation c;
   Value x, w, y;
-  Epilogue epilogue;
+  WideEpilogue epilogue;
 };
 
 // These add the ops that are needed, and put the last in the place of `op`. Winograd does so only

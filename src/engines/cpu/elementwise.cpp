@@ -90,12 +90,32 @@ std::optional<Kernel> ReduceKernel(const Reduce& op) {
   return Kernel{run, sizeof(double) * parts.parts() * RoundUp(outputs, 8)};
 }
 
+// Many small matrices of a few rows, as in a shuffle of channels, gain nothing from vectors.
+Kernel InterleaveKernel(const Copy& op, const LoopNest& nest) {
+  return {[&op, nest](const Context& /*context*/) {
+    const int64_t rows = nest.size[2], columns = nest.size[1];
+    const int64_t from_row = nest.stride[1][2], to_column = nest.stride[0][1];
+    Spread(nest.size[0], static_cast<double>(rows * columns), [&](Range range) {
+      for (int matrix = range.first; matrix < range.end(); ++matrix) {
+        const float* from = op.x->As() + matrix * nest.stride[1][0];
+        float* to = op.y->As() + matrix * nest.stride[0][0];
+        for (int64_t row = 0; row < rows; ++row, from += from_row, ++to) {
+#pragma GCC unroll 4
+          for (int64_t column = 0; column < columns; ++column)
+            to[column * to_column] = from[column];
+        }
+      }
+    });
+  }};
+}
+
 // A change of layout: x runs along the second axis from the end of y's order.
 std::optional<Kernel> TransposeKernel(const Copy& op) {
   if (!AreFloats({op.x, op.y})) return std::nullopt;
   const LoopNest nest(op.y->shape, {op.y, op.x});
   const int inner = nest.rank - 1, outer = nest.rank - 2;
   if (outer < 0 || nest.stride[0][inner] != 1 || nest.stride[1][outer] != 1) return std::nullopt;
+  if (nest.rank == 3 && nest.size[2] < 8 && nest.size[1] <= 256) return InterleaveKernel(op, nest);
   return Kernel{[&op, nest, inner, outer](const Context& /*context*/) {
     const int rows = nest.size[inner], columns = nest.size[outer];
     const Grid grid = Grid::For(1, {rows, 16, 1024}, {columns, 16, 1024});

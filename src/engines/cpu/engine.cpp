@@ -34,15 +34,36 @@ bool IsSmallNet(Graph& graph) {
   return weights < 2'000'000;
 }
 
+// Has a pass also do the ReLU6 or PReLU that alone reads its result. Returns whether it can.
+bool TakeActivation(ConvPass& pass) {
+  const Map* map = IsPrivate(pass.y) ? pass.y->readers[0]->As<Map>() : nullptr;
+  if (map == nullptr || map->x[0] != pass.y || map->y->storage) return false;
+  if (!pass.epilogue.activation.IsIdentity() || pass.epilogue.gate != nullptr) return false;
+  if (map->f.Is<fn::Relu6>() && map->f.As<fn::Relu6>().slope != 1) {
+    pass.epilogue.activation = {map->f.As<fn::Relu6>().slope};
+    pass.epilogue.stops_at_six = true;
+  } else if (map->f.Is<fn::PRelu>() && map->x[1]->shape == Shape{1, pass.y->channels(), 1, 1}) {
+    pass.epilogue.activation = {0};
+    pass.epilogue.slopes = map->x[1];
+  } else {
+    return false;
+  }
+  pass.y = map->y;
+  return true;
+}
+
 // Puts the engine's own ops in the place of all three passes of convolution.
 void RewriteConvolutions(Graph& graph) {
   const bool is_small_net = IsSmallNet(graph);
   const auto convolve = [&](Op& op, const auto& conv, Value x, Value y, bool backward) {
     const auto c = Correlation::Of(conv.window, conv.groups, x, y, backward);
     if (!c) return;
-    const ConvPass pass{*c, x, conv.w, y, conv.epilogue};
-    if (c->IsDepthwise() && ConvolveDepthwise(graph, op, pass)) return;
-    if (!ConvolveByWinograd(graph, op, pass, is_small_net)) ConvolveDirectly(graph, op, pass);
+    ConvPass pass{*c, x, conv.w, y, {conv.epilogue}};
+    // An op that takes on the activation goes in its place, after whatever makes the slopes.
+    Op& place = TakeActivation(pass) ? graph.Replace(*y->readers[0], conv, {&op}) : op;
+    graph.InsertBefore(place);
+    if (c->IsDepthwise() && ConvolveDepthwise(graph, place, pass)) return;
+    if (!ConvolveByWinograd(graph, place, pass, is_small_net)) ConvolveDirectly(graph, place, pass);
   };
   graph.ForEach([&](Op& op) {
     graph.InsertBefore(op);

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "engines/cpu/product.h"
 #include "engines/cpu/rows.h"
 
 namespace doppio::cpu {
@@ -247,8 +248,30 @@ std::optional<Kernel> LrnKernel(const LrnFormula& formula, Value x, Value dy, Va
   return Kernel{run, 0, dy != nullptr ? dy : x};
 }
 
+// Rows too short to fill vectors, as a detector has for its priors, are turned into columns.
+void RunSoftmaxOfShortRows(Value x, Value y) {
+  constexpr int kRows = 256;
+  const int classes = Int(x->channels());
+  Spread(x->items(), 4.0 * classes, [&](Range range) {
+    const auto [scores, shares] = ThreadScratch(kRows * classes, kRows * classes);
+    for (int first = range.first; first < range.end(); first += kRows) {
+      const int rows = Min(kRows, range.end() - first);
+      const int64_t at = int64_t{first} * classes;
+      Transpose{
+          .rows = rows, .columns = classes, .from = {x->As() + at, classes}, .to = {scores, kRows}}
+          .Run();
+      SoftmaxRow{classes, kRows, rows, scores, shares}.Run();
+      Transpose{
+          .rows = classes, .columns = rows, .from = {shares, kRows}, .to = {y->As() + at, classes}}
+          .Run();
+    }
+  });
+}
+
 void RunSoftmax(Value x, Value y) {
   const int classes = Int(x->channels()), positions = Int(x->pixels());
+  if (positions == 1 && classes < Lanes() && x->items() >= Lanes())
+    return RunSoftmaxOfShortRows(x, y);
   const Cut blocks = Cut::AtMost(positions, 1024, 16);
   Spread(x->items() * blocks.parts(), 4.0 * classes * blocks.longest() + 50, [&](Range range) {
     for (int task = range.first; task < range.end(); ++task) {

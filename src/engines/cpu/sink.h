@@ -28,16 +28,29 @@ struct Sink {
   const float* bias = nullptr;
   Source residual, gate;
   float slope = 1;
+  // See WideEpilogue. Neither counts where the slope is 1.
+  const float* slopes = nullptr;
+  bool stops_at_six = false;
 
   Sink From(int64_t row, int64_t column) const {
-    return {y.From(row, column), bias != nullptr ? bias + column : nullptr,
-            residual.From(row, column), gate.From(row, column), slope};
+    return {y.From(row, column),
+            bias != nullptr ? bias + column : nullptr,
+            residual.From(row, column),
+            gate.From(row, column),
+            slope,
+            slopes != nullptr ? slopes + column : nullptr,
+            stops_at_six};
   }
 
   // For one term of a sum that gathers in y.
   Sink Term(bool first, bool last) const {
-    return {y, first ? bias : nullptr, first ? residual : Source{y.data, y.pitch},
-            last ? gate : Source{}, last ? slope : 1};
+    return {y,
+            first ? bias : nullptr,
+            first ? residual : Source{y.data, y.pitch},
+            last ? gate : Source{},
+            last ? slope : 1,
+            slopes,
+            stops_at_six};
   }
 };
 

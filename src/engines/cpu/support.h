@@ -116,6 +116,24 @@ inline Sink SinkOf(const Matrix<float>& y, const Epilogue& epilogue) {
           epilogue.activation.slope};
 }
 
+// The convolutions' epilogue, whose activation may also be ReLU6, or PReLU by channel.
+struct WideEpilogue : Epilogue {
+  Value slopes = nullptr;
+  bool stops_at_six = false;
+
+  void Declare(Operands& operands) {
+    Epilogue::Declare(operands);
+    operands.Read(slopes, Role::kPlain);
+  }
+};
+
+inline Sink SinkOf(const Matrix<float>& y, const WideEpilogue& epilogue) {
+  Sink sink = SinkOf(y, static_cast<const Epilogue&>(epilogue));
+  sink.slopes = DataOf(epilogue.slopes);
+  sink.stops_at_six = epilogue.stops_at_six;
+  return sink;
+}
+
 // Whether the ops that make it will run only after a parameter has changed.
 bool IsConstant(Value value);
 

@@ -147,8 +147,14 @@ HWY_INLINE void Finish(const Sink& sink, Vector (&v)[kRows][kVectors], int64_t r
   if (sink.gate) {
     each(sink.gate, [&](Vector& x, const float* at)
                         DOPPIO_BODY { x = Gated(x, part.Load(at), Splat(sink.slope)); });
+  } else if (sink.slope != 1 && sink.slopes != nullptr) {
+    all([&](Vector& x, int64_t at) DOPPIO_BODY { x = Activated(x, part.Load(sink.slopes + at)); });
   } else if (sink.slope != 1) {
     all([&](Vector& x, int64_t) DOPPIO_BODY { x = Activated(x, Splat(sink.slope)); });
+    if (sink.stops_at_six) {
+      all([&](Vector& x, int64_t)
+              DOPPIO_BODY { x = hn::IfThenElse(hn::Gt(x, Splat(6)), Splat(6), x); });
+    }
   }
   each(sink.y, [&](Vector& x, float* at) DOPPIO_BODY { part.Store(x, at); });
 }

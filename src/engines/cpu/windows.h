@@ -61,7 +61,7 @@ Stencil PoolStencil(const T& op, const Source& source, Value result) {
 struct DepthwiseFilter {
   std::shared_ptr<const Windows> windows;
   Value x = nullptr, packed = nullptr;
-  Epilogue epilogue;
+  WideEpilogue epilogue;
 
   Stencil To(const Matrix<float>& y) const;
   void Declare(Operands& operands) {

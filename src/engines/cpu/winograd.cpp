@@ -222,7 +222,7 @@ struct WinogradConv {
   static constexpr const char* kKind = "WinogradConv";
   Schedule schedule;
   Value x = nullptr, filter = nullptr, y = nullptr;  // The filter is packed, or the plain one.
-  Epilogue epilogue;
+  WideEpilogue epilogue;
 
   void Declare(Operands& operands) {
     operands.Read(x, Role::kImage);
