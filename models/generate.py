@@ -160,12 +160,13 @@ CIFAR10 = Data(
     50000,
     10000,
     32,
-    {"mean_value": [125, 123, 114], "scale": 0.016},
+    {"mean_value": [125, 123, 114], "scale": 0.016, "crop_size": 32},
+    {"mirror": True, "pad": 4},
 )
 
 # The layers, data, batch size, epochs, rate and weight decay.
 MODELS: dict[str, tuple[Callable[[Writer], None], Data, int, int, float, float]] = {
-    "cifar10_quick": (cifar10_quick, CIFAR10, 100, 10, 0.01, 0.004),
+    "cifar10_quick": (cifar10_quick, CIFAR10, 100, 30, 0.01, 0.004),
     "alexnet": (alexnet, imagenet(227), 256, 90, 0.01, 0.0005),
     "googlenet": (googlenet, imagenet(224), 128, 90, 0.02, 0.0002),
     "vgg16": (vgg16, imagenet(224), 64, 74, 0.005, 0.0005),

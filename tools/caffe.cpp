@@ -52,6 +52,7 @@ constexpr const char* kUsage =
     "  time           time a net's passes: --model [--iterations] [--phase]\n"
     "  device_query   show a GPU's properties: --gpu\n"
     "  doctor         check this build on this machine, and time its engines: [--gpu]\n"
+    "  classify       name the classes, or find the boxes, in images: --model --weights IMAGES\n"
     "  summary        list a net's shapes, parameters and work: --model [--plan] [--draw]\n"
     "  export         write a net as ONNX: --model --weights --output\n"
     "  zoo            fetch a pretrained model: list | get NAME\n"
@@ -217,6 +218,12 @@ void PrepareQuietly() {
   ChooseDevice();
 }
 
+void Classify(const vector<string>& files_and_folders) {
+  PrepareQuietly();
+  RequireFlag(FLAGS_weights, "weights");
+  doppio::Classify(files_and_folders);
+}
+
 void Summarize() {
   PrepareQuietly();
   doppio::Summarize(gflags::GetCommandLineFlagInfoOrDie("phase").is_default ? caffe::TEST
@@ -267,12 +274,13 @@ int Run(const doppio::Arguments& arguments) {
                                               {"time", Time},     {"device_query", QueryDevices},
                                               {"doctor", Doctor}, {"summary", Summarize}};
   if (IsInPython(arguments[0])) throw Error("write the command before its flags");
-  if (!commands.contains(arguments[0]))
+  const bool classifies = arguments[0] == "classify";  // It alone takes more words.
+  if (!commands.contains(arguments[0]) && !classifies)
     throw Error("there is no command \"" + arguments[0] + "\"\n" + kUsage);
-  if (arguments.size() > 1)
+  if (arguments.size() > 1 && !classifies)
     throw Error("\"" + arguments[1] + "\" is not a flag; write flags as --name=value");
   for (const string& plugin : caffe::SplitList(FLAGS_plugin)) caffe::LoadPlugin(plugin);
-  commands.at(arguments[0])();
+  classifies ? Classify({arguments.begin() + 1, arguments.end()}) : commands.at(arguments[0])();
   return 0;
 }
 

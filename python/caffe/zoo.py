@@ -12,6 +12,7 @@ import numpy as np
 
 from . import models
 from ._caffe import Error
+from ._files import write_whole
 from .net import Array, Net, Path
 
 MODELS = {
@@ -132,21 +133,21 @@ def get(name: Path, folder: Path | None = None) -> pathlib.Path:
         ) from None
 
     target = pathlib.Path(folder or config["architecture"])
-    is_ours = (target / DEPLOY).is_file() and (target / DEPLOY).read_bytes() == text.encode()
-    for file in (DEPLOY, WEIGHTS):
-        if (target / file).exists() and not is_ours:
-            raise Error(f"{target / file} is in the way; remove it, or choose another --output")
     weights, names = _fetch(source, "model.safetensors"), _class_names(source, config, classes)
-    target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target) as scratch:
-        draft = pathlib.Path(scratch)
-        (draft / DEPLOY).write_bytes(text.encode())
-        net = Net(draft / DEPLOY, 1)
+    files = {DEPLOY: text.encode()}
+    if names:
+        files[LABELS] = "".join(" ".join(line.split()) + "\n" for line in names).encode()
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = pathlib.Path(scratch, DEPLOY)
+        draft.write_bytes(files[DEPLOY])
+        net = Net(draft, 1)
         _copy_weights(net, weights, deviations)
-        net.save(draft / WEIGHTS)
-        if names:
-            lines = "".join(" ".join(line.split()) + "\n" for line in names)
-            (draft / LABELS).write_bytes(lines.encode())
-        for path in sorted(draft.iterdir()):
-            os.replace(path, target / path.name)
+        net.save(draft)
+        files[WEIGHTS] = draft.read_bytes()
+    for file, content in files.items():
+        if (target / file).exists() and (target / file).read_bytes() != content:
+            raise Error(f"{target / file} is in the way; remove it, or choose another --output")
+    target.mkdir(parents=True, exist_ok=True)
+    for file, content in files.items():
+        write_whole(target / file, content)
     return target

@@ -220,6 +220,15 @@ std::vector<ListedImage> ReadImageList(const std::string& list, const std::strin
   return images;
 }
 
+std::vector<std::string> ImagesUnder(const std::string& folder) {
+  std::vector<ListedImage> images;
+  std::vector<std::string> others;
+  doppio::Gather(folder, "", 0, images, others);
+  std::vector<std::string> paths(images.size());
+  std::ranges::transform(images, paths.begin(), &ListedImage::path);
+  return paths;
+}
+
 // In a random order within each class, those are taken at which the running share reaches a whole
 // number. So small classes add up to their share too, but none loses its first image.
 std::vector<ListedImage> SplitOff(std::vector<ListedImage>& images, double share, uint64_t seed) {

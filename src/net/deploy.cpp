@@ -38,21 +38,33 @@ Shape ItemShape(const LayerParameter& layer) {
   return shape.Count() > 0 ? shape : Shape{};
 }
 
-void MakeInput(LayerParameter& layer, const caffe::NetState& state, const Shape& given) {
+// Unless the first images of the database differ in size, and so cannot make a batch as they are.
+void NoteStoredSize(LayerParameter& layer, const caffe::NetState& state) {
+  LayerParameter bare = layer;
+  bare.clear_transform_param();
+  bare.mutable_transform_param()->set_force_color(true);
+  bare.mutable_data_param()->set_batch_size(16);
+  try {
+    const Shape stored = TopShapes(bare, state)[0];
+    layer.mutable_image_data_param()->set_new_height(stored[2]);
+    layer.mutable_image_data_param()->set_new_width(stored[3]);
+  } catch (const caffe::Error&) {
+    layer.mutable_image_data_param()->set_source(layer.data_param().source());  // As with a list.
+  }
+}
+
+void MakeInput(LayerParameter& layer, const caffe::NetState& state, const Shape& given,
+               const std::string& place) {
   std::vector<Shape> shapes;
   try {
     shapes = TopShapes(layer, state);
-    if (layer.type() == "Data" && layer.transform_param().resize() == 0) {
-      LayerParameter bare = layer;
-      bare.clear_transform_param();
-      bare.mutable_data_param()->set_batch_size(1);
-      const Shape stored = TopShapes(bare, state)[0];
-      layer.mutable_image_data_param()->set_new_height(stored[2]);
-      layer.mutable_image_data_param()->set_new_width(stored[3]);
-    }
+    if (layer.type() == "Data" && layer.transform_param().resize() == 0)
+      NoteStoredSize(layer, state);
   } catch (const caffe::Error& error) {
     const Shape item = given.empty() ? ItemShape(layer) : given;
-    Require(!item.empty(), error.what(), "; or do without the data, with --shape=CHANNELS,H,W");
+    if (item.empty())
+      throw caffe::UnknownShape(
+          Str(place, error.what(), "; or give --shape=CHANNELS,HEIGHT,WIDTH"));
     const int64_t batch =
         std::max({layer.data_param().batch_size(), layer.image_data_param().batch_size(),
                   layer.window_data_param().batch_size(), layer.hdf5_data_param().batch_size()});
@@ -141,11 +153,7 @@ shared_ptr<Net<float>> Deploy(const string& file, const DeployOptions& options) 
     if (!stays.back()) continue;
     if (doppio::IsDataLayer(layer)) {
       drops = options.losses != DeployOptions::kKeep;
-      try {
-        doppio::MakeInput(layer, state, given);
-      } catch (const Error& error) {
-        doppio::Fail(net.Place(static_cast<int>(stays.size()) - 1), error.what());
-      }
+      doppio::MakeInput(layer, state, given, net.Place(static_cast<int>(stays.size()) - 1));
     }
     if (layer.type() != "Input" || given.empty()) continue;
     auto& shapes = *layer.mutable_input_param()->mutable_shape();

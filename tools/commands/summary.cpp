@@ -6,6 +6,7 @@
 #include <set>
 
 #include "caffe/caffe.hpp"
+#include "caffe/util/outputs.hpp"
 #include "commands.h"
 
 DEFINE_bool(plan, false, "For summary: also run the net, and list its fused ops and kernels.");
@@ -95,7 +96,7 @@ string EngineOf(const string& kernel) {
 
 void PrintPlan(Net& net) {
   vector<Row> rows{{"Pass", "Engine", "Kernel", "ms", "Layers"}};
-  for (const caffe::NetTiming::Op& op : caffe::TimeNet(net, 1).ops) {
+  for (const caffe::NetTiming::Op& op : caffe::TimeNet(net, 3).ops) {
     if (op.layers.empty()) continue;
     string layers;
     for (const int layer : op.layers)
@@ -135,6 +136,7 @@ void Summarize(caffe::Phase phase) {
   if (!FLAGS_draw.empty() && !FLAGS_draw.ends_with(".svg") && !FLAGS_draw.ends_with(".SVG"))
     throw caffe::Error("--draw=" + FLAGS_draw + " must name an .svg file");
   const std::shared_ptr<Net> net = Open(phase);
+  for (const string& file : caffe::SplitList(FLAGS_weights)) net->CopyTrainedLayersFrom(file);
   PrintLayers(*net);
   if (!FLAGS_draw.empty() && !(std::ofstream(FLAGS_draw) << DrawNet(*net) << std::flush))
     throw caffe::Error("cannot write \"" + FLAGS_draw + "\": " + std::strerror(errno));

@@ -99,6 +99,9 @@ struct ListedImage {
 std::vector<ListedImage> ReadImageList(const std::string& list, const std::string& root_folder,
                                        std::vector<std::string>* classes = nullptr);
 
+// The paths of the image files under a folder, at any depth, in order.
+std::vector<std::string> ImagesUnder(const std::string& folder);
+
 // Takes about this share of each class out of `images`, and returns it. Both keep their order.
 std::vector<ListedImage> SplitOff(std::vector<ListedImage>& images, double share, uint64_t seed);
 

@@ -1,11 +1,10 @@
 """Writes a net and its weights as an ONNX model. Of a training file, it writes the inference net."""
 
 import argparse
-import os
-import tempfile
 from pathlib import Path
 
 from .._caffe import Error
+from .._files import write_whole
 from ..net import deploy
 
 
@@ -39,10 +38,7 @@ def run(args: argparse.Namespace) -> None:
         net.copy_from(file)
     net._native.warn_of_missing_weights()
     model = to_onnx(net)
-    with tempfile.TemporaryDirectory(dir=args.output.parent) as folder:
-        draft = Path(folder, "draft")
-        draft.write_bytes(model.SerializeToString())
-        os.replace(draft, args.output)
+    write_whole(args.output, model.SerializeToString())
 
     print(f"Wrote {args.output}")
     for kind, values in (("input", model.graph.input), ("output", model.graph.output)):

@@ -1,0 +1,368 @@
+// caffe classify: the best classes of images, or a detector's boxes, as text, CSV or JSON.
+#include <google/protobuf/struct.pb.h>
+#include <google/protobuf/text_format.h>
+#include <google/protobuf/util/json_util.h>
+
+#include <cmath>
+#include <filesystem>
+#include <iomanip>
+#include <iostream>
+#include <numeric>
+#include <set>
+
+#include "../progress_bar.h"
+#include "caffe/caffe.hpp"
+#include "caffe/util/outputs.hpp"
+#include "commands.h"
+
+DEFINE_int32(top, 5, "For classify: the classes to print for each image.");
+DEFINE_string(format, "text", "For classify: text, csv or json.");
+DEFINE_string(labels, "", "For classify: class names, one a line. The default is labels.txt.");
+DEFINE_string(blob, "", "For classify: the blob with the scores. The default is the last output.");
+DEFINE_double(threshold, 0.5, "For classify with a detector: the least score of a box.");
+DEFINE_string(mean, "", "For classify: a mean file, or values, instead of the model's own.");
+DEFINE_double(scale, 1, "For classify: what multiplies each pixel, instead of the model's own.");
+DEFINE_bool(rgb, false, "For classify: the net takes R, G, B and not Caffe's usual B, G, R.");
+
+namespace doppio {
+namespace {
+
+namespace fs = std::filesystem;
+using caffe::Error;
+using std::string;
+using std::to_string;
+using std::vector;
+using Blob = caffe::Blob<float>;
+using Net = caffe::Net<float>;
+
+struct Finding {
+  int label;
+  float score;
+  vector<float> box{};  // x1, y1, x2 and y2 in pixels, from a detector.
+};
+
+// ---- Output
+
+// A spreadsheet would take a cell that starts like a formula for one.
+string CsvText(const string& text) {
+  const bool is_formula = text.find_first_of("=+-@\t\r") == 0;
+  if (!is_formula && text.find_first_of(",\"\r\n") == string::npos) return text;
+  std::ostringstream cell;
+  cell << std::quoted((is_formula ? "'" : "") + text, '"', '"');
+  return cell.str();
+}
+
+string JsonText(const string& text) {
+  google::protobuf::Value value;
+  value.set_string_value(text);
+  string json;
+  if (!google::protobuf::util::MessageToJsonString(value, &json).ok())
+    throw Error("\"" + text + "\" is not UTF-8, so it cannot be written as JSON");
+  return json;
+}
+
+class Report {
+ public:
+  Report(vector<string> names, bool has_boxes) : names_(std::move(names)), has_boxes_(has_boxes) {
+    if (FLAGS_format == "json") std::cout << "[";
+    if (FLAGS_format == "csv")
+      std::cout << "image,rank,class,name,score" << (has_boxes ? ",x1,y1,x2,y2\n" : "\n");
+  }
+  ~Report() { std::cout << (FLAGS_format == "json" ? "\n]\n" : "") << std::flush; }
+
+  string Name(int label) const {
+    return names_.empty() ? "class " + to_string(label) : names_[label];
+  }
+
+  void Add(const string& image, const vector<Finding>& findings) {
+    if (FLAGS_format == "json") return AddJson(image, findings);
+    if (FLAGS_format == "text")
+      std::cout << image << (findings.empty() ? "\n  nothing found\n" : "\n");
+    for (int rank = 0; const auto& [label, score, box] : findings) {
+      if (FLAGS_format == "csv") {
+        std::cout << CsvText(image) << "," << ++rank << "," << label << "," << CsvText(Name(label))
+                  << "," << score;
+        for (const float side : box) std::cout << "," << side;
+      } else {
+        std::cout << std::fixed << std::setprecision(4) << std::setw(9) << score << "  "
+                  << Name(label) << std::setprecision(0);
+        if (has_boxes_)
+          std::cout << "  from (" << box[0] << ", " << box[1] << ") to (" << box[2] << ", "
+                    << box[3] << ")";
+      }
+      std::cout << "\n";
+    }
+  }
+
+ private:
+  void AddJson(const string& image, const vector<Finding>& findings) {
+    std::cout << std::exchange(separator_, ",") << "\n{\"image\": " << JsonText(image)
+              << (has_boxes_ ? ", \"boxes\": [" : ", \"classes\": [");
+    for (const char* comma = ""; const auto& [label, score, box] : findings) {
+      std::cout << std::exchange(comma, ", ") << "{\"class\": " << label
+                << ", \"name\": " << JsonText(Name(label)) << ", \"score\": " << score;
+      if (has_boxes_)
+        std::cout << ", \"box\": [" << box[0] << ", " << box[1] << ", " << box[2] << ", " << box[3]
+                  << "]";
+      std::cout << "}";
+    }
+    std::cout << "]}";
+  }
+
+  vector<string> names_;
+  bool has_boxes_;
+  const char* separator_ = "";
+};
+
+// ---- The model
+
+// Those of the model's file, but for what the flags replace.
+caffe::LayerParameter InputSettings(const Net& net) {
+  caffe::LayerParameter settings;
+  for (const auto& layer : net.layers()) {
+    if (layer->layer_param().type() == "Input") settings = layer->layer_param();
+  }
+  const bool scales = !gflags::GetCommandLineFlagInfoOrDie("scale").is_default;
+  const bool is_told = settings.has_transform_param() || !FLAGS_mean.empty() || scales;
+  caffe::TransformationParameter& transform = *settings.mutable_transform_param();
+  if (!FLAGS_mean.empty()) {
+    transform.clear_mean_file();
+    transform.clear_mean_value();
+    if (FLAGS_mean.find_first_not_of("0123456789+-., ") != string::npos) {
+      transform.set_mean_file(FLAGS_mean);
+    } else if (!google::protobuf::TextFormat::MergeFromString("mean_value: [" + FLAGS_mean + "]",
+                                                              &transform)) {
+      throw Error("--mean=" + FLAGS_mean + " is not numbers; write, say, --mean=104,117,123");
+    }
+  }
+  if (scales) transform.set_scale(static_cast<float>(FLAGS_scale));
+  if (FLAGS_rgb) {
+    std::ranges::reverse(*transform.mutable_mean_value());
+    std::ranges::reverse(*transform.mutable_std_value());
+  }
+  LOG_IF(WARNING, !is_told && !settings.has_data_param() && !settings.has_image_data_param())
+      << FLAGS_model << " has no transform_param, so the net gets pixels of 0 to 255. If it was "
+      << "trained with a mean or scale, give its training file instead, or --mean and --scale";
+  return settings;
+}
+
+// The blob that --blob names; else the boxes of a detector, the last Softmax, or the last output.
+int ScoresLayer(const Net& net) {
+  int best = -1, best_merit = 0;
+  for (int i = 0; i < std::ssize(net.layers()); ++i) {
+    if (net.top_vecs()[i].empty()) continue;
+    const string type = net.layers()[i]->type();
+    const bool counts = FLAGS_blob.empty()
+                            ? std::ranges::count(net.output_blobs(), net.top_vecs()[i][0]) > 0
+                            : net.blob_names()[net.top_ids(i)[0]] == FLAGS_blob;
+    const int merit = !FLAGS_blob.empty()         ? 0
+                      : type == "DetectionOutput" ? 2
+                      : type == "Softmax"         ? 1
+                                                  : 0;
+    if (counts && merit >= best_merit) std::tie(best, best_merit) = std::pair(i, merit);
+  }
+  if (best < 0)
+    throw Error("the net has no blob \"" + FLAGS_blob + "\"; caffe summary lists its layers");
+  return best;
+}
+
+vector<string> ClassNames(const caffe::LayerParameter& settings, int classes) {
+  const vector<fs::path> places{fs::path(FLAGS_model).parent_path(),
+                                fs::path(caffe::SplitList(FLAGS_weights).at(0)).parent_path(),
+                                settings.data_param().source()};
+  vector<string> sources;
+  for (const fs::path& place : places) sources.push_back((place / caffe::kClassNamesFile).string());
+  if (!settings.data_param().has_source()) sources.back() = settings.image_data_param().source();
+  if (!FLAGS_labels.empty()) sources = {FLAGS_labels};
+  for (const string& source : sources) {
+    const bool is_list =
+        source == settings.image_data_param().source() && !fs::is_directory(source);
+    if (FLAGS_labels.empty() && (is_list || !fs::exists(source))) continue;
+    vector<string> names = caffe::ReadClassNames(source);
+    if (std::ssize(names) == classes) return names;
+    const string complaint = source + " names " + to_string(names.size()) +
+                             " classes, but the net has " + to_string(classes);
+    if (!FLAGS_labels.empty()) throw Error(complaint + "; give one name a line, from class 0 on");
+    LOG(WARNING) << complaint << ", so it is not used";
+  }
+  return {};
+}
+
+// As many as make about 20 MB of input, and then fewer so that the last batch is as full as can be.
+// A net that is written for one image at a time gets one.
+void ChooseBatch(Net& net, const Blob& per_image, int images) {
+  Blob& input = *net.input_blobs()[0];
+  const auto reshape = [&](int batch) {
+    input.Reshape(batch, input.channels(), input.height(), input.width());
+    net.Reshape();
+    return per_image.num_axes() > 0 && per_image.shape(0) == batch;
+  };
+  const int most = std::clamp(5'000'000 / input.count(1), 1, 256);
+  const int batches = (images + most - 1) / most;
+  try {
+    if (reshape((images + batches - 1) / batches)) return;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): one may still work.
+  }
+  reshape(1);
+}
+
+vector<Finding> BestClasses(const Blob& scores, int row, int classes) {
+  const float* values = scores.cpu_data() + int64_t{row} * classes;
+  vector<Finding> findings;
+  for (int label = 0; label < classes; ++label) findings.push_back({label, values[label]});
+  const int count = std::min(FLAGS_top, classes);
+  std::ranges::partial_sort(findings, findings.begin() + count, {},
+                            [](const Finding& one) { return std::pair(-one.score, one.label); });
+  findings.resize(count);
+  return findings;
+}
+
+vector<Finding> Boxes(const Blob& detections, int row, const caffe::FedImage& image) {
+  vector<Finding> findings;
+  for (int i = 0; i < detections.height(); ++i) {
+    const float* values = detections.cpu_data() + int64_t{7} * i;
+    if (values[0] != static_cast<float>(row) || values[1] < 0 || values[2] < FLAGS_threshold)
+      continue;
+    Finding& finding = findings.emplace_back(Finding{static_cast<int>(values[1]), values[2]});
+    for (int side = 0; side < 4; ++side) {
+      const auto size = static_cast<float>(side % 2 == 0 ? image.width : image.height);
+      finding.box.push_back(std::round(std::clamp(values[3 + side], 0.0F, 1.0F) * size * 10) / 10);
+    }
+  }
+  std::ranges::stable_sort(findings, std::greater(), &Finding::score);
+  return findings;
+}
+
+// Under its own name in the folder --draw, with a number if another image has taken that.
+void Draw(const string& image, const vector<Finding>& findings, const Report& report,
+          std::set<fs::path>& taken) {
+  const fs::path name = fs::path(image).filename();
+  const string extension = name.extension() == ".png" ? ".png" : ".jpg";
+  fs::path output = FLAGS_draw / name.stem().concat(extension);
+  for (int number = 2; !taken.insert(fs::weakly_canonical(output)).second; ++number)
+    output = FLAGS_draw / name.stem().concat("-" + to_string(number) + extension);
+  vector<caffe::LabelledBox> boxes;
+  for (const auto& [label, score, box] : findings) {
+    const string text = report.Name(label) + " " + to_string(std::lround(100 * score)) + "%";
+    boxes.push_back({box[0], box[1], box[2], box[3], label, text});
+  }
+  caffe::DrawBoxes(image, boxes, output.string());
+}
+
+void SwapRedAndBlue(Blob& input) {
+  float* values = input.mutable_cpu_data();
+  for (int row = 0; row < input.num() && input.channels() == 3; ++row) {
+    std::swap_ranges(values + input.offset(row, 0), values + input.offset(row, 1),
+                     values + input.offset(row, 2));
+  }
+}
+
+vector<string> FindImages(const vector<string>& files_and_folders) {
+  vector<string> images;
+  for (const string& path : files_and_folders) {
+    const vector<string> found = fs::is_directory(path) ? caffe::ImagesUnder(path) : vector{path};
+    if (found.empty()) throw Error("the folder \"" + path + "\" has no images");
+    images.insert(images.end(), found.begin(), found.end());
+  }
+  if (images.empty()) throw Error("name the images, or folders of them, after the flags");
+  return images;
+}
+
+std::shared_ptr<Net> OpenNet(const caffe::DeployOptions& options) {
+  std::shared_ptr<Net> net = caffe::Deploy(FLAGS_model, options);
+  const Blob* input = net->num_inputs() == 1 ? net->input_blobs()[0] : nullptr;
+  if (input == nullptr || input->num_axes() != 4 || input->count(1) == 0 ||
+      (input->channels() != 1 && input->channels() != 3)) {
+    throw Error(FLAGS_model +
+                ": classify needs a net whose one input is images of 1 or 3 channels; run others "
+                "from Python");
+  }
+  for (const string& file : caffe::SplitList(FLAGS_weights)) net->CopyTrainedLayersFrom(file);
+  net->WarnOfMissingWeights();
+  return net;
+}
+
+// Where the training data is gone and nothing else gives its shape, this image may have it.
+std::shared_ptr<Net> OpenNetFor(const string& image) {
+  caffe::DeployOptions options = DeployOptionsOfFlags();
+  options.losses = caffe::DeployOptions::kDrop;
+  try {
+    return OpenNet(options);
+  } catch (const caffe::UnknownShape& error) {
+    try {
+      caffe::Datum datum;
+      if (caffe::ReadFileToDatum(image, 0, &datum)) caffe::DecodeDatumNative(&datum);
+      options.shape = {std::min(datum.channels(), 3), datum.height(), datum.width()};
+      std::shared_ptr<Net> net = OpenNet(options);
+      LOG(WARNING) << error.what() << ". Taking the shape of " << image;
+      return net;
+    } catch (const Error&) {
+      throw Error(error.what());
+    }
+  }
+}
+
+}  // namespace
+
+void Classify(const vector<string>& files_and_folders) {
+  if (FLAGS_format != "text" && FLAGS_format != "csv" && FLAGS_format != "json")
+    throw Error("--format=" + FLAGS_format + " is not text, csv or json");
+  if (FLAGS_top < 1) throw Error("--top must be at least 1");
+  const vector<string> images = FindImages(files_and_folders);
+  const std::shared_ptr<Net> net = OpenNetFor(images[0]);
+  const caffe::LayerParameter settings = InputSettings(*net);
+  const int last = ScoresLayer(*net);
+  const caffe::LayerParameter& last_param = net->layers()[last]->layer_param();
+  const bool detects = last_param.type() == "DetectionOutput";
+  const Blob& scores = *net->top_vecs()[last][0];
+  Blob& input = *net->input_blobs()[0];
+  ChooseBatch(*net, detects ? *net->bottom_vecs()[last][0] : scores,
+              static_cast<int>(images.size()));
+  const int classes = detects ? static_cast<int>(last_param.detection_output_param().num_classes())
+                              : scores.count() / input.num();
+  if (!detects && std::ranges::count(scores.shape(), classes) == 0) {
+    throw Error(
+        "blob \"" + last_param.top(0) + "\" has shape " + ShapeText(scores) +
+        ", which is not one score for each class; choose another with --blob, or use Python");
+  }
+  std::set<fs::path> taken;  // Drawing must not replace an input.
+  if (!FLAGS_draw.empty()) {
+    if (!detects)
+      throw Error("--draw is for a detector, and this net has no DetectionOutput layer");
+    fs::create_directories(FLAGS_draw);
+    for (const string& image : images) taken.insert(fs::weakly_canonical(image));
+  }
+
+  vector<string> names = ClassNames(settings, classes);
+  const caffe::ImageFeeder feeder(settings, input);
+  Report report(std::move(names), detects);
+  ProgressBar progress("Classifying", std::ssize(images), "images");
+  int failures = 0;
+  for (auto first = images.begin(), end = first; first != images.end(); first = end) {
+    end = first + std::min<int64_t>(input.num(), images.end() - first);
+    const vector<caffe::FedImage> fed = feeder.Feed({first, end}, input);
+    if (FLAGS_rgb) SwapRedAndBlue(input);
+    net->Forward();
+    if (!std::isfinite(scores.asum_data()))
+      throw Error("the scores are not finite; check the weights, and the mean and scale");
+    std::fflush(stderr);  // Erases the bar.
+    for (int row = 0; row < end - first; ++row) {
+      if (!fed[row].error.empty()) {
+        LOG(ERROR) << fed[row].error;
+        ++failures;
+        continue;
+      }
+      const auto findings =
+          detects ? Boxes(scores, row, fed[row]) : BestClasses(scores, row, classes);
+      report.Add(first[row], findings);
+      if (!FLAGS_draw.empty()) Draw(first[row], findings, report, taken);
+    }
+    if (!std::cout.flush()) throw Error("cannot write the results");
+    progress.Show(end - images.begin());
+  }
+  if (failures > 0)
+    throw Error(to_string(failures) + " of " + to_string(images.size()) +
+                " images could not be read");
+}
+
+}  // namespace doppio
