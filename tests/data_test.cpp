@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <random>
 #include <set>
 
 #include <google/protobuf/text_format.h>
@@ -259,6 +260,32 @@ TEST_P(DatabaseTest, DamageIsAnErrorAndNoCrash) {
   const std::unique_ptr<db::Cursor> cursor(Open(db::READ)->NewCursor());
   Put(*Open(db::WRITE), {"c"});
   EXPECT_THAT(ErrorOf([&] { cursor->Next(); }), HasSubstr("was changed"));
+}
+
+TEST_P(DatabaseTest, AnLmdbWithAnyBytesChangedIsReadOrRefused) {
+  if (GetParam() != "lmdb") return;
+  std::vector<std::string> records(300, "short");
+  records[7] = records[299] = std::string(5000, 'x');  // On pages of their own.
+  Make(records);
+  const std::string sound = Load("db/data.mdb");
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int trial = 0; trial < 500; ++trial) {
+    std::string bytes = sound;
+    for (int i = 0; i < 3; ++i) {
+      const size_t page = random() % (bytes.size() / 4096) * 4096;  // Offsets are at its ends.
+      bytes[page + (4096 - 200 + random() % 400) % 4096] = static_cast<char>(random());
+    }
+    Save("db/data.mdb", bytes);
+    const std::string error = ErrorOf([] {
+      for (std::unique_ptr<db::Cursor> at(Open(db::READ)->NewCursor()); at->valid(); at->Next())
+        EXPECT_EQ(at->value().size(), at->view().size());
+    });
+    if (error == "no error") continue;
+    EXPECT_THAT(error, HasSubstr("\"db"));
+    ++refused;
+  }
+  EXPECT_GT(refused, 50);
 }
 
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(DatabaseTest);

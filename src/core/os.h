@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "core/error.h"
@@ -56,5 +57,8 @@ bool TakeSignal(Signal signal);
 
 // Waits until a file's bytes, or a folder's names, are on the disk. False, with errno, if not.
 bool SyncToDisk(const std::string& path);
+
+// Points `bytes` at a file's own, for as long as the result lives.
+std::shared_ptr<const void> MapFile(const std::string& path, std::string_view& bytes);
 
 }  // namespace doppio

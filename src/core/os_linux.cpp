@@ -151,4 +151,15 @@ bool SyncToDisk(const std::string& path) {
   return close(file) == 0 && synced;
 }
 
+std::shared_ptr<const void> MapFile(const std::string& path, std::string_view& bytes) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  const off_t size = file >= 0 ? lseek(file, 0, SEEK_END) : -1;
+  void* memory = size >= 0 ? mmap(nullptr, size + 1, PROT_READ, MAP_SHARED, file, 0) : MAP_FAILED;
+  const std::error_code error(errno, std::generic_category());
+  if (file >= 0) close(file);
+  Require(memory != MAP_FAILED, "cannot read ", Quoted(path), ": ", error.message());
+  bytes = {static_cast<char*>(memory), static_cast<size_t>(size)};
+  return {memory, [size](void* mapped) { munmap(mapped, size + 1); }};  // A mapping is never empty.
+}
+
 }  // namespace doppio

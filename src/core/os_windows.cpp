@@ -100,4 +100,24 @@ bool SyncToDisk(const std::string& path) {
   return CloseHandle(file) != 0 && synced;
 }
 
+std::shared_ptr<const void> MapFile(const std::string& path, std::string_view& bytes) {
+  const std::shared_ptr<void> file(
+      CreateFileW(fs::path(path).c_str(), GENERIC_READ,
+                  FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, nullptr, OPEN_EXISTING, 0,
+                  nullptr),
+      CloseHandle);
+  LARGE_INTEGER size{};
+  const bool opened = file.get() != INVALID_HANDLE_VALUE && GetFileSizeEx(file.get(), &size) != 0;
+  if (opened && size.QuadPart == 0) return nullptr;
+  const std::shared_ptr<void> mapping(
+      opened ? CreateFileMappingW(file.get(), nullptr, PAGE_READONLY, 0, 0, nullptr) : nullptr,
+      CloseHandle);
+  const void* memory = mapping ? MapViewOfFile(mapping.get(), FILE_MAP_READ, 0, 0, 0) : nullptr;
+  const auto error = static_cast<int>(GetLastError());
+  Require(memory != nullptr, "cannot read ", Quoted(path), ": ",
+          std::system_category().message(error));
+  bytes = {static_cast<const char*>(memory), static_cast<size_t>(size.QuadPart)};
+  return {memory, UnmapViewOfFile};
+}
+
 }  // namespace doppio

@@ -27,8 +27,8 @@ std::optional<Backend> BackendAt(const fs::path& path) {
 }
 
 std::shared_ptr<Store> OpenStore(Backend backend, const std::string& name,
-                                 [[maybe_unused]] const std::string& path,
-                                 [[maybe_unused]] caffe::db::Mode mode) {
+                                 [[maybe_unused]] const std::string& path, caffe::db::Mode mode) {
+  if (backend == caffe::DataParameter::LMDB && mode == caffe::db::READ) return ReadLmdb(name);
 #ifdef USE_LMDB
   if (backend == caffe::DataParameter::LMDB) return OpenLmdb(name, path, mode);
 #endif

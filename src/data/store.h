@@ -20,6 +20,8 @@ class Store : public std::enable_shared_from_this<Store> {
   virtual void Write(const Records& records) = 0;  // All or none.
 };
 
+std::shared_ptr<Store> ReadLmdb(const std::string& path);
+
 // `name` is for messages: a new database is written at another path.
 std::shared_ptr<Store> OpenLmdb(const std::string& name, const std::string& path,
                                 caffe::db::Mode mode);

@@ -1,3 +1,4 @@
+// An LMDB that is open for writing. lmdb_reader.cpp serves the others.
 #include <lmdb.h>
 
 #include <cerrno>
@@ -22,8 +23,7 @@ using Owned = std::unique_ptr<T, Free>;
 
 class Lmdb final : public Store {
  public:
-  Lmdb(std::string name, const std::string& path, caffe::db::Mode mode)
-      : name_(std::move(name)), read_only_(mode == caffe::db::READ) {
+  Lmdb(std::string name, const std::string& path, caffe::db::Mode mode) : name_(std::move(name)) {
     MDB_env* env = nullptr;
     Check(mdb_env_create(&env));
     env_.reset(env);
@@ -32,23 +32,9 @@ class Lmdb final : public Store {
     Check(mdb_env_set_assert(env, [](MDB_env* failed, const char* /*message*/) {
       static_cast<Lmdb*>(mdb_env_get_userctx(failed))->Check(MDB_CORRUPTED);
     }));
-    // Without a lock file, storage can be read-only and one process can open it many times.
-    const bool one_file = fs::is_regular_file(path);
-    unsigned flags = MDB_NOTLS | (one_file ? MDB_NOSUBDIR : 0);
+    unsigned flags = MDB_NOTLS | (fs::is_regular_file(path) ? MDB_NOSUBDIR : 0);
     if (mode == caffe::db::NEW) flags |= MDB_NOSYNC;  // It is synced before it gets its name.
-    if (read_only_) {
-      flags |= MDB_RDONLY | MDB_NOLOCK;
-      file_size_ = fs::file_size(one_file ? fs::path(path) : fs::path(path) / "data.mdb");
-      if (file_size_ == 0) Check(MDB_INVALID);
-      Check(mdb_env_set_mapsize(env, 1));  // Rises to the size in use. Writers often ask for 1 TiB.
-    }
     Check(mdb_env_open(env, path.c_str(), flags, 0664));
-
-    MDB_stat stat{};
-    Check(mdb_env_stat(env, &stat));
-    const size_t size = (Info().me_last_pgno + 1) * stat.ms_psize;
-    Require(size <= file_size_, "the LMDB ", Quoted(name_), " is cut short: it has ", file_size_,
-            " of its ", size, " bytes; copy it again");
   }
 
   caffe::db::Cursor* NewCursor() override { return new Cursor(*this); }
@@ -80,18 +66,12 @@ class Lmdb final : public Store {
     bool valid() override { return valid_; }
     std::string key() override { return std::string(Bytes(key_)); }
     std::string_view view() override { return Bytes(value_); }
-    bool views_last() override { return true; }
 
    private:
     void Move(MDB_cursor_op move) {
-      // A writer cannot see a reader that holds no lock, and would soon reuse its pages.
-      if (db_.read_only_ && db_.Info().me_last_txnid != mdb_txn_id(txn_.get())) {
-        Fail("the LMDB ", Quoted(db_.name_), " was changed while it was read; work on a copy");
-      }
       const int status = mdb_cursor_get(cursor_.get(), &key_, &value_, move);
       valid_ = status == MDB_SUCCESS;
       if (status != MDB_NOTFOUND) db_.Check(status);
-      if (valid_ && value_.mv_size > db_.file_size_) db_.Check(MDB_CORRUPTED);
     }
 
     std::string_view Bytes(const MDB_val& value) const {
@@ -110,9 +90,9 @@ class Lmdb final : public Store {
     if (status == MDB_SUCCESS) return;
     const bool damaged =
         status == MDB_INVALID || status == MDB_CORRUPTED || status == MDB_PAGE_NOTFOUND;
-    Fail("cannot ", read_only_ ? "read" : "write", " the LMDB ", Quoted(name_), ": ",
-         mdb_strerror(status), damaged ? "; copy or convert it again" : "",
-         status == EIO && !read_only_ ? "; is the disk full?" : "");  // Its word for a short write.
+    Fail("cannot write the LMDB ", Quoted(name_), ": ", mdb_strerror(status),
+         damaged ? "; copy or convert it again" : "",
+         status == EIO ? "; is the disk full?" : "");  // Its word for a short write.
   }
 
   MDB_envinfo Info() const {
@@ -141,8 +121,7 @@ class Lmdb final : public Store {
   }
 
   std::string name_;
-  bool read_only_;
-  size_t file_size_ = SIZE_MAX;  // Known only when reading.
+
   Owned<MDB_env> env_;
   MDB_dbi table_ = 0;
   int cursors_ = 0;
