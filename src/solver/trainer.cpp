@@ -95,7 +95,9 @@ void Trainer::Solve() {
   if (!stop_requested_ && Falls(param().display(), iteration_)) {
     float loss = 0;
     net->Forward(&loss);
-    LOG(INFO) << "Iteration " << iteration_ << ", loss = " << Smoothed(loss);
+    const double smoothed = Smoothed(loss);
+    LOG(INFO) << "Iteration " << iteration_ << ", loss = " << smoothed;
+    report({.iteration = iteration_, .values = {{"loss", smoothed}}});
   }
   if (!stop_requested_ && Falls(param().test_interval(), iteration_)) TestAll();
   if (stop_requested_) LOG(INFO) << "Optimization stopped early.";

@@ -112,7 +112,7 @@ def run(args: argparse.Namespace) -> None:
                 style = "." if len(values) <= 50 else ""
                 panel.plot(*zip(*sorted(values.items())), color=color, marker=style)
         panel.legend(panel.get_lines(), labels)
-        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
         panel.grid(alpha=0.3)
     figure.savefig(output)
     print(f"Wrote {output}")
