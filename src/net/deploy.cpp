@@ -20,6 +20,7 @@ bool IsDataLayer(const LayerParameter& layer) {
 std::vector<Shape> TopShapes(LayerParameter layer, const caffe::NetState& state) {
   NetDefinition alone;
   *alone.param.mutable_state() = state;
+  layer.mutable_transform_param()->clear_mean_file();
   *alone.param.add_layer() = std::move(layer);
   Network net(std::move(alone));
   std::vector<Shape> shapes;
@@ -74,6 +75,22 @@ void MakeInput(LayerParameter& layer, const caffe::NetState& state, const Shape&
   layer.set_type("Input");
   for (const Shape& shape : shapes)
     layer.mutable_input_param()->add_shape()->mutable_dim()->Add(shape.begin(), shape.end());
+}
+
+// Where no source is left, as in a file for TRAIN alone or with stages, the last ones serve anyway.
+void EnsureSource(caffe::NetParameter& net) {
+  std::optional<std::string> last;
+  const auto rules = [](const LayerParameter& layer) {
+    return layer.include().empty() ? "" : layer.include(0).SerializeAsString();
+  };
+  for (const LayerParameter& layer : net.layer()) {
+    if (!layer.bottom().empty()) continue;
+    if (Stays(layer, net.state())) return;
+    last = rules(layer);
+  }
+  for (LayerParameter& layer : *net.mutable_layer()) {
+    if (layer.bottom().empty() && rules(layer) == last) layer.clear_include();
+  }
 }
 
 float LossWeight(const LayerParameter& layer) {
@@ -146,15 +163,19 @@ shared_ptr<Net<float>> Deploy(const string& file, const DeployOptions& options) 
   doppio::Shape given(options.shape.begin(), options.shape.end());
   doppio::Require(std::ranges::all_of(given, [](int64_t size) { return size > 0; }), "the shape ",
                   given, " must have sizes of at least 1");
-  bool drops = options.losses == DeployOptions::kDrop;
+  bool drops = options.losses == DeployOptions::kDrop, is_for_training = false;
+  if (options.losses != DeployOptions::kKeep) doppio::EnsureSource(net.param);
   vector<bool> stays;
   for (LayerParameter& layer : *net.param.mutable_layer()) {
     stays.push_back(doppio::Stays(layer, state));
     if (!stays.back()) continue;
     if (doppio::IsDataLayer(layer)) {
-      drops = options.losses != DeployOptions::kKeep;
+      drops = is_for_training = options.losses != DeployOptions::kKeep;
       doppio::MakeInput(layer, state, given, net.Place(static_cast<int>(stays.size()) - 1));
     }
+    // Training files often ask for the batch's statistics in both phases.
+    if (is_for_training && layer.has_batch_norm_param())
+      layer.mutable_batch_norm_param()->clear_use_global_stats();
     if (layer.type() != "Input" || given.empty()) continue;
     auto& shapes = *layer.mutable_input_param()->mutable_shape();
     auto& sizes = *(shapes.empty() ? *shapes.Add() : shapes[0]).mutable_dim();

@@ -185,6 +185,44 @@ def test_classify_finds_and_draws_boxes():
     assert before.getpixel((100, 75)) == after.getpixel((100, 60)) != after.getpixel((100, 75))
 
 
+@pytest.mark.parametrize("offsets", [8, 12])
+def test_classify_runs_faster_r_cnn(offsets):
+    # Every score is the same, so the one region is the first anchor: 0 to 16 once it is clipped.
+    net = write_net(
+        f"""
+        input: "data" input_shape {{ dim: [1, 3, 224, 224] }}
+        input: "im_info" input_shape {{ dim: [1, 3] }}
+        layer {{ name: "rpn" type: "Convolution" bottom: "data" top: "rpn"
+                convolution_param {{ num_output: 6 kernel_size: 16 stride: 16 }} }}
+        layer {{ type: "Slice" bottom: "rpn" top: "a" top: "b" slice_param {{ slice_point: 2 }} }}
+        layer {{ type: "Proposal" bottom: "a" bottom: "b" bottom: "im_info" top: "rois"
+                proposal_param {{ ratio: 1 scale: 1 min_size: 1 post_nms_topn: 1 }} }}
+        layer {{ type: "ROIPooling" bottom: "data" bottom: "rois" top: "colour"
+                roi_pooling_param {{ pooled_h: 1 pooled_w: 1 }} }}
+        layer {{ type: "Flatten" bottom: "colour" top: "cls_prob" }}
+        layer {{ name: "refine" type: "InnerProduct" bottom: "colour" top: "bbox_pred"
+                inner_product_param {{ num_output: {offsets} }} }}"""
+    )
+    net.params["refine"][1].data[-4:] = [2, 4, np.log(2), 0]
+    net.save("net.caffemodel")
+    Image.new("RGB", (400, 300), (124, 0, 0)).save("a.png")
+    (box,) = json.loads(classify("--format=json", "a.png").stdout)[0]["boxes"]
+    assert (box["class"], box["score"]) == (2, pytest.approx(124 - 122.7717, abs=1e-4))
+    assert_allclose(box["box"], np.array([1.5, 4, 3.5, 5]) * 17 / 2, atol=0.051)
+
+
+def test_a_file_for_training_alone_is_deployed_with_its_stored_statistics():
+    source = DATABASE + " include { phase: TRAIN }"
+    norm = """layer { name: "norm" type: "BatchNorm" bottom: "data" top: "data"
+                      batch_norm_param { use_global_stats: false eps: 0 } }"""
+    Path("train").write_text(data_layer("Data", source, "crop_size: 2") + norm + HEAD + LOSSES)
+    net = caffe.deploy("train")
+    assert (net.inputs, net.outputs) == (["data"], ["prob"])
+    for blob, value in zip(net.params["norm"], (1, 4, 1)):
+        blob.data = value
+    assert_allclose(net.forward(data=np.full((6, 3, 2, 2), 7), blobs=["data"])["data"], 3)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -196,6 +234,7 @@ def test_classify_finds_and_draws_boxes():
         (["--blob=data", "images"], "not one score for each class"),
         (["--labels=two", "images"], "names 2 classes, but the net has 3"),
         (["--draw=out", "images"], "for a detector"),
+        (["--mean=gone", "images"], "does not exist"),
         (["--mean=1,2", "images"], "mean_value is given 2 times"),
         (["--shape=2,4,6", "images"], "1 or 3 channels"),
     ],

@@ -1,19 +1,17 @@
 // caffe classify: the best classes of images, or a detector's boxes, as text, CSV or JSON.
-#include <google/protobuf/struct.pb.h>
 #include <google/protobuf/text_format.h>
-#include <google/protobuf/util/json_util.h>
 
 #include <cmath>
 #include <filesystem>
-#include <iomanip>
 #include <iostream>
-#include <numeric>
 #include <set>
 
 #include "../progress_bar.h"
 #include "caffe/caffe.hpp"
 #include "caffe/util/outputs.hpp"
 #include "commands.h"
+#include "region_detector.h"
+#include "report.h"
 
 DEFINE_int32(top, 5, "For classify: the classes to print for each image.");
 DEFINE_string(format, "text", "For classify: text, csv or json.");
@@ -35,96 +33,20 @@ using std::vector;
 using Blob = caffe::Blob<float>;
 using Net = caffe::Net<float>;
 
-struct Finding {
-  int label;
-  float score;
-  vector<float> box{};  // x1, y1, x2 and y2 in pixels, from a detector.
-};
-
-// ---- Output
-
-// A spreadsheet would take a cell that starts like a formula for one.
-string CsvText(const string& text) {
-  const bool is_formula = text.find_first_of("=+-@\t\r") == 0;
-  if (!is_formula && text.find_first_of(",\"\r\n") == string::npos) return text;
-  std::ostringstream cell;
-  cell << std::quoted((is_formula ? "'" : "") + text, '"', '"');
-  return cell.str();
-}
-
-string JsonText(const string& text) {
-  google::protobuf::Value value;
-  value.set_string_value(text);
-  string json;
-  if (!google::protobuf::util::MessageToJsonString(value, &json).ok())
-    throw Error("\"" + text + "\" is not UTF-8, so it cannot be written as JSON");
-  return json;
-}
-
-class Report {
- public:
-  Report(vector<string> names, bool has_boxes) : names_(std::move(names)), has_boxes_(has_boxes) {
-    if (FLAGS_format == "json") std::cout << "[";
-    if (FLAGS_format == "csv")
-      std::cout << "image,rank,class,name,score" << (has_boxes ? ",x1,y1,x2,y2\n" : "\n");
-  }
-  ~Report() { std::cout << (FLAGS_format == "json" ? "\n]\n" : "") << std::flush; }
-
-  string Name(int label) const {
-    return names_.empty() ? "class " + to_string(label) : names_[label];
-  }
-
-  void Add(const string& image, const vector<Finding>& findings) {
-    if (FLAGS_format == "json") return AddJson(image, findings);
-    if (FLAGS_format == "text")
-      std::cout << image << (findings.empty() ? "\n  nothing found\n" : "\n");
-    for (int rank = 0; const auto& [label, score, box] : findings) {
-      if (FLAGS_format == "csv") {
-        std::cout << CsvText(image) << "," << ++rank << "," << label << "," << CsvText(Name(label))
-                  << "," << score;
-        for (const float side : box) std::cout << "," << side;
-      } else {
-        std::cout << std::fixed << std::setprecision(4) << std::setw(9) << score << "  "
-                  << Name(label) << std::setprecision(0);
-        if (has_boxes_)
-          std::cout << "  from (" << box[0] << ", " << box[1] << ") to (" << box[2] << ", "
-                    << box[3] << ")";
-      }
-      std::cout << "\n";
-    }
-  }
-
- private:
-  void AddJson(const string& image, const vector<Finding>& findings) {
-    std::cout << std::exchange(separator_, ",") << "\n{\"image\": " << JsonText(image)
-              << (has_boxes_ ? ", \"boxes\": [" : ", \"classes\": [");
-    for (const char* comma = ""; const auto& [label, score, box] : findings) {
-      std::cout << std::exchange(comma, ", ") << "{\"class\": " << label
-                << ", \"name\": " << JsonText(Name(label)) << ", \"score\": " << score;
-      if (has_boxes_)
-        std::cout << ", \"box\": [" << box[0] << ", " << box[1] << ", " << box[2] << ", " << box[3]
-                  << "]";
-      std::cout << "}";
-    }
-    std::cout << "]}";
-  }
-
-  vector<string> names_;
-  bool has_boxes_;
-  const char* separator_ = "";
-};
-
-// ---- The model
-
 // Those of the model's file, but for what the flags replace.
 caffe::LayerParameter InputSettings(const Net& net) {
   caffe::LayerParameter settings;
   for (const auto& layer : net.layers()) {
-    if (layer->layer_param().type() == "Input") settings = layer->layer_param();
+    if (!settings.has_type() && layer->layer_param().type() == "Input")
+      settings = layer->layer_param();
   }
   const bool scales = !gflags::GetCommandLineFlagInfoOrDie("scale").is_default;
   const bool is_told = settings.has_transform_param() || !FLAGS_mean.empty() || scales;
   caffe::TransformationParameter& transform = *settings.mutable_transform_param();
+  if (!is_told && RegionDetector::Fits(net)) {
+    for (const float mean : RegionDetector::kMean) transform.add_mean_value(mean);
+    return settings;
+  }
   if (!FLAGS_mean.empty()) {
     transform.clear_mean_file();
     transform.clear_mean_value();
@@ -134,6 +56,10 @@ caffe::LayerParameter InputSettings(const Net& net) {
                                                               &transform)) {
       throw Error("--mean=" + FLAGS_mean + " is not numbers; write, say, --mean=104,117,123");
     }
+  }
+  if (transform.has_mean_file() && !fs::exists(transform.mean_file())) {
+    throw Error("the mean file \"" + transform.mean_file() +
+                "\" does not exist; give its place, or the mean's values, with --mean");
   }
   if (scales) transform.set_scale(static_cast<float>(FLAGS_scale));
   if (FLAGS_rgb) {
@@ -257,6 +183,58 @@ void SwapRedAndBlue(Blob& input) {
   }
 }
 
+void Forward(Net& net) {
+  if (FLAGS_rgb) SwapRedAndBlue(*net.input_blobs()[0]);
+  for (const Blob* output : net.Forward()) {
+    if (!std::isfinite(output->asum_data()))
+      throw Error("the net gives NaN or infinity; check the weights, and the mean and scale");
+  }
+}
+
+// The way from a batch of files to a blob of scores, or of rows as DetectionOutput gives them.
+struct Finder {
+  std::function<vector<caffe::FedImage>(const vector<string>&)> run;
+  const Blob* results;
+  int batch, classes;
+  bool has_boxes;
+};
+
+Finder PlainFinder(Net& net, const caffe::LayerParameter& settings, int64_t images) {
+  const int last = ScoresLayer(net);
+  const caffe::LayerParameter& param = net.layers()[last]->layer_param();
+  const bool detects = param.type() == "DetectionOutput";
+  const Blob& scores = *net.top_vecs()[last][0];
+  Blob& input = *net.input_blobs()[0];
+  ChooseBatch(net, detects ? *net.bottom_vecs()[last][0] : scores, static_cast<int>(images));
+  const int classes = detects ? static_cast<int>(param.detection_output_param().num_classes())
+                              : scores.count() / input.num();
+  if (!detects && std::ranges::count(scores.shape(), classes) == 0) {
+    throw Error(
+        "blob \"" + param.top(0) + "\" has shape " + ShapeText(scores) +
+        ", which is not one score for each class; choose another with --blob, or use Python");
+  }
+  const auto run = [&net, &input,
+                    feeder = caffe::ImageFeeder(settings, input)](const vector<string>& paths) {
+    vector<caffe::FedImage> fed = feeder.Feed(paths, input);
+    Forward(net);
+    return fed;
+  };
+  return {run, &scores, input.num(), classes, detects};
+}
+
+Finder RegionFinder(Net& net, const caffe::LayerParameter& settings) {
+  const auto detector = std::make_shared<RegionDetector>(net, settings, FLAGS_threshold);
+  const auto run = [&net, detector](const vector<string>& paths) {
+    const caffe::FedImage fed = detector->Feed(paths[0]);
+    if (fed.error.empty()) {
+      Forward(net);
+      detector->FindBoxes();
+    }
+    return vector{fed};
+  };
+  return {run, &detector->boxes(), 1, detector->classes(), true};
+}
+
 vector<string> FindImages(const vector<string>& files_and_folders) {
   vector<string> images;
   for (const string& path : files_and_folders) {
@@ -270,7 +248,8 @@ vector<string> FindImages(const vector<string>& files_and_folders) {
 
 std::shared_ptr<Net> OpenNet(const caffe::DeployOptions& options) {
   std::shared_ptr<Net> net = caffe::Deploy(FLAGS_model, options);
-  const Blob* input = net->num_inputs() == 1 ? net->input_blobs()[0] : nullptr;
+  const Blob* input =
+      net->num_inputs() == 1 || RegionDetector::Fits(*net) ? net->input_blobs()[0] : nullptr;
   if (input == nullptr || input->num_axes() != 4 || input->count(1) == 0 ||
       (input->channels() != 1 && input->channels() != 3)) {
     throw Error(FLAGS_model +
@@ -311,40 +290,22 @@ void Classify(const vector<string>& files_and_folders) {
   const vector<string> images = FindImages(files_and_folders);
   const std::shared_ptr<Net> net = OpenNetFor(images[0]);
   const caffe::LayerParameter settings = InputSettings(*net);
-  const int last = ScoresLayer(*net);
-  const caffe::LayerParameter& last_param = net->layers()[last]->layer_param();
-  const bool detects = last_param.type() == "DetectionOutput";
-  const Blob& scores = *net->top_vecs()[last][0];
-  Blob& input = *net->input_blobs()[0];
-  ChooseBatch(*net, detects ? *net->bottom_vecs()[last][0] : scores,
-              static_cast<int>(images.size()));
-  const int classes = detects ? static_cast<int>(last_param.detection_output_param().num_classes())
-                              : scores.count() / input.num();
-  if (!detects && std::ranges::count(scores.shape(), classes) == 0) {
-    throw Error(
-        "blob \"" + last_param.top(0) + "\" has shape " + ShapeText(scores) +
-        ", which is not one score for each class; choose another with --blob, or use Python");
-  }
+  const Finder finder = RegionDetector::Fits(*net)
+                            ? RegionFinder(*net, settings)
+                            : PlainFinder(*net, settings, std::ssize(images));
   std::set<fs::path> taken;  // Drawing must not replace an input.
   if (!FLAGS_draw.empty()) {
-    if (!detects)
-      throw Error("--draw is for a detector, and this net has no DetectionOutput layer");
+    if (!finder.has_boxes) throw Error("--draw is for a detector, and this net gives no boxes");
     fs::create_directories(FLAGS_draw);
     for (const string& image : images) taken.insert(fs::weakly_canonical(image));
   }
 
-  vector<string> names = ClassNames(settings, classes);
-  const caffe::ImageFeeder feeder(settings, input);
-  Report report(std::move(names), detects);
+  Report report(FLAGS_format, ClassNames(settings, finder.classes), finder.has_boxes);
   ProgressBar progress("Classifying", std::ssize(images), "images");
   int failures = 0;
   for (auto first = images.begin(), end = first; first != images.end(); first = end) {
-    end = first + std::min<int64_t>(input.num(), images.end() - first);
-    const vector<caffe::FedImage> fed = feeder.Feed({first, end}, input);
-    if (FLAGS_rgb) SwapRedAndBlue(input);
-    net->Forward();
-    if (!std::isfinite(scores.asum_data()))
-      throw Error("the scores are not finite; check the weights, and the mean and scale");
+    end = first + std::min<int64_t>(finder.batch, images.end() - first);
+    const vector<caffe::FedImage> fed = finder.run({first, end});
     std::fflush(stderr);  // Erases the bar.
     for (int row = 0; row < end - first; ++row) {
       if (!fed[row].error.empty()) {
@@ -352,8 +313,9 @@ void Classify(const vector<string>& files_and_folders) {
         ++failures;
         continue;
       }
-      const auto findings =
-          detects ? Boxes(scores, row, fed[row]) : BestClasses(scores, row, classes);
+      const Blob& results = *finder.results;
+      const auto findings = finder.has_boxes ? Boxes(results, row, fed[row])
+                                             : BestClasses(results, row, finder.classes);
       report.Add(first[row], findings);
       if (!FLAGS_draw.empty()) Draw(first[row], findings, report, taken);
     }

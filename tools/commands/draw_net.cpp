@@ -19,6 +19,7 @@ struct Box {
   vector<int> inputs;
   const char* colour = "";
   int row = 0;
+  int onward = 0;       // The point under it, which all its long edges share.
   double x = 0, y = 0;  // Of the middle of its top.
 
   double width() const {
@@ -57,8 +58,11 @@ vector<Box> BoxesOf(const caffe::Net<float>& net) {
       box.row = std::max(box.row, boxes[box_of_blob.at(bottom)].row + 1);
     for (const int bottom : bottoms) {
       int input = box_of_blob.at(bottom);
-      for (; boxes[input].row + 1 < box.row; input = static_cast<int>(boxes.size()) - 1)
+      for (; boxes[input].row + 1 < box.row; input = boxes[input].onward) {
+        if (boxes[input].onward > 0) continue;
+        boxes[input].onward = static_cast<int>(boxes.size());
         boxes.push_back({.lines = {}, .inputs = {input}, .row = boxes[input].row + 1});
+      }
       box.inputs.push_back(input);
     }
     for (const int top : tops) box_of_blob[top] = static_cast<int>(boxes.size());

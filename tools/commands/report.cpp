@@ -1,0 +1,86 @@
+#include "report.h"
+
+#include <google/protobuf/struct.pb.h>
+#include <google/protobuf/util/json_util.h>
+
+#include <iomanip>
+#include <iostream>
+#include <sstream>
+#include <utility>
+
+#include "caffe/error.hpp"
+
+namespace doppio {
+namespace {
+
+using caffe::Error;
+using std::string;
+using std::vector;
+
+// A spreadsheet would take a cell that starts like a formula for one.
+string CsvText(const string& text) {
+  const bool is_formula = text.find_first_of("=+-@\t\r") == 0;
+  if (!is_formula && text.find_first_of(",\"\r\n") == string::npos) return text;
+  std::ostringstream cell;
+  cell << std::quoted((is_formula ? "'" : "") + text, '"', '"');
+  return cell.str();
+}
+
+string JsonText(const string& text) {
+  google::protobuf::Value value;
+  value.set_string_value(text);
+  string json;
+  if (!google::protobuf::util::MessageToJsonString(value, &json).ok())
+    throw Error("\"" + text + "\" is not UTF-8, so it cannot be written as JSON");
+  return json;
+}
+
+}  // namespace
+
+Report::Report(string format, vector<string> names, bool has_boxes)
+    : format_(std::move(format)), names_(std::move(names)), has_boxes_(has_boxes) {
+  if (format_ == "json") std::cout << "[";
+  if (format_ == "csv")
+    std::cout << "image,rank,class,name,score" << (has_boxes ? ",x1,y1,x2,y2\n" : "\n");
+}
+
+Report::~Report() { std::cout << (format_ == "json" ? "\n]\n" : "") << std::flush; }
+
+string Report::Name(int label) const {
+  return names_.empty() ? "class " + std::to_string(label) : names_[label];
+}
+
+void Report::Add(const string& image, const vector<Finding>& findings) {
+  if (format_ == "json") return AddJson(image, findings);
+  if (format_ == "text") std::cout << image << (findings.empty() ? "\n  nothing found\n" : "\n");
+  for (int rank = 0; const auto& [label, score, box] : findings) {
+    if (format_ == "csv") {
+      std::cout << CsvText(image) << "," << ++rank << "," << label << "," << CsvText(Name(label))
+                << "," << score;
+      for (const float side : box) std::cout << "," << side;
+    } else {
+      std::cout << std::fixed << std::setprecision(4) << std::setw(9) << score << "  "
+                << Name(label) << std::setprecision(0);
+      if (has_boxes_)
+        std::cout << "  from (" << box[0] << ", " << box[1] << ") to (" << box[2] << ", " << box[3]
+                  << ")";
+    }
+    std::cout << "\n";
+  }
+}
+
+void Report::AddJson(const string& image, const vector<Finding>& findings) {
+  std::cout << std::exchange(separator_, ",") << "\n{\"image\": " << JsonText(image)
+            << (has_boxes_ ? ", \"boxes\": [" : ", \"classes\": [");
+  for (const char* comma = ""; const auto& [label, score, box] : findings) {
+    std::cout << std::exchange(comma, ", ") << "{\"class\": " << label
+              << ", \"name\": " << JsonText(Name(label)) << ", \"score\": " << score;
+    if (has_boxes_)
+      std::cout << ", \"box\": [" << box[0] << ", " << box[1] << ", " << box[2] << ", " << box[3]
+                << "]";
+    std::cout << "}";
+  }
+  std::cout << "]}";
+}
+
+}  // namespace doppio
