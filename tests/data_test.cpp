@@ -322,6 +322,7 @@ TEST_F(DataTest, ListsCarrySeveralLabelsOrFractions) {
   const std::pair<const char*, std::vector<float>> cases[] = {
       {"a 1 2", {}},
       {"a 1 0.5", {0.5}},
+      {"a 1 0.5\nmissing 1 2", {0.5}},
       {"a 1 2\na 1 0.5", {2}},
       {"a 1 2 -3e-1", {2, -0.3F}},
       {"file,x,y\r\n\"a 1\",1,0,\r\n", {1, 0}},

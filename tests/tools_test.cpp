@@ -67,6 +67,7 @@ TEST_F(ToolsTest, MnistConvertsAndGivesItsMean) {
   Succeed("gzip labels && convert_mnist_data images labels.gz db/");
   EXPECT_THAT(Summary("db"), ElementsAre("00000000 7 1x1x2 AB", "00000001 9 1x1x2 DH"));
   EXPECT_THAT(Succeed("compute_image_mean db mean"), HasSubstr("mean_value channel [0]: 67.75"));
+  EXPECT_THAT(Succeed("compute_image_mean db"), HasSubstr("std_value channel [0]: 2.68095"));
   caffe::BlobProto mean;
   caffe::ReadProtoFromBinaryFileOrDie("mean", &mean);
   caffe::WriteProtoToTextFile(mean, "text");

@@ -93,7 +93,7 @@ void ChooseDevice(const caffe::SolverParameter& solver = {}, int local_rank = 0)
   if (gpus.empty() && solver.has_solver_mode() &&
       solver.solver_mode() == caffe::SolverParameter::GPU) {
     LOG(INFO) << "The solver says solver_mode: GPU; to train on the CPU, change that to CPU";
-    gpus = {solver.device_id()};
+    gpus = {solver.device_id() + local_rank};
   }
   if (!gpus.empty()) {
     Caffe::SetDevice(gpus[local_rank % gpus.size()]);

@@ -38,8 +38,10 @@ std::optional<double> Number(std::string_view text) {
                                                                   : std::nullopt;
 }
 
-// The numbers that end a line are its labels, but for those that the file's name needs.
-ListedImage ParseLine(std::string_view line, const std::string& root, std::vector<double>& labels) {
+// The numbers that end a line are its labels, but for those that the file's name needs. If there is
+// no such file, it has no more than the `usual` count.
+ListedImage ParseLine(std::string_view line, const std::string& root, size_t usual,
+                      std::vector<double>& labels) {
   std::vector<std::string_view> names{line};  // With no label, one label, and so on.
   labels.clear();
   for (size_t cut = 0; (cut = line.find_last_of(kSeparators)) != std::string_view::npos;) {
@@ -52,7 +54,7 @@ ListedImage ParseLine(std::string_view line, const std::string& root, std::vecto
   ListedImage image = FindImage(root, names.back());
   for (size_t count = labels.size(); !image.exists && count-- > 1;) {
     ListedImage longer = FindImage(root, names[count]);
-    if (!longer.exists) continue;
+    if (!longer.exists && count != usual) continue;
     image = std::move(longer);
     labels.resize(count);
   }
@@ -76,7 +78,7 @@ std::vector<ListedImage> ReadList(const std::string& list, const std::string& ro
             " bytes long; write one \"path label\" on each");
     const std::string_view line = Bare(text);
     if (line.empty()) continue;
-    ListedImage image = ParseLine(line, root, labels);
+    ListedImage image = ParseLine(line, root, images.empty() ? 0 : images[0].labels.size(), labels);
     if (!image.exists && line.starts_with('#')) continue;
     if (!image.exists && labels.empty() && images.empty() &&
         line.find('.') == std::string_view::npos) {

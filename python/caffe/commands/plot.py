@@ -52,11 +52,11 @@ def _from_metrics(text: str, delimiter: str, path: Path) -> Iterator[Point]:
     rows = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
     try:
         next(rows)
-        for row in filter(any, rows):
+        for row in filter(any, ([cell.strip() for cell in row] for row in rows)):
             iteration, _, net, name, value = row[:5]
             name = re.sub(r"^'(?=[-=+@\t])", "", name)
-            yield name, net, int(iteration), float(value.replace(",", "."))
-    except (ValueError, csv.Error):
+            yield name, net, int(float(iteration)), float(value.replace(",", "."))
+    except (ValueError, OverflowError, csv.Error):
         if text.endswith("\n") or next(rows, None) is not None:  # Else it is still being written.
             raise Error(
                 f"{path}:{rows.line_num}: expected an iteration, seconds, a net, a name and a value"
@@ -68,7 +68,7 @@ def read(path: Path) -> dict[str, dict[str, dict[int, float]]]:
     data = path.read_bytes()
     is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # As PowerShell redirects.
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").lstrip()
-    heading = re.match(r'"?iteration"?([,;\t])', text, re.IGNORECASE)
+    heading = re.match(r'"?iteration *"?([,;\t])', text, re.IGNORECASE)
     points = _from_metrics(text, heading[1], path) if heading else _from_log(text)
     curves: dict[str, dict[str, dict[int, float]]] = {}
     for name, net, iteration, value in points:
