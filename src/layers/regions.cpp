@@ -19,14 +19,8 @@ Value RegionsOf(LayerBuilder& layer, int bottom) {
 void PoolRegions(LayerBuilder& layer, float scale, bool is_positional, const Shape& pooled) {
   Require(scale > 0, "spatial_scale: ", scale, " must be above 0");
   Value regions = RegionsOf(layer, 1);
-  const Shape shape = Shape{regions->items()} + pooled;
-  layer.tops[0] = layer.graph.NewTensor(shape);
-  layer.graph.Add(RegionPool{{layer.Indices(), scale, is_positional},
-                             layer.bottoms[0],
-                             regions,
-                             layer.clock,
-                             layer.tops[0],
-                             is_positional ? nullptr : layer.graph.NewTensor(shape, DType::kInt)});
+  layer.tops[0] = layer.graph.NewTensor(Shape{regions->items()} + pooled);
+  layer.graph.Add(RegionPool{{layer.Indices(), scale, is_positional}, layer.bottoms[0], regions, layer.clock, layer.tops[0]});
 }
 
 void LowerRoiPooling(LayerBuilder& layer) {

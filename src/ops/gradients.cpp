@@ -174,7 +174,12 @@ class Rules {
     FlowBy(op.x, [&](Value dx) { return PoolGrad{op.method, op.window, g, op.argmax, dx}; });
   }
 
-  void Rule(const RegionPool& op) {
+  void Rule(RegionPool op) {
+    if (!op.rule.is_positional && gradients_.IsWanted(op.x)) {
+      op.argmax = graph_.NewTensor(op.y->shape, DType::kInt);
+      graph_.Replace(op_, op);
+      graph_.AppendAs(Stage::kBackward, op_.layers);
+    }
     FlowBy(op.x, [&](Value dx) {
       return RegionPoolGrad{op.rule, gradients_.Of(op.y), op.regions, op.clock, op.argmax, dx};
     });

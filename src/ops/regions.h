@@ -18,7 +18,7 @@ struct RegionPool {
   static constexpr const char* kKind = "RegionPool";
   RegionRule rule;
   Value x = nullptr, regions = nullptr, clock = nullptr, y = nullptr;
-  Value argmax = nullptr;  // For maxima: ints in y's shape, the pixel of each or -1.
+  Value argmax = nullptr;  // Optional, for maxima: ints in y's shape, the pixel of each or -1.
 
   void Declare(Operands& operands) {
     operands.Read(x, Role::kImage);

@@ -56,6 +56,11 @@ template <class T, class Change>
 bool Extend(Graph& graph, Op& op, const Map& map, Value input, const Change& change) {
   const T* producer = ProducerAs<T>(input);
   if (producer == nullptr || !producer->epilogue.activation.IsIdentity()) return false;
+  if constexpr (std::is_same_v<T, Pool>) {  // It would move past the ops that make its mask.
+    const auto is_near = [&](const Op* reader) { return reader->stage == op.stage; };
+    if (producer->argmax != nullptr && std::ranges::any_of(producer->argmax->readers, is_near))
+      return false;
+  }
   T fused = *producer;
   if (fused.epilogue.gate != nullptr || !change(fused.epilogue)) return false;
   Op& result = graph.Replace(op, fused, {input->producer});

@@ -18,6 +18,9 @@ void FuseEpilogues(Graph& graph);
 // Has a convolution compute only the pixels that the strided 1 x 1 convolutions after it read.
 void HoistStrides(Graph& graph);
 
+// Unpooling by the mask of windows that do not overlap is that Pool's gradient, and needs no mask.
+void UnpoolByArgmax(Graph& graph);
+
 // Where a backward pass starts and ends.
 struct BackwardGoal {
   // The gradients that come from outside, to be made in the backward stage.

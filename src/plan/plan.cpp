@@ -46,6 +46,7 @@ void Plan::RunPasses(const BackwardGoal* goal) {
   if (options_.fuse) {
     FuseEpilogues(graph);
     HoistStrides(graph);
+    UnpoolByArgmax(graph);
   }
   rewrite(Engine::Moment::kBeforeLayout);
   if (options_.layout) ChooseLayouts(graph, engine_.traits());

@@ -2,6 +2,7 @@
 
 #include "engines/cpu/drivers.h"
 #include "engines/cpu/product.h"
+#include "engines/plain/regions.h"
 
 namespace doppio::cpu {
 namespace {
@@ -186,12 +187,41 @@ std::optional<Kernel> PoolKernel(const PoolOp& op, Value source, Value result) {
   return Kernel{run, 0, op.epilogue.residual};
 }
 
+// Maxima with no argmax: each bin's channels in a row, and then a region's bins turned over.
+std::optional<Kernel> RegionKernel(const RegionPool& op) {
+  if (op.rule.is_positional || op.argmax != nullptr || !AreImages({op.x})) return std::nullopt;
+  return Kernel{[&op](const Context& /*context*/) {
+    const plain::Bins bins(op, op.x, op.y);
+    const int channels = Int(op.y->channels()), count = Int(op.y->pixels());
+    Spread(op.y->items(), 2.0 * channels * count, [&](Range regions) {
+      const Matrix<float> maxima{ThreadScratch(count * OddLines(channels))[0], OddLines(channels)};
+      for (int region = regions.first; region < regions.end(); ++region) {
+        for (int i = 0; i < count; ++i) {
+          const plain::Bins::Bin bin = bins.At(region, i);
+          float* __restrict best = maxima[i];
+          std::fill_n(best, channels, bin.area() > 0 ? -INFINITY : 0);
+          bins.ForEachPixel(bin, [&](int pixel) {
+            const float* x = SourceOf(op.x)[bin.item * op.x->pixels() + pixel];
+            for (int c = 0; c < channels; ++c) best[c] = Max(best[c], x[c]);
+          });
+        }
+        Transpose{.rows = count,
+                  .columns = channels,
+                  .from = {maxima.data, maxima.pitch},
+                  .to = {op.y->As() + int64_t{region} * channels * count, count}}
+            .Run();
+      }
+    });
+  }};
+}
+
 }  // namespace
 
 Implementations WindowImplementations() {
   return {
       Implement<DepthwiseConv>("depthwise", DepthwiseKernel),
       Implement<ConvWeightGrad>("depthwise weight gradient", DepthwiseWeightGradKernel),
+      Implement<RegionPool>("region maxima", RegionKernel),
       Implement<Pool>("pool", [](const Pool& op) { return PoolKernel(op, op.x, op.y); }),
       Implement<PoolGrad>("pool gradient",
                           [](const PoolGrad& op) { return PoolKernel(op, op.dy, op.dx); }),

@@ -99,7 +99,7 @@ void Run(const Backend& backend, const Context& context, const RegionPool& op) {
               best = wins ? pixel : best;
               result = wins ? value : result;
             });
-            argmax.elements.SetInt(argmax.Offset(at), best);
+            if (argmax.present()) argmax.elements.SetInt(argmax.Offset(at), best);
           }
           y.Set(at, result);
         }
