@@ -292,8 +292,11 @@ class Writer {
     const std::string mask =
         Noise({batch_, x.channels, x.height, x.width}, "type: 'uniform' max: 8.9");
     const std::string spread = Add("Upsample", x.name + " " + mask, "upsample_param { scale: 3 }");
+    const std::string regions = Noise({3, 5}, "type: 'uniform' max: 0.99");
+    Add("ROIPooling", x.name + " " + regions,
+        "roi_pooling_param { pooled_h: 2 pooled_w: 1 spatial_scale: 4 }");
     const std::string pooled = Add(
-        "PSROIPooling", spread + " " + Noise({3, 5}, "type: 'uniform' max: 0.99"),
+        "PSROIPooling", spread + " " + regions,
         Str("psroi_pooling_param { group_size: 1 spatial_scale: 2 output_dim: ", x.channels, " }"));
     Add("Reduction", pooled, Str("reduction_param { operation: SUMSQ } loss_weight: ", share));
   }

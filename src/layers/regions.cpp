@@ -20,7 +20,11 @@ void PoolRegions(LayerBuilder& layer, float scale, bool is_positional, const Sha
   Require(scale > 0, "spatial_scale: ", scale, " must be above 0");
   Value regions = RegionsOf(layer, 1);
   layer.tops[0] = layer.graph.NewTensor(Shape{regions->items()} + pooled);
-  layer.graph.Add(RegionPool{{layer.Indices(), scale, is_positional}, layer.bottoms[0], regions, layer.clock, layer.tops[0]});
+  layer.graph.Add(RegionPool{{layer.Indices(), scale, is_positional},
+                             layer.bottoms[0],
+                             regions,
+                             layer.clock,
+                             layer.tops[0]});
 }
 
 void LowerRoiPooling(LayerBuilder& layer) {

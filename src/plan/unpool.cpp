@@ -16,7 +16,8 @@ const Pool* PoolOfMask(Value mask) {
   const auto* offsets = ProducerAs<Gather>(Unshaped(sum->x[0]));
   const auto* taps = offsets != nullptr ? ProducerAs<Copy>(Unshaped(offsets->indices)) : nullptr;
   const auto* pool = taps != nullptr ? ProducerAs<Pool>(taps->x) : nullptr;
-  return pool != nullptr && pool->argmax == taps->x && pool->y->shape == mask->shape ? pool : nullptr;
+  return pool != nullptr && pool->argmax == taps->x && pool->y->shape == mask->shape ? pool
+                                                                                     : nullptr;
 }
 
 }  // namespace

@@ -127,6 +127,23 @@ def test_relu6_has_no_gradient_at_its_ends(engine):
     close(net.backward(y0=np.ones(5))["x0"], [0, 0, 1, 0, 0])
 
 
+@pytest.mark.parametrize("kernel", [2, 3])
+def test_unpooling_by_a_pooling_layers_mask(engine, kernel):
+    after = """force_backward: true layer { type: "ReLU" bottom: "y0" top: "kept" }
+               layer { type: "Upsample" bottom: "kept" bottom: "y1" top: "z"
+                       upsample_param { upsample_h: 5 upsample_w: 10 } }"""
+    x = X[:, :, :5]
+    body = f"pooling_param {{ kernel_size: {kernel} stride: 2 }}"
+    net, wanted = one_layer("Pooling", body, x, tops=2, after=after), np.zeros_like(x)
+    for i, j in itertools.product(range(0, 7 - kernel, 2), range(0, 12 - kernel, 2)):
+        window = np.s_[..., i : i + kernel, j : j + kernel]
+        is_best = x[window] == x[window].max((2, 3), keepdims=True)
+        wanted[window] = np.where(is_best, x[window].clip(0), wanted[window])
+    for _ in range(2):  # The second plan also goes backward.
+        close(net.forward()["z"], wanted)
+        close(np.sign(net.backward(z=np.ones_like(x))["x0"]), wanted > 0)
+
+
 def test_unpooling_keeps_the_later_value(engine):
     x, mask = F([[[[1, 2, 3]]]]), F([[[[4, 7, 4]]]])
     body = "upsample_param { scale_h: 2 scale_w: 2 pad_out_w: true }"
