@@ -123,7 +123,7 @@ add_library(GPU INTERFACE IMPORTED)
 target_compile_options(GPU INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 target_include_directories(GPU INTERFACE ${cuda_headers})
 target_link_libraries(GPU INTERFACE ${cudart} ${cublas} ${CMAKE_DL_LIBS} $<$<PLATFORM_ID:Linux>:rt>)
-cmake_path(GET cublas PARENT_PATH gpu_library_folders)
+cmake_path(GET cublas PARENT_PATH doppio_gpu_folders)
 
 include(${CMAKE_CURRENT_LIST_DIR}/Cudnn.cmake)
 

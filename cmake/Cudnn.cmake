@@ -55,7 +55,7 @@ elseif(NOT cudnn)
                  "a header and a library of the same cuDNN 9")
 endif()
 cmake_path(GET cudnn PARENT_PATH folder)
-list(PREPEND gpu_library_folders ${folder})
+list(PREPEND doppio_gpu_folders ${folder})
 
 if(WIN32)  # It has no run path, so the DLLs go beside the programs.
   file(GLOB dlls ${folder}/../../bin/cudnn*.dll ${folder}/../../../bin/${cuda_major}.*/cudnn*.dll)

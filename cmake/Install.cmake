@@ -12,10 +12,7 @@ endif()
 # The build folder has the same layout. A path of its own there would be padded with empty entries,
 # which the loader takes for the working directory.
 function(install_beside target folder to_lib)
-  set(search "$ORIGIN/${to_lib}")
-  if(target STREQUAL doppio_gpu)
-    list(APPEND search ${gpu_library_folders})  # CMake may take CUDA's for a system folder.
-  endif()
+  set(search "$ORIGIN/${to_lib}" ${${target}_folders})  # CMake may take CUDA's for a system folder.
   set_target_properties(${target} PROPERTIES INSTALL_RPATH "${search}"
                         INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS ${target} RUNTIME DESTINATION bin ARCHIVE DESTINATION lib

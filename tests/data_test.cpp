@@ -250,11 +250,12 @@ TEST_P(DatabaseTest, DamageIsAnErrorAndNoCrash) {
   };
   Make(std::vector(1000, Record(0, 1, 10, 10)));
   std::string bytes = Load(largest_file());
-  std::fill_n(bytes.begin() + std::ssize(bytes) / 2, 9000, '\1');
+  const auto middle = static_cast<int>(bytes.find_last_not_of('\0') / 2);  // Windows pads an LMDB.
+  std::fill_n(bytes.begin() + middle, 9000, '\1');
   Save(largest_file(), bytes);
   EXPECT_THAT(ErrorOf(read_all), HasSubstr("\"db\""));
   if (GetParam() != "lmdb") return;
-  std::filesystem::resize_file("db/data.mdb", bytes.size() / 2);
+  std::filesystem::resize_file("db/data.mdb", middle);
   EXPECT_THAT(ErrorOf(read_all), HasSubstr("cut short"));
   Make({"a", "b"});
   const std::unique_ptr<db::Cursor> cursor(Open(db::READ)->NewCursor());
@@ -309,7 +310,7 @@ TEST_F(DataTest, ListsReadAlikeHoweverTheyWereTyped) {
     for (const char* root : {"root/", "root"}) {
       std::vector<std::string> found;
       for (const auto& image : caffe::ReadImageList("list", root))
-        found.push_back(Str(image.path, "=", image.label));
+        found.push_back(Str(std::filesystem::path(image.path).generic_string(), "=", image.label));
       EXPECT_THAT(found, ElementsAre("root/a b, c.png=3", "root/in/d.png=-1")) << text;
     }
   }

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Uses Doppio as it is installed, outside the checkout: tests/packages.sh CHECK...
 #   examples     builds examples/ against `cmake --install` of $BUILD_DIR, and runs them
+#   packages     trains LeNet from the archive and from the .deb that cpack makes, each unpacked
 #   octave       runs matlab_test.m on the same
 #   pip=WHAT     has $PYTHON install a wheel or URL in an empty virtual environment, and uses it
 set -euo pipefail
@@ -48,6 +49,21 @@ examples() {
   c++ -std=c++17 -o by_pkg_config "$top/examples/classification.cpp" \
     $(PKG_CONFIG_PATH=$PWD/prefix/lib/pkgconfig pkg-config --cflags --libs caffe)
   expect '^(1\.0000|0\.[5-9]...) - "boot"' ./by_pkg_config "${files[@]}"
+}
+
+packages() {
+  cpack --config "$build/CPackConfig.cmake" -B made > /dev/null
+  mkdir "an archive"
+  tar -xf made/*.tar.gz -C "an archive" --strip-components=1
+  dpkg-deb --extract made/*.deb deb
+  [ "$(readlink deb/usr/bin/caffe)" = /opt/doppio/bin/caffe ]
+  expect 'libprotobuf' dpkg-deb --field made/*.deb Depends
+  prepare_lenet "an archive/bin"
+  for prefix in "an archive" deb/opt/doppio; do
+    expect "^Build .*$prefix/lib/libcaffe.so" "$prefix/bin/caffe" doctor
+    GLOG_minloglevel=0 expect 'Optimization Done' "$prefix/bin/caffe" train --solver=solver.prototxt
+    grep 'accuracy = ' output | tail -n 1 | grep -E 'accuracy = 0\.[7-9]'
+  done
 }
 
 octave() {

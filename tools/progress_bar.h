@@ -1,7 +1,11 @@
 // A line at the foot of a terminal that shows how far some work is. Elsewhere it prints nothing.
 #pragma once
 
+#ifdef _WIN32
+#include <io.h>
+#else
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <chrono>
@@ -18,7 +22,7 @@ class ProgressBar {
   // Before anything is written to stderr. From then on that waits for the end of a line.
   static void Prepare() {
     const char* terminal = std::getenv("TERM");
-    shown = isatty(STDERR_FILENO) != 0 && terminal != nullptr && std::string(terminal) != "dumb" &&
+    shown = isatty(fileno(stderr)) != 0 && terminal != nullptr && std::string(terminal) != "dumb" &&
             std::setvbuf(stderr, nullptr, _IOLBF, BUFSIZ) == 0;
   }
 

@@ -7,6 +7,8 @@
 #include <atomic>
 #include <bit>
 #include <cerrno>
+#include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <system_error>
 
@@ -121,3 +123,25 @@ std::shared_ptr<const void> MapFile(const std::string& path, std::string_view& b
 }
 
 }  // namespace doppio
+
+#ifdef __MINGW32__
+// GCC's runtime frees a thread's thread_local variables before their destructors run (its bug
+// 80816). This stands in for it, and leaves those few bytes where they are.
+struct EmulatedVariable {
+  size_t size, alignment;
+  uintptr_t slot;  // From 1.
+  const void* initial;
+};
+
+extern "C" void* __emutls_get_address(void* description) {
+  auto& [size, alignment, slot, initial] = *static_cast<EmulatedVariable*>(description);
+  const std::atomic_ref shared_slot(slot);
+  if (uintptr_t none = 0; shared_slot == 0)
+    shared_slot.compare_exchange_strong(none, TlsAlloc() + 1);
+  void* memory = TlsGetValue(shared_slot - 1);
+  if (memory != nullptr) return memory;
+  memory = _aligned_malloc(size, alignment);
+  if (memory == nullptr || TlsSetValue(shared_slot - 1, memory) == 0) std::abort();
+  return initial != nullptr ? std::memcpy(memory, initial, size) : std::memset(memory, 0, size);
+}
+#endif

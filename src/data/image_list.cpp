@@ -201,7 +201,7 @@ caffe::ListedImage FindImage(const std::string& root, std::string_view name) {
   if (image.exists) return image;
   std::string slashed = image.name;
   std::ranges::replace(slashed, '\\', '/');
-  const std::string joined = (std::filesystem::path(root) / slashed).string();
+  const std::string joined = (std::filesystem::path(root) / slashed).generic_string();
   image.exists = Exists(joined);
   if (image.exists || (Exists(root) && !name.starts_with('/'))) image.path = joined;
   return image;

@@ -32,7 +32,7 @@ struct Fit {
       : inside{std::max<int64_t>(span.first, 0), std::min<int64_t>(span.last, image_size - 1)} {
     const float scale = static_cast<float>(side) / static_cast<float>(span.size());
     const auto scaled = [&](int64_t pixels) {
-      return std::lround(static_cast<float>(pixels) * scale);
+      return static_cast<int64_t>(std::llround(static_cast<float>(pixels) * scale));
     };
     offset = scaled(mirror ? span.last - inside.last : inside.first - span.first);
     size = std::min(scaled(inside.size()), side - offset);

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "engines/findings.h"
 #include "ops/engine.h"
 
 namespace doppio {
@@ -11,17 +12,6 @@ namespace doppio {
 // `name` is "auto" or an engine's, and `gpu` is a device's number or -1 for the CPU. Throws, with
 // the cause, if that engine cannot be used.
 Engine& GetEngine(const std::string& name, int gpu, Precision precision);
-
-// A line of `caffe doctor`.
-struct Finding {
-  std::string subject, text;
-  std::string problem;  // With its fix. Empty if all is well.
-};
-
-struct GpuFindings {
-  std::vector<Finding> lines;
-  std::vector<int> usable;  // The GPUs that this build has code for.
-};
 
 // What the GPU module offers.
 class GpuModule {

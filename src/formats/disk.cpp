@@ -47,10 +47,10 @@ std::string NotFound(const std::string& path) {
 }
 
 std::string ReadFile(const std::string& path, int64_t limit) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) Fail("cannot read ", Quoted(path), ": ", errno == ENOENT ? NotFound(path) : Reason());
   std::error_code unknown;
   Require(!fs::is_directory(path, unknown), path, " is a folder; name a file");
+  std::ifstream file(path, std::ios::binary);
+  if (!file) Fail("cannot read ", Quoted(path), ": ", errno == ENOENT ? NotFound(path) : Reason());
   const auto require_fits = [&](int64_t size) {
     if (size > limit)
       Fail(path, " is over ", ByteSize(limit), ", the limit for a file of its kind");

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <future>
 #include <iomanip>
 
@@ -96,6 +97,21 @@ Finding CheckEngine(const std::string& engine, int gpu, Trial& blas) {
   }
 }
 
+// Whether the module of an optional library still finds that library.
+Finding ExamineModule(const char* library, const char* module, const char* entry) {
+  if (std::strstr(DOPPIO_MODULES, module) == nullptr) return {library, "not in this build"};
+  try {
+    Finding finding{library, "loads"};
+    void* function = LoadFunction(module, entry);
+    if (finding.subject == "NCCL")
+      reinterpret_cast<decltype(&DoppioExamineNccl)>(function)(finding);
+    return finding;
+  } catch (const caffe::Error& error) {
+    return {library, "does not load",
+            Str(error.what(), "; install the ", library, " of this build, or build again")};
+  }
+}
+
 GpuFindings ExamineGpus() {
 #ifdef CPU_ONLY
   return {{{"GPU", "this build is CPU_ONLY; to use a GPU, build with CPU_ONLY=0"}}};
@@ -124,6 +140,11 @@ bool caffe::Doctor(std::ostream& report) {
   print({"CPU", Str(doppio::CpuInstructions(), ", ", doppio::ThreadCount(), " threads")});
   print(
       {"BLAS", Str(openblas_get_config(), ", from ", doppio::LibraryOf(openblas_get_corename()))});
+  print(doppio::ExamineModule("OpenCV", "doppio_opencv", "DoppioCodecs"));
+  print(doppio::ExamineModule("HDF5", "doppio_hdf5", "DoppioOpenHdf5"));
+  print(doppio::ExamineModule("Python", "doppio_python", "ImportCaffe"));
+  print(doppio::ExamineModule("MPI", "doppio_mpi", "DoppioStartMpi"));
+  print(doppio::ExamineModule("NCCL", "doppio_nccl", "DoppioExamineNccl"));
   const doppio::GpuFindings gpus = doppio::ExamineGpus();
   for (const Finding& finding : gpus.lines) print(finding);
 

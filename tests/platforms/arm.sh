@@ -6,7 +6,7 @@ source tests/platforms/apt.sh
 mkdir -p "$1/root"
 root=$(realpath "$1/root")
 packages=(libstdc++-12-dev libprotobuf-dev libopenblas-dev libhwy-dev libgoogle-glog-dev
-  libgflags-dev zlib1g-dev libgmock-dev liblmdb-dev libleveldb-dev libhdf5-dev
+  libgflags-dev zlib1g-dev libjpeg-dev libgmock-dev liblmdb-dev libleveldb-dev libhdf5-dev
   libopencv-imgcodecs-dev)
 
 if [ "$(cat "$root/packages" 2>/dev/null)" != "${packages[*]}" ]; then

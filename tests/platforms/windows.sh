@@ -6,6 +6,7 @@ tests/platforms/windows_libraries.sh "$1/libraries"
 top=$PWD
 folder=$(realpath "$1")
 export WINEPREFIX=$folder/wine WINEPATH=$folder/libraries/bin WINEDEBUG=-all LC_ALL=C.UTF-8
+export WINEDLLOVERRIDES=winedbg.exe=d # A crash must end the test, not wait for a debugger.
 unset CAFFE_1_0
 
 # Wine's services start once, and away from the tests' pipes, which they would hold open.

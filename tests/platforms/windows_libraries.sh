@@ -32,6 +32,7 @@ protobuf() {
 }
 highway() { build -DHWY_ENABLE_{CONTRIB,EXAMPLES,TESTS}=0; }
 googletest() { build; }
+libjpeg-turbo() { build -DENABLE_SHARED=0 -DWITH_{SIMD,TURBOJPEG}=0 -DCMAKE_C_FLAGS="$lean"; }
 lmdb() {
   make -C libraries/liblmdb CC=$host-gcc-posix AR=$host-ar W=-w liblmdb.a
   cp libraries/liblmdb/liblmdb.a "$prefix/lib"
@@ -45,7 +46,7 @@ openblas() {
 }
 
 cd "$prefix/src"
-for package in gflags google-glog highway lmdb googletest protobuf openblas; do
+for package in gflags google-glog highway libjpeg-turbo lmdb googletest protobuf openblas; do
   [ ! -e $package.done ] || continue
   echo "Building $package for Windows; the log is $PWD/$package.log"
   [ -d "$prefix/apt" ] || private_apt "$prefix/apt" deb-src amd64 update
@@ -56,6 +57,11 @@ for package in gflags google-glog highway lmdb googletest protobuf openblas; do
   ) > $package.log 2>&1
   touch $package.done
 done
+# GCC 12.2's std::filesystem::path takes char for Latin-1 (its bug 95048). This copy takes UTF-8.
+header=$($host-g++-posix -print-file-name=include/c++/bits/fs_path.h)
+[ -e "$prefix/include/bits/fs_path.h" ] || sed \
+  's/struct _UCvt : std::codecvt<wchar_t, char, std::mbstate_t>/struct _UCvt : std::codecvt_utf8_utf16<wchar_t>/' \
+  "$header" | install -D -m 644 /dev/stdin "$prefix/include/bits/fs_path.h"
 cp -u /usr/$host/lib/{zlib1,libwinpthread-1}.dll "$prefix/bin"
 for name in libstdc++-6 libgcc_s_seh-1; do
   cp -u "$($host-g++-posix -print-file-name=$name.dll)" "$prefix/bin"

@@ -12,25 +12,10 @@
 namespace doppio::cuda {
 namespace {
 
-// Versions are 10000 major + 100 minor + patch. A later minor version serves as well.
-// `text` is any string of the library's: a function's address may be that of a stub in the caller.
-Finding Library(const std::string& name, size_t built, size_t loaded, const char* text) {
-  const std::string file = LibraryOf(text);
-  const auto dotted = [](size_t v) { return Str(v / 10000, ".", v / 100 % 100, ".", v % 100); };
-  Finding finding{
-      name, Str("built against ", dotted(built), ", loaded ", dotted(loaded), " from ", file)};
-  if (loaded / 10000 != built / 10000 || loaded / 100 < built / 100) {
-    finding.problem =
-        Str(name, " ", dotted(loaded), " cannot stand in for ", dotted(built),
-            "; take the folder of ", file, " off LD_LIBRARY_PATH, or build against it");
-  }
-  return finding;
-}
-
 Finding Cudnn() {
 #ifdef DOPPIO_CUDNN
-  Finding finding =
-      Library("cuDNN", CUDNN_VERSION, cudnnGetVersion(), cudnnGetErrorString(CUDNN_STATUS_SUCCESS));
+  Finding finding = LibraryFinding("cuDNN", CUDNN_VERSION, cudnnGetVersion(),
+                                   cudnnGetErrorString(CUDNN_STATUS_SUCCESS));
   if (const size_t cuda = cudnnGetCudartVersion() / 1000; cuda != CUDART_VERSION / 1000) {
     finding.problem =
         Str("the cuDNN that was loaded is for CUDA ", cuda, ", but this build is for CUDA ",
@@ -72,8 +57,8 @@ GpuFindings Examine() {
       {"Driver", driver == 0 ? "none" : "serves CUDA up to " + VersionName(driver)},
       {"CUDA", Str("built against ", VersionName(CUDART_VERSION), ", loaded ", VersionName(runtime),
                    " from ", LibraryOf(cudaGetErrorName(cudaSuccess)))},
-      Library("cuBLAS", CUBLAS_VER_MAJOR * 10000 + CUBLAS_VER_MINOR * 100 + CUBLAS_VER_PATCH,
-              cublasLtGetVersion(), cublasLtGetStatusName(CUBLAS_STATUS_SUCCESS)),
+      LibraryFinding("cuBLAS", CUBLAS_VER_MAJOR * 10000 + CUBLAS_VER_MINOR * 100 + CUBLAS_VER_PATCH,
+                     cublasLtGetVersion(), cublasLtGetStatusName(CUBLAS_STATUS_SUCCESS)),
       Cudnn()};
   try {
     count = GpuCount();

@@ -1,7 +1,7 @@
 // What `caffe doctor` says of the driver, NVIDIA's libraries and the GPUs.
 #pragma once
 
-#include "engines/registry.h"
+#include "engines/findings.h"
 
 namespace doppio::cuda {
 

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "engines/findings.h"
 #include "solver/ranks.h"
 
 namespace doppio {
@@ -61,4 +62,11 @@ extern "C" void DoppioNewNcclId(std::string& id) {
 
 extern "C" doppio::Group* DoppioJoinNccl(int gpu, int rank, int count, const std::string& id) {
   return new doppio::NcclGroup(gpu, rank, count, id);
+}
+
+extern "C" void DoppioExamineNccl(doppio::Finding& finding) {
+  int loaded = 0;
+  doppio::Check(ncclGetVersion(&loaded));
+  finding =
+      doppio::LibraryFinding("NCCL", NCCL_VERSION_CODE, loaded, ncclGetErrorString(ncclSuccess));
 }
