@@ -1,12 +1,18 @@
 # Settles CUDA_ARCH as a list of names like 86 and 90a (machine code) and 80-virtual (PTX), all of
-# which this nvcc knows, and sets nvcc_flags.
+# which this nvcc can compile Doppio for, and sets nvcc_flags.
 
 execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[0-9]+" known "${known}")
 list(REMOVE_DUPLICATES known)
 list(SORT known COMPARE NATURAL)
+# The kernels need Turing's instructions, and arithmetic on bf16, which before CUDA 12.2 is Ampere's.
+list(FILTER known EXCLUDE REGEX "^([1-6].|7[02])$")
+if(cuda_version VERSION_LESS 12.2)
+  list(REMOVE_ITEM known 75)
+endif()
 list(GET known -1 newest)
-list(JOIN known " " known_text)
+list(JOIN known " " needed)
+set(needed "one that CUDA ${cuda_version} knows and Doppio runs on: ${needed}")
 
 string(TOLOWER "${CUDA_ARCH}" words)
 string(REGEX REPLACE "(--generate-code|-gencode)?[ =]*arch=compute_[0-9af]+, *code=" " -gencode "
@@ -39,14 +45,14 @@ foreach(word ${words})
   elseif(in_gencode AND word MATCHES "^(sm|compute)_")
     list(APPEND dropped ${word})
   else()
-    stop("\"${word}\" in CUDA_ARCH" "one that CUDA ${cuda_version} knows: ${known_text}"
+    stop("\"${word}\" in CUDA_ARCH" "${needed}"
          "set CUDA_ARCH=auto for this machine's GPUs, or to some of those, as in CUDA_ARCH=${newest};"
-         "for another GPU, set CUDA_DIR to a CUDA that knows it")
+         "for another GPU from 7.5 on, set CUDA_DIR to a later CUDA")
   endif()
 endforeach()
 if(dropped)
   list(JOIN dropped " " dropped)
-  message(STATUS "CUDA_ARCH is out of date: dropped ${dropped}, which CUDA ${cuda_version} lacks")
+  message(STATUS "CUDA_ARCH is out of date: dropped ${dropped}; each must be ${needed}")
 endif()
 
 if(wants_auto OR NOT architectures)
@@ -73,8 +79,8 @@ if(wants_auto OR NOT architectures)
     endforeach()
     if(NOT architectures)
       list(GET present 0 capability)
-      stop("a GPU of compute capability ${capability}" "one that CUDA ${cuda_version} knows: ${known_text}"
-           "set CPU_ONLY=1, or CUDA_DIR to a CUDA 12, which knows GPUs from 5.0 on")
+      stop("a GPU of compute capability ${capability}" "${needed}"
+           "set CPU_ONLY=1, or CUDA_ARCH to build for another machine; 7.5 needs CUDA 12.2 or later")
     endif()
   endif()
 endif()

@@ -48,8 +48,9 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
 file(STRINGS ${header} numbers REGEX "^#define +CUDNN_(MAJOR|MINOR|PATCHLEVEL) +[0-9]")
 string(REGEX MATCHALL "[0-9]+" numbers "${numbers}")
 list(JOIN numbers . cudnn_version)
-if(NOT cudnn_version MATCHES "^9\\.")
-  stop_for_cudnn("cuDNN ${cudnn_version} in ${cudnn_headers}" "cuDNN 9 for CUDA ${cuda_major}")
+if(NOT cudnn_version MATCHES "^9\\.[1-9]")
+  stop_for_cudnn("cuDNN ${cudnn_version} in ${cudnn_headers}"
+                 "cuDNN 9.1 or a later 9, for CUDA ${cuda_major}")
 elseif(NOT cudnn)
   stop_for_cudnn("the header of cuDNN ${cudnn_version} in ${cudnn_headers}, but not its library"
                  "a header and a library of the same cuDNN 9")

@@ -110,19 +110,20 @@ TEST_F(ConfigureTest, ExplainsAToolkitThatWillNotDo) {
       {"-DCUDA_DIR=bare", "without cuBLAS", "cublasLt.h", "apt install libcublas-dev-12-4"},
       {"-DCUDAHOSTCXX=g++-new", "refuses g...new: unsupported GNU version.*supported!", "compiler",
        "CUDAHOSTCXX=g...14"},
-      {"-DCUDA_ARCH=61", "\"61\"", "13.0 knows: 75 80 86 89 90 100 110 120", "CUDA_ARCH=auto"},
-      {"-DCUDA_ARCH='80 sm_20'", "\"sm_20\"", "knows: 75", "CUDA_ARCH=auto"},
-      {"-DCUDA_ARCH=86a", "\"86a\"", "knows: 75", "CUDA_ARCH=auto"},
-      {"-DCUDA_ARCH=Kepler", "\"kepler\"", "knows: 75", "CUDA_ARCH=auto"},
-      {"-DCUDA_ARCH=120 -DCUDA_DIR=cuda12", "\"120\"", "12.0 knows: 50 52", "CUDA_DIR"},
+      {"-DCUDA_ARCH=61", "\"61\"", "13.0 knows .*on: 75 80 86 89 90 100 110 120", "CUDA_ARCH=auto"},
+      {"-DCUDA_ARCH='80 sm_20'", "\"sm_20\"", "runs on: 75", "CUDA_ARCH=auto"},
+      {"-DCUDA_ARCH=86a", "\"86a\"", "runs on: 75", "CUDA_ARCH=auto"},
+      {"-DCUDA_ARCH=Kepler", "\"kepler\"", "runs on: 75", "CUDA_ARCH=auto"},
+      {"-DCUDA_ARCH=120 -DCUDA_DIR=cuda12", "\"120\"", "12.0 knows .*on: 80 86 89 90", "CUDA_DIR"},
   });
   SetGpus("6.1");
-  ExpectRefusals({{"", "compute capability 6.1", "knows: 75", "a CUDA 12"}});
+  ExpectRefusals({{"", "compute capability 6.1", "runs on: 75", "CPU_ONLY=1"}});
 }
 
 TEST_F(ConfigureTest, ExplainsACudnnThatWillNotDo) {
   MockCudnn("v5", 5, 1, 0, 0);
   MockCudnn("v8", 8, 9, 8900, 12020);
+  MockCudnn("v90", 9, 0, 0, 0);
   MockCudnn("header", 9, 1, 0, 0);
   MockCudnn("for12", 9, 1, 90100, 12040);
   MockCudnn("mixed", 9, 12, 91000, 13000);
@@ -136,6 +137,7 @@ TEST_F(ConfigureTest, ExplainsACudnnThatWillNotDo) {
       {"-DUSE_CUDNN=1 -DCUDNN_ROOT=bin", "no cudnn.h in CUDNN_ROOT", "cuDNN 9 for CUDA 13", kFix},
       {"-DUSE_CUDNN=1 -DCUDNN_ROOT=v5", "cuDNN 5.1.0 in", "cuDNN 9", kFix},
       {"-DUSE_CUDNN= -DCUDNN_ROOT=v8", "cuDNN 8.9.0 in", "cuDNN 9", kFix},
+      {"-DUSE_CUDNN=1 -DCUDNN_ROOT=v90", "cuDNN 9.0.0 in", "cuDNN 9.1 or a later", kFix},
       {"-DUSE_CUDNN=1 -DCUDNN_ROOT=header", "but not its library", "same cuDNN", kFix},
       {"-DUSE_CUDNN=1 -DCUDNN_ROOT=for12", "9.1.0 for CUDA 12", "for CUDA 13", kFix},
       {"-DUSE_CUDNN=1 -DCUDNN_ROOT=mixed", "cuDNN 9.12.0, but .* cuDNN 9.10.0", "same", kFix},
@@ -203,8 +205,8 @@ TEST_F(ConfigureTest, TakesCaffesMakefileConfig) {
   Save("Makefile.config",
        "USE_CUDNN := 0\r\nCUDA_DIR := cuda12  # Ours.\r\n"
        "CUDA_ARCH := -gencode arch=compute_20,code=sm_20 \\\r\n"
-       "\t\t-gencode arch=compute_20,code=sm_21 \\\r\n"
-       "\t\t-gencode arch=compute_61,code=\\\"sm_61,compute_61\\\"\r\n"
+       "\t\t-gencode arch=compute_61,code=sm_61 \\\r\n"
+       "\t\t-gencode arch=compute_86,code=\\\"sm_86,compute_86\\\"\r\n"
        "BLAS := atlas\r\nPYTHON_INCLUDE := /usr/include/python2.7\r\nUSE_LMBD := 0\r\n"
        "INCLUDE_DIRS := $(PYTHON_INCLUDE) /usr/local/include\r\n"
        "DEBUG := 1\r\nBUILD_DIR := out  # Not build.\r\nTEST_GPUID := 0\r\nQ ?= @\r\n");
@@ -212,11 +214,11 @@ TEST_F(ConfigureTest, TakesCaffesMakefileConfig) {
       Make("").output,
       AllOf(HasSubstr("BLAS is ignored: Doppio uses OpenBLAS"), HasSubstr("Q is ignored"),
             HasSubstr("USE_LMBD is ignored: there is no such setting"),
-            Not(ContainsPattern("(DIR|DEBUG|ARCH) is ignored")), HasSubstr("dropped sm_20 sm_21,"),
-            HasSubstr("CUDA_ARCH    61 61-virtual  ("), ContainsPattern("Debug, .*/out\n")));
+            Not(ContainsPattern("(DIR|DEBUG|ARCH) is ignored")), HasSubstr("dropped sm_20 sm_61;"),
+            HasSubstr("CUDA_ARCH    86 86-virtual  ("), ContainsPattern("Debug, .*/out\n")));
   EXPECT_EQ(Make("").output, "");
   EXPECT_THAT(Make("CUDA_DIR=cuda13 DEBUG=0").output,
-              AllOf(HasSubstr("CUDA_ARCH    80-virtual 90a"), Not(HasSubstr("Debug"))));
+              AllOf(HasSubstr("found CUDA 13.0"), Not(HasSubstr("Debug"))));
 }
 
 }  // namespace
