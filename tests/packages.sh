@@ -61,8 +61,10 @@ packages() {
   prepare_lenet "an archive/bin"
   for prefix in "an archive" deb/opt/doppio; do
     expect "^Build .*$prefix/lib/libcaffe.so" "$prefix/bin/caffe" doctor
-    GLOG_minloglevel=0 expect 'Optimization Done' "$prefix/bin/caffe" train --solver=solver.prototxt
-    grep 'accuracy = ' output | tail -n 1 | grep -E 'accuracy = 0\.[7-9]'
+    rm -f lenet_iter_*
+    "$prefix/bin/caffe" train --solver=solver.prototxt
+    GLOG_minloglevel=0 expect '\] accuracy = 0\.[7-9]' "$prefix/bin/caffe" test \
+      --model=train_test.prototxt --weights=lenet_iter_200.caffemodel
   done
 }
 
