@@ -147,8 +147,9 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
   const caffe::Datum* first = nullptr;
   std::optional<Picture> first_picture;
   guarded(0, [&] {
-    first = &items.load(0, first_scratch);
-    first_picture.emplace(*first, channels);
+    const DatumView view = items.load(0, first_scratch);
+    first = view.datum;
+    first_picture.emplace(view, channels);
     batch.resize(3);
     Resize(batch[kPixels], ShapeFor(*first_picture),
            first_picture->value_bytes() > 1 ? DType::kFloat : DType::kByte);
@@ -161,8 +162,8 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
   const auto put = [&](int64_t item, int /*thread*/) {
     thread_local caffe::Datum scratch;
     guarded(item, [&] {
-      const caffe::Datum& datum = item == 0 ? *first : items.load(item, scratch);
-      Put(datum, item == 0 ? *first_picture : Picture(datum, channels), item,
+      const DatumView view = item == 0 ? *first : items.load(item, scratch);
+      Put(*view.datum, item == 0 ? *first_picture : Picture(view, channels), item,
           order.Position(number, batch_size_, item), order.seed, batch);
     });
   };

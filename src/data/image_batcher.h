@@ -13,7 +13,7 @@ class ImageBatcher {
   // The images of one batch. Both functions may be called by several threads at once.
   struct Items {
     // The Datum of an item, which may be made in `scratch`.
-    std::function<const caffe::Datum&(int64_t item, caffe::Datum& scratch)> load;
+    std::function<DatumView(int64_t item, caffe::Datum& scratch)> load;
     std::function<std::string(int64_t item)> place;  // What an error starts with.
     bool are_files = false;
   };

@@ -95,9 +95,8 @@ class DatabaseReader final : public Reader {
     if (!all_.empty()) Rewind();  // Which notices a writer.
     for (int64_t item = 0; item < batcher_.batch_size(); ++item)
       Find(order.Position(number, batcher_.batch_size(), item), order.seed, records_[item]);
-    const auto load = [&](int64_t item, caffe::Datum& datum) -> const caffe::Datum& {
-      ParseDatum(records_[item].bytes, datum);
-      return datum;
+    const auto load = [&](int64_t item, caffe::Datum& datum) {
+      return ParseDatum(records_[item].bytes, datum);
     };
     const auto place = [&](int64_t item) {
       Seek(records_[item].index);

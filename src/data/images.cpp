@@ -1,6 +1,7 @@
 #include "data/images.h"
 
 #include <glog/logging.h>
+#include <google/protobuf/io/coded_stream.h>
 
 #include <algorithm>
 #include <cctype>
@@ -67,13 +68,14 @@ bool Shows(const std::string& file, const caffe::Datum& planes) {
 
 Picture::Picture(std::string_view file, int channels) { Open(file, channels); }
 
-Picture::Picture(const caffe::Datum& datum, int channels) {
+Picture::Picture(DatumView view, int channels) {
+  const caffe::Datum& datum = *view.datum;
   if (datum.encoded()) {
-    Open(datum.data(), channels);
+    Open(view.data, channels);
     return;
   }
-  const bool floats = datum.data().empty();
-  const int64_t values = floats ? datum.float_data_size() : std::ssize(datum.data());
+  const bool floats = view.data.empty();
+  const int64_t values = floats ? datum.float_data_size() : std::ssize(view.data);
   const int64_t plane = int64_t{datum.height()} * datum.width();
   if (std::min({datum.channels(), datum.height(), datum.width()}) <= 0 || plane > values ||
       plane * datum.channels() != values) {
@@ -84,7 +86,7 @@ Picture::Picture(const caffe::Datum& datum, int channels) {
   const ImageSize size{datum.height(), datum.width()};
   pixels_ = floats
                 ? Pixels::Planes(datum.channels(), size, datum.float_data().data(), sizeof(float))
-                : Pixels::Planes(datum.channels(), size, datum.data().data());
+                : Pixels::Planes(datum.channels(), size, view.data.data());
 }
 
 void Picture::Open(std::string_view file, int channels) {
@@ -128,11 +130,30 @@ void StorePlanes(const Pixels& image, caffe::Datum& datum) {
   image.CopyTo(Pixels::Planes(image.channels, {image.height, image.width}, planes.data()));
 }
 
-void ParseDatum(std::string_view record, caffe::Datum& datum) {
-  Require(record.size() <= kMaxBinaryBytes &&
-              datum.ParseFromArray(record.data(), static_cast<int>(record.size())) &&
-              (!datum.data().empty() || !datum.float_data().empty()),
+// Writers put only integers before `data`. The fields around it parse as two messages, merged.
+DatumView ParseDatum(std::string_view record, caffe::Datum& datum) {
+  constexpr uint32_t kDataTag = caffe::Datum::kDataFieldNumber << 3 | 2;
+  const auto* bytes = reinterpret_cast<const uint8_t*>(record.data());
+  google::protobuf::io::CodedInputStream in(
+      bytes, static_cast<int>(std::min<size_t>(record.size(), kMaxBinaryBytes)));
+  int head = 0;
+  uint32_t tag = 0, size = 0;
+  while ((tag = in.ReadTag()) != 0 && tag % 8 == 0 && in.ReadVarint32(&size))
+    head = in.CurrentPosition();
+  bool parsed = record.size() <= kMaxBinaryBytes;
+  std::string_view data;
+  if (tag == kDataTag && in.ReadVarint32(&size)) {
+    data = record.substr(in.CurrentPosition(), size);
+    parsed = parsed && in.Skip(static_cast<int>(size)) && datum.ParseFromArray(bytes, head) &&
+             datum.MergeFromCodedStream(&in) && in.ConsumedEntireMessage();
+  } else {
+    parsed = parsed && datum.ParseFromArray(bytes, static_cast<int>(record.size()));
+  }
+  DatumView view(datum);
+  if (!datum.has_data()) view.data = data;
+  Require(parsed && (!view.data.empty() || !datum.float_data().empty()),
           "it is not a Datum with values; convert_imageset makes a database of Datums");
+  return view;
 }
 
 }  // namespace doppio
@@ -182,9 +203,10 @@ bool DecodeDatum(Datum* datum, bool is_color) {
 }
 
 void ParseRecord(std::string_view record, int channels, Datum* datum) {
-  doppio::ParseDatum(record, *datum);
-  const doppio::Picture picture(*datum, channels);
-  if (datum->encoded()) doppio::StorePlanes(picture.Whole(), *datum);
+  const doppio::DatumView view = doppio::ParseDatum(record, *datum);
+  const doppio::Picture picture(view, channels);
+  if (datum->encoded()) return doppio::StorePlanes(picture.Whole(), *datum);
+  if (!datum->has_data() && !view.data.empty()) datum->set_data(view.data.data(), view.data.size());
 }
 
 }  // namespace caffe

@@ -10,6 +10,14 @@
 
 namespace doppio {
 
+// A Datum, whose `data` may have been left where it was parsed from.
+struct DatumView {
+  DatumView(const caffe::Datum& whole) : datum(&whole), data(whole.data()) {}  // NOLINT: implicit.
+
+  const caffe::Datum* datum;
+  std::string_view data;
+};
+
 // An image whose size is known, and which may decode only the pixels that are asked for. It refers
 // to the bytes that it is made from.
 class Picture {
@@ -17,7 +25,7 @@ class Picture {
   // With `channels` 0 a file's image stays as stored. With 1 or 3 it is also turned as EXIF says.
   Picture(std::string_view file, int channels);
   // Fails unless the Datum is a file, or has values that fill its shape.
-  Picture(const caffe::Datum& datum, int channels);
+  Picture(DatumView view, int channels);
 
   int channels() const { return pixels_.channels; }
   ImageSize size() const { return {pixels_.height, pixels_.width}; }
@@ -60,7 +68,7 @@ std::string ReadImageFile(const std::string& path);
 // Makes the Datum hold the image as planes of bytes. Its labels stay.
 void StorePlanes(const Pixels& image, caffe::Datum& datum);
 
-// Parses a database's record, but does not decode it.
-void ParseDatum(std::string_view record, caffe::Datum& datum);
+// Parses a database's record, but neither decodes nor copies its data.
+DatumView ParseDatum(std::string_view record, caffe::Datum& datum);
 
 }  // namespace doppio
