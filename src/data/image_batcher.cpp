@@ -252,8 +252,7 @@ void ImageBatcher::Crop(const Picture& picture, Box window, const Pixels& to) co
   if (box.height <= 0 || box.width <= 0) return;
   const Pixels inside =
       to.Crop({box.top - window.top, box.left - window.left, box.height, box.width});
-  if (resized.height == size.height && resized.width == size.width)
-    return picture.Part(box).CopyTo(inside);
+  if (resized == size) return picture.Part(box).CopyTo(inside);
   const double down = static_cast<double>(size.height) / resized.height;
   const double across = static_cast<double>(size.width) / resized.width;
   Warp(picture, {box.top * down, box.left * across, box.height * down, box.width * across}, inside);

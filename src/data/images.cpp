@@ -4,7 +4,9 @@
 #include <google/protobuf/io/coded_stream.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
+#include <optional>
 
 #include "caffe/util/io.hpp"
 #include "core/error.h"
@@ -54,14 +56,19 @@ bool DecodeIfEncoded(int channels, caffe::Datum& datum) {
   return true;
 }
 
-// Whether a file, decoded as it is stored, has these planes.
-bool Shows(const std::string& file, const caffe::Datum& planes) {
-  caffe::Datum stored;
-  const Picture picture(file, 0);
-  if (picture.channels() != planes.channels() || picture.size().width != planes.width())
-    return false;
-  StorePlanes(picture.Whole(), stored);
-  return stored.data() == planes.data();
+// Whether the file, decoded as it is stored, gives the picture at this size.
+bool Shows(const std::string& file, const Picture& picture, ImageSize size) {
+  if (std::min(size.height, size.width) > 0 && size != picture.size()) return false;
+  const Picture stored(file, 0);
+  if (stored.channels() != picture.channels() || stored.size() != picture.size()) return false;
+  if (picture.is_upright_jpeg()) {
+    picture.Part({0, 0, 1, 1}, picture.most_shrink());  // Finds the damage that decoding would.
+    return true;
+  }
+  std::array<caffe::Datum, 2> planes;
+  StorePlanes(stored.Whole(), planes[0]);
+  StorePlanes(picture.Whole(), planes[1]);
+  return planes[0].data() == planes[1].data();
 }
 
 }  // namespace
@@ -99,8 +106,8 @@ Pixels Picture::Part(Box box, int shrink) const {
 }
 
 Pixels Stretched(const Pixels& image, ImageSize size) {
-  if (std::min(size.height, size.width) <= 0) return image;
-  if (size.height == image.height && size.width == image.width) return image;
+  if (std::min(size.height, size.width) <= 0 || size == ImageSize{image.height, image.width})
+    return image;
   Require(Shape{image.channels, size.height, size.width}.Count() <= kMaxCount, "the new size ",
           size.height, " x ", size.width, " is too large for a blob");
   Pixels result = Pixels::New(image.channels, size);
@@ -162,24 +169,27 @@ namespace caffe {
 
 bool ReadImageToDatum(const std::string& path, int label, int height, int width, bool is_color,
                       const std::string& encoding, Datum* datum) {
+  const std::string format = doppio::FormatOf(encoding);
   std::string file, subject;
-  doppio::Pixels image;
+  std::optional<doppio::Pixels> image;  // None if the file itself will do, which loses no detail.
   try {
     file = doppio::ReadImageFile(path);
     subject = path + ": ";
-    image = doppio::Stretched(doppio::Picture(file, is_color ? 3 : 1).Whole(), {height, width});
+    const doppio::Picture picture(file, is_color ? 3 : 1);
+    if (encoding.empty() || format != doppio::FormatOf(path) ||
+        !doppio::Shows(file, picture, {height, width}))
+      image = doppio::Stretched(picture.Whole(), {height, width});
   } catch (const Error& error) {
     LOG(WARNING) << subject << error.what();
     return false;
   }
   datum->Clear();
-  doppio::StorePlanes(image, *datum);
-  if (!encoding.empty()) {
-    // The file itself is stored if it gives the same pixels, since encoding again loses detail.
-    const std::string format = doppio::FormatOf(encoding);
-    if (format != doppio::FormatOf(path) || !doppio::Shows(file, *datum))
-      file = doppio::ImageCodecs().Encode(image.Interleaved(), format);
-    doppio::StoreFile(std::move(file), *datum);
+  if (encoding.empty()) {
+    doppio::StorePlanes(*image, *datum);
+  } else {
+    doppio::StoreFile(
+        image ? doppio::ImageCodecs().Encode(image->Interleaved(), format) : std::move(file),
+        *datum);
   }
   datum->set_label(label);
   return true;

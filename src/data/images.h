@@ -30,6 +30,7 @@ class Picture {
   int channels() const { return pixels_.channels; }
   ImageSize size() const { return {pixels_.height, pixels_.width}; }
   int value_bytes() const { return pixels_.value_bytes; }
+  bool is_upright_jpeg() const { return !jpeg_.empty() && orientation_ == 1; }
   // A power of two: Part() can make the image up to this many times smaller, and is then faster.
   int most_shrink() const { return jpeg_.empty() ? 1 : 8; }
 

@@ -124,12 +124,11 @@ void Resample(const Pixels& image, BoxOf<double> box, const Pixels& to) {
   std::vector<uint16_t> sums(int64_t{from.width} * from.channels);
   std::vector<float> line(sums.size() + kLanes), mixed(width * kLanes);
   // Rounds, and makes up for the half of a last place that each tap of MixRows loses.
-  const float bias = 0.5F + static_cast<float>(down.taps) / 512;
+  const float bias = std::min(0.5F + static_cast<float>(down.taps) / 512, 0.99F);
   for (int row = 0; row < to.height; ++row) {
     MixRows(from, down, row, sums);
-    std::ranges::transform(sums, line.begin(), [=](uint16_t sum) {
-      return std::min(static_cast<float>(sum) / 256 + bias, 255.5F);
-    });
+    std::ranges::transform(sums, line.begin(),
+                           [=](uint16_t sum) { return static_cast<float>(sum) / 256 + bias; });
     for (int channel = 0; channel < to.channels; ++channel) {
       if (channel % kLanes == 0) mix_columns(&line[channel], from.channels, across, mixed.data());
       const float* __restrict values = &mixed[channel % kLanes];

@@ -9,6 +9,7 @@ namespace doppio {
 // A height and width, or zeros to keep the image's own.
 struct ImageSize {
   int height = 0, width = 0;
+  bool operator==(const ImageSize&) const = default;
 };
 
 template <class T>

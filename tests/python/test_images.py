@@ -1,9 +1,11 @@
 """Decoding and augmentation, against Pillow and NumPy."""
 
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import BUILD
 from PIL import Image, ImageEnhance, ImageOps
 
 import caffe
@@ -79,6 +81,20 @@ def test_resize_is_that_of_pillow(size, resize, resized, corner, tolerance):
     errors = read("a.jpg", f"resize: {resize} crop_size: 48")["x"][0] - wanted
     assert abs(errors).max() <= tolerance
     assert abs(errors.mean()) < tolerance / 6
+
+
+@pytest.mark.parametrize("orientation", [1, 3])
+def test_an_encoded_database_keeps_a_jpeg_as_it_is_unless_it_must_be_turned(orientation):
+    exif = Image.Exif()
+    exif[0x112] = orientation
+    picture().save("a.jpg", exif=exif, quality=95)
+    upright = read("a.jpg")["x"]
+    subprocess.run([BUILD / "tools/convert_imageset", "--encoded", "", "list", "db"], check=True)
+    Path("net").write_text(
+        "layer { type: 'Data' top: 'x' data_param { source: 'db' batch_size: 1 } }"
+    )
+    error = abs(caffe.Net("net", caffe.TEST).forward()["x"] - upright).mean()
+    assert error == 0 if orientation == 1 else 0 < error < 3
 
 
 def test_pad_adds_black_before_the_crop():
