@@ -50,7 +50,9 @@ std::optional<Kernel> MapKernel(const Function& f, const std::array<Value, 3>& x
     const auto map = [&](const LoopNest::Offsets& at, int count) {
       Evaluate(f, x, nest, 1, at, count, y->As() + at.of[0]);
     };
-    const double cycles = 0.5 + 60.0 / nest.size[nest.rank - 1];
+    // A copy that one core does alone fetches half its rows from another: 0.11 against 0.06 ms
+    // over ShuffleNet on two cores.
+    const double cycles = (f.Is<fn::Identity>() ? 2 : 0.5) + 60.0 / nest.size[nest.rank - 1];
     Spread(
         nest.count(), cycles, [&](Range range) { ForRuns(nest, range, map); }, 16);
   };
@@ -90,19 +92,19 @@ std::optional<Kernel> ReduceKernel(const Reduce& op) {
   return Kernel{run, sizeof(double) * parts.parts() * RoundUp(outputs, 8)};
 }
 
-// Many small matrices of a few rows, as in a shuffle of channels, gain nothing from vectors.
+// Many small matrices of two rows, as in a shuffle of channels, are too small for Transpose.
 Kernel InterleaveKernel(const Copy& op, const LoopNest& nest) {
   return {[&op, nest](const Context& /*context*/) {
-    const int64_t rows = nest.size[2], columns = nest.size[1];
-    const int64_t from_row = nest.stride[1][2], to_column = nest.stride[0][1];
-    Spread(nest.size[0], static_cast<double>(rows * columns), [&](Range range) {
+    const int64_t columns = nest.size[1];
+    // Mostly the cost of fetching it from another core, which each is spared by doing its own rows.
+    Spread(nest.size[0], 8.0 * static_cast<double>(columns), [&](Range range) {
       for (int matrix = range.first; matrix < range.end(); ++matrix) {
-        const float* from = op.x->As() + matrix * nest.stride[1][0];
-        float* to = op.y->As() + matrix * nest.stride[0][0];
-        for (int64_t row = 0; row < rows; ++row, from += from_row, ++to) {
-#pragma GCC unroll 4
-          for (int64_t column = 0; column < columns; ++column)
-            to[column * to_column] = from[column];
+        const float* first = op.x->As() + matrix * nest.stride[1][0];
+        const float* second = first + nest.stride[1][2];
+        float* __restrict to = op.y->As() + matrix * nest.stride[0][0];
+        for (int64_t column = 0; column < columns; ++column) {
+          to[2 * column] = first[column];
+          to[2 * column + 1] = second[column];
         }
       }
     });
@@ -115,7 +117,8 @@ std::optional<Kernel> TransposeKernel(const Copy& op) {
   const LoopNest nest(op.y->shape, {op.y, op.x});
   const int inner = nest.rank - 1, outer = nest.rank - 2;
   if (outer < 0 || nest.stride[0][inner] != 1 || nest.stride[1][outer] != 1) return std::nullopt;
-  if (nest.rank == 3 && nest.size[2] < 8 && nest.size[1] <= 256) return InterleaveKernel(op, nest);
+  if (nest.rank == 3 && nest.size[2] == 2 && nest.stride[0][1] == 2)
+    return InterleaveKernel(op, nest);
   return Kernel{[&op, nest, inner, outer](const Context& /*context*/) {
     const int rows = nest.size[inner], columns = nest.size[outer];
     const Grid grid = Grid::For(1, {rows, 16, 1024}, {columns, 16, 1024});

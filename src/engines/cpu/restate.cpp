@@ -1,5 +1,6 @@
 // Puts ops of awkward shapes in terms of the same ops, in shapes that the kernels run well.
 #include "engines/cpu/drivers.h"
+#include "ops/build.h"
 
 namespace doppio::cpu {
 namespace {
@@ -81,9 +82,28 @@ void AverageByRows(Graph& graph, Value T::*image, Value T::*average) {
   });
 }
 
+// A net's input has too few channels to fill vectors, so it is normalised in its planes, as it
+// lies.
+void NormalizeInputByPlanes(Graph& graph, Op& op, const Normalize& normalize) {
+  const auto& [x, mean, variance, scale, shift, eps] = normalize.norm;
+  const auto* copy = ProducerAs<Copy>(x);
+  const bool is_input = (copy != nullptr ? copy->x : x)->storage != nullptr;
+  if (!is_input || x->rank() != 4 || x->channels() > 4 || !normalize.epilogue.empty()) return;
+  if (mean == nullptr || scale == nullptr || shift == nullptr) return;
+  graph.InsertBefore(op);
+  const auto planar = [&](Value vector) { return Aligned(graph, vector, 1, 4); };
+  Value gain =
+      Apply(graph, fn::Multiply{}, {scale, Apply(graph, fn::Power{-0.5F, 1, eps}, {variance})});
+  Value y =
+      Apply(graph, fn::Multiply{}, {Apply(graph, fn::Add{1, -1}, {x, planar(mean)}), planar(gain)});
+  graph.Replace(op, Map{fn::Add{}, {y, planar(shift)}, normalize.y});
+}
+
 }  // namespace
 
 void RestateAwkwardShapes(Graph& graph) {
+  graph.ForEach<Normalize>(
+      [&](Op& op, const Normalize& fields) { NormalizeInputByPlanes(graph, op, fields); });
   JoinGroups(graph, &Conv::w);
   JoinGroups(graph, &ConvDataGrad::w);
   JoinGroups(graph, &ConvWeightGrad::dw);
