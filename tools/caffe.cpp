@@ -220,7 +220,7 @@ void PrepareQuietly() {
 
 void Classify(const vector<string>& files_and_folders) {
   PrepareQuietly();
-  RequireFlag(FLAGS_weights, "weights");
+  if (caffe::SplitList(FLAGS_weights).empty()) RequireFlag("", "weights");
   doppio::Classify(files_and_folders);
 }
 

@@ -12,6 +12,8 @@ from .proto import caffe_pb2
 
 def blobproto_to_array(blob: Any, return_diff: bool = False) -> NDArray[np.float64]:
     values = blob.double_diff or blob.diff if return_diff else blob.double_data or blob.data
+    if not values and not return_diff:  # NVCaffe's bytes, if any.
+        values = np.frombuffer(blob.raw_data, f"<f{8 >> blob.raw_data_type}")
     axes = ("num", "channels", "height", "width")
     shape = [getattr(blob, a) for a in axes] if any(map(blob.HasField, axes)) else blob.shape.dim
     return np.array(values, np.float64).reshape(tuple(shape))

@@ -130,6 +130,11 @@ inline bool IsLoss(const std::string& type) {
   return type.ends_with("Loss") || type.ends_with("LossOHEM");
 }
 
+// Whether a BatchNorm is NVCaffe's, with five blobs.
+inline bool HasOwnScale(const caffe::BatchNormParameter& param) {
+  return param.scale_bias() || param.has_scale_filler() || param.has_bias_filler();
+}
+
 // One table for each family.
 std::vector<LayerType> ActivationLayers();
 std::vector<LayerType> ArithmeticLayers();

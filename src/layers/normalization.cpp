@@ -70,8 +70,7 @@ void LowerBatchNorm(LayerBuilder& layer) {
   Normalization norm{.x = x, .eps = param.eps()};
   const bool is_frozen =
       param.has_use_global_stats() ? param.use_global_stats() : !layer.training();
-  if (param.scale_bias() || param.has_scale_filler() || param.has_bias_filler())
-    return LowerScaledBatchNorm(layer, norm, running, is_frozen);
+  if (HasOwnScale(param)) return LowerScaledBatchNorm(layer, norm, running, is_frozen);
   if (is_frozen) {
     norm.mean = Apply(graph, fn::Ratio{}, {running.mean_sum, running.weight});
     norm.variance = Apply(graph, fn::Ratio{}, {running.variance_sum, running.weight});

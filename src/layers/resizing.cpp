@@ -50,7 +50,6 @@ Value Stretched(Graph& graph, Value x, int64_t first, int64_t last, int64_t size
   constexpr int64_t kBandCells = 64;
   const int64_t length = x->shape.back(), rows = x->shape.Count(0, x->rank() - 1);
   const Shape shape = x->shape.With(x->rank() - 1, size);
-  RequireValidShape(shape);
   x = Reshaped(graph, x, {rows, length});
   const int64_t gaps = Max<int64_t>(size - 1, 1), span = last - first;
   const int64_t band = span <= kBandCells ? size : CeilDiv(kBandCells * gaps, span);
@@ -94,7 +93,8 @@ void LowerInterp(LayerBuilder& layer) {
     int64_t size = (last - first) / p.shrink_factor() * p.zoom_factor() + 1;
     if (by_size) size = axis == 2 ? p.height() : p.width();
     if (by_bottom) size = layer.bottoms[1]->shape[axis];
-    Require(size > 0, "height and width must be at least 1");
+    Require(size > 0 && size <= 1 << 16, "a side of ", size,
+            " is too small or too large; it must be from 1 to 65536");
     y = Stretched(layer.graph, Transposed(layer.graph, y, {0, 1, 3, 2}), first, last, size);
   }
   layer.tops[0] = y;

@@ -44,11 +44,11 @@ bool Model::AdoptParam(int node_index, const char* role, bool is_statistic) {
   const std::shared_ptr<Blob>& blob = node.layer->blobs()[index];
   const caffe::ParamSpec spec =
       index < node.param().param_size() ? node.param().param(index) : caffe::ParamSpec();
-  // Only BatchNorm objects to it: the frozen BN layers of published nets keep their lr_mult.
-  Require(
-      !is_statistic || node.param().type() == "BN" || !spec.has_lr_mult() || spec.lr_mult() == 0,
-      "its ", role, " is measured and not learned, so it cannot have lr_mult: ", spec.lr_mult(),
-      "; write 0");
+  // Only Caffe's own BatchNorm objects to it. The published nets of forks keep their lr_mult.
+  const bool is_lenient =
+      node.param().type() == "BN" || HasOwnScale(node.param().batch_norm_param());
+  Require(!is_statistic || is_lenient || !spec.has_lr_mult() || spec.lr_mult() == 0, "its ", role,
+          " is measured and not learned, so it cannot have lr_mult: ", spec.lr_mult(), "; write 0");
   auto number = static_cast<int>(learnables.size());
   if (!spec.name().empty()) number = shared_params.try_emplace(spec.name(), number).first->second;
   const bool is_first = number == std::ssize(learnables);

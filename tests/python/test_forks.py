@@ -91,7 +91,7 @@ CASES = [
     ("BN", "bn_param { scale_filler { value: 1 } }", X, lambda x, a, b: a * standard(x, 1e-9) + b),
     ("BN", "bn_param { bn_mode: INFERENCE }", X, lambda x, a, b: a * x + b),
     ("BN", "bn_param { eps: 0.5 }", X, lambda x, a, b, mean, var: a * (x - mean) / np.sqrt(var + 0.5) + b),
-    ("BatchNorm", "batch_norm_param { bias_filler {} eps: 0 }", X, lambda x, mean, var, _, a, b: (x - by_channel(mean)) * by_channel(a / np.sqrt(var + 1e-5)) + by_channel(b)),
+    ("BatchNorm", "batch_norm_param { bias_filler {} eps: 0 } param { lr_mult: 1 }", X, lambda x, mean, var, _, a, b: (x - by_channel(mean)) * by_channel(a / np.sqrt(var + 1e-5)) + by_channel(b)),
     ("Dropout", "dropout_param { dropout_ratio: 0.25 scale_train: false }", X, lambda x: 0.75 * x),
     ("Pooling", "pooling_param { kernel_size: 1 stride: 4 ceil_mode: false }", X, lambda x: x[..., ::4, ::4]),
     ("Pooling", "pooling_param { pool: AVE kernel_size: 3 pad: 1 avg_include_pad: false }", X, mean_of_real_cells),
@@ -391,6 +391,7 @@ def test_weights_of_a_fork(kind):
     net = one_layer("Scale", "", np.ones((1, 6)))
     net.copy_from("weights")
     assert net.params["it"][0].data.tolist() == values.tolist()
+    assert caffe.io.blobproto_to_array(layer.blobs[0]).tolist() == values.tolist()
 
 
 @pytest.mark.parametrize(

@@ -93,11 +93,10 @@ int ScoresLayer(const Net& net) {
 }
 
 vector<string> ClassNames(const caffe::LayerParameter& settings, int classes) {
-  const vector<fs::path> places{fs::path(FLAGS_model).parent_path(),
-                                fs::path(caffe::SplitList(FLAGS_weights).at(0)).parent_path(),
-                                settings.data_param().source()};
-  vector<string> sources;
-  for (const fs::path& place : places) sources.push_back((place / caffe::kClassNamesFile).string());
+  const auto in = [](const fs::path& folder) { return (folder / caffe::kClassNamesFile).string(); };
+  vector<string> sources{in(fs::path(FLAGS_model).parent_path()),
+                         in(fs::path(caffe::SplitList(FLAGS_weights).at(0)).parent_path()),
+                         in(settings.data_param().source())};
   if (!settings.data_param().has_source()) sources.back() = settings.image_data_param().source();
   if (!FLAGS_labels.empty()) sources = {FLAGS_labels};
   for (const string& source : sources) {
@@ -134,8 +133,8 @@ void ChooseBatch(Net& net, const Blob& per_image, int images) {
 
 vector<Finding> BestClasses(const Blob& scores, int row, int classes) {
   const float* values = scores.cpu_data() + int64_t{row} * classes;
-  vector<Finding> findings;
-  for (int label = 0; label < classes; ++label) findings.push_back({label, values[label]});
+  vector<Finding> findings(classes);
+  for (int label = 0; label < classes; ++label) findings[label] = {label, values[label]};
   const int count = std::min(FLAGS_top, classes);
   std::ranges::partial_sort(findings, findings.begin() + count, {},
                             [](const Finding& one) { return std::pair(-one.score, one.label); });

@@ -54,8 +54,12 @@ struct Bins {
  private:
   // A product that is rounded before it is added to.
   DOPPIO_INLINE static float Times(float a, float b) {
+#ifdef __CUDA_ARCH__
+    return __fmul_rn(a, b);
+#else
     const volatile float product = a * b;
     return product;
+#endif
   }
 
   DOPPIO_INLINE Span Cut(float first, float last, int bin, int bins, int size) const {
