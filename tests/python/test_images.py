@@ -83,6 +83,7 @@ def test_resize_is_that_of_pillow(size, resize, resized, corner, tolerance):
     assert abs(errors.mean()) < tolerance / 6
 
 
+@pytest.mark.skipif(not (BUILD / "lib/libdoppio_opencv.so").exists(), reason="needs OpenCV")
 @pytest.mark.parametrize("orientation", [1, 3])
 def test_an_encoded_database_keeps_a_jpeg_as_it_is_unless_it_must_be_turned(orientation):
     exif = Image.Exif()
@@ -98,14 +99,14 @@ def test_an_encoded_database_keeps_a_jpeg_as_it_is_unless_it_must_be_turned(orie
 
 
 def test_pad_adds_black_before_the_crop():
-    picture(8, 8).save("a.png")
-    image = planes(Image.open("a.png"))
-    crops = read("a.png", "pad: 2 crop_size: 8", caffe.TRAIN, 300)["x"]
+    picture(8, 8).save("a.jpg")
+    image = planes(Image.open("a.jpg"))
+    crops = read("a.jpg", "pad: 2 crop_size: 8", caffe.TRAIN, 300)["x"]
     padded = np.pad(image, ((0, 0), (2, 2), (2, 2)))
     assert {corner_of(crop, padded) for crop in crops} == set(np.ndindex(5, 5))
-    np.testing.assert_array_equal(read("a.png", "pad: 2 crop_size: 8")["x"][0], image)
+    np.testing.assert_array_equal(read("a.jpg", "pad: 2 crop_size: 8")["x"][0], image)
     Path("mean").write_bytes(caffe.io.array_to_blobproto(image[None]).SerializeToString())
-    assert not read("a.png", "pad: 2 crop_size: 8 mean_file: 'mean'", caffe.TRAIN, 20)["x"].any()
+    assert not read("a.jpg", "pad: 2 crop_size: 8 mean_file: 'mean'", caffe.TRAIN, 20)["x"].any()
 
 
 def test_random_resized_crops_keep_to_their_limits():
@@ -135,21 +136,21 @@ def test_random_resized_crops_keep_to_their_limits():
     ],
 )
 def test_color_jitter_is_that_of_pillow(field, enhancer):
-    image = picture(16, 16)
-    image.save("a.png")
+    picture(16, 16).save("a.jpg")
+    image = Image.open("a.jpg")
     transform = f"color_jitter {{ {field}: 0.4 }}"
     choices = np.array([planes(enhancer(image).enhance(f)) for f in np.linspace(0.6, 1.4, 161)])
-    x = read("a.png", transform, caffe.TRAIN, 60)["x"]
+    x = read("a.jpg", transform, caffe.TRAIN, 60)["x"]
     errors = np.array([abs(choices - one).max((1, 2, 3)) for one in x])
     assert errors.min(1).max() <= 2
     assert errors.argmin(1).min() < 20 and errors.argmin(1).max() > 140
-    np.testing.assert_array_equal(read("a.png", transform)["x"][0], planes(image))
+    np.testing.assert_array_equal(read("a.jpg", transform)["x"][0], planes(image))
 
 
 def test_each_channel_has_its_deviation():
-    Image.new("RGB", (1, 1), (30, 20, 10)).save("a.png")
-    x = read("a.png", "mean_value: 2 scale: 3 std_value: [1, 2, 4]")["x"]
-    assert x.ravel().tolist() == [24, 27, 21]
+    Image.new("RGB", (1, 1), (30, 30, 30)).save("a.jpg")
+    x = read("a.jpg", "mean_value: 2 scale: 3 std_value: [1, 2, 4]")["x"]
+    assert x.ravel().tolist() == [84, 42, 21]
 
 
 def test_a_batch_does_not_depend_on_the_number_of_threads():
