@@ -4,30 +4,6 @@
 namespace doppio {
 namespace {
 
-using Sizes = google::protobuf::RepeatedField<uint32_t>;
-
-struct HeightAndWidth {
-  const char* prefix = "";
-  bool given = false;
-  uint32_t height = 0, width = 0;
-};
-
-// A setting for each spatial axis: from a list of one or of all, or from its _h and _w fields.
-Shape PerAxis(const char* field, const Sizes& list, const HeightAndWidth& pair, int axes,
-              int64_t usual) {
-  if (pair.given) {
-    Require(axes == 2, pair.prefix, "_h and ", pair.prefix,
-            "_w are for 2 spatial axes, but there are ", axes, "; use ", field);
-    Require(list.empty(), "both ", field, " and ", pair.prefix, "_h or ", pair.prefix,
-            "_w are given; remove one");
-    return {pair.height, pair.width};
-  }
-  if (list.size() <= 1) return Shape(axes, list.empty() ? usual : list[0]);
-  Require(list.size() == axes, field, " is given ", list.size(), " times for ", axes,
-          " spatial axes; give it once, or once for each");
-  return {list.begin(), list.end()};
-}
-
 // A bottom as batch axes, channels and spatial axes, and the window over the last.
 struct Geometry {
   Shape batch, input, kernel, output;
@@ -43,15 +19,9 @@ struct Geometry {
     input = shape.Sub(axis + 1);
     Require(shape.Count(axis) > 0, layer.Describe(0), " has no channels or no pixels");
     const int axes = input.rank();
-    kernel = PerAxis("kernel_size", p.kernel_size(),
-                     {"kernel", p.has_kernel_h() || p.has_kernel_w(), p.kernel_h(), p.kernel_w()},
-                     axes, 0);
-    const Shape stride = PerAxis(
-        "stride", p.stride(),
-        {"stride", p.has_stride_h() || p.has_stride_w(), p.stride_h(), p.stride_w()}, axes, 1);
-    Shape pad = PerAxis("pad", p.pad(),
-                        {"pad", p.has_pad_h() || p.has_pad_w(), p.pad_h(), p.pad_w()}, axes, 0);
-    const Shape dilation = PerAxis("dilation", p.dilation(), {}, axes, 1);
+    kernel = PerAxis(p, "kernel_size", axes, 0);
+    const Shape stride = PerAxis(p, "stride", axes, 1), dilation = PerAxis(p, "dilation", axes, 1);
+    Shape pad = PerAxis(p, "pad", axes, 0);
     Require(!transposed || !p.has_tf_pad(), "tf_pad is only for Convolution; use pad");
     if (p.has_tf_pad()) pad = Shape(axes, 0);
     window = MakeWindow(input, kernel, stride, pad, dilation);

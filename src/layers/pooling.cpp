@@ -92,34 +92,14 @@ Value MaskOf(LayerBuilder& layer, Value y) {
   return Plus(graph, Reshaped(graph, layer.Rows(table, taps, layer.Indices()), y->shape), corners);
 }
 
-// One setting for all axes, or its _h and _w fields.
-Shape PerAxis(const Param& param, const std::string& field, const std::string& prefix, int axes) {
-  const auto find = [](const std::string& name) {
-    return Param::descriptor()->FindFieldByName(name);
-  };
-  const auto has = [&](const auto& name) {
-    return Param::GetReflection()->HasField(param, find(name));
-  };
-  const auto get = [&](const auto& name) {
-    return Param::GetReflection()->GetUInt32(param, find(name));
-  };
-  const std::string height = prefix + "_h", width = prefix + "_w";
-  if (!has(height) && !has(width)) return Shape(axes, get(field));
-  Require(has(height) && has(width) && !has(field), "give either ", field, ", or both ", height,
-          " and ", width);
-  Require(axes == 2, height, " and ", width, " are for 2 spatial axes, but there are ", axes,
-          "; use ", field);
-  return {get(height), get(width)};
-}
-
 void LowerPooling(LayerBuilder& layer) {
   const Param& param = layer.param.pooling_param();
   layer.RequireRank(3, kMaxAxes);
   const Shape& shape = layer.bottoms[0]->shape;
   const Shape input = shape.Sub(2);
-  Shape kernel = PerAxis(param, "kernel_size", "kernel", input.rank());
-  const Shape stride = PerAxis(param, "stride", "stride", input.rank());
-  const Shape pad = PerAxis(param, "pad", "pad", input.rank());
+  Shape kernel = PerAxis(param, "kernel_size", input.rank(), 0);
+  const Shape stride = PerAxis(param, "stride", input.rank(), 1);
+  const Shape pad = PerAxis(param, "pad", input.rank(), 0);
   const bool has_pad = param.pad() > 0 || param.pad_h() > 0 || param.pad_w() > 0;
   if (param.global_pooling()) {
     Require(!param.has_kernel_size() && !param.has_kernel_h() && !has_pad && stride.Count() == 1,

@@ -8,6 +8,34 @@ Shape AtLeast2d(const Shape& spatial) {
   return Shape(std::max(0, 2 - spatial.rank()), 1) + spatial;
 }
 
+Shape PerAxis(const google::protobuf::Message& param, const std::string& field, int axes,
+              int usual) {
+  const auto given = [&](const std::string& name) -> Shape {
+    const auto* found = param.GetDescriptor()->FindFieldByName(name);
+    const auto& all = *param.GetReflection();
+    if (found == nullptr || (!found->is_repeated() && !all.HasField(param, found))) return {};
+    if (!found->is_repeated()) return {all.GetUInt32(param, found)};
+    Shape values(all.FieldSize(param, found));
+    for (int i = 0; i < values.rank(); ++i) values[i] = all.GetRepeatedUInt32(param, found, i);
+    return values;
+  };
+  const std::string stem = field.substr(0, field.find('_'));
+  Shape list = given(field), height = given(stem + "_h"), width = given(stem + "_w");
+  if (height.empty() && width.empty()) {
+    if (list.size() <= 1) return Shape(axes, list.empty() ? usual : list[0]);
+    Require(list.rank() == axes, field, " is given ", list.size(), " times for ", axes,
+            " spatial axes; give it once, or once for each");
+    return list;
+  }
+  // Only Convolution, whose fields are lists, takes 0 for one that is missing.
+  const bool takes_one = param.GetDescriptor()->FindFieldByName(field)->is_repeated();
+  Require(list.empty() && (takes_one || height.size() == width.size()), "give either ", field,
+          ", or both ", stem, "_h and ", stem, "_w");
+  Require(axes == 2, stem, "_h and ", stem, "_w are for 2 spatial axes, but there are ", axes,
+          "; use ", field);
+  return {height.empty() ? 0 : height[0], width.empty() ? 0 : width[0]};
+}
+
 Window MakeWindow(const Shape& input, const Shape& kernel, const Shape& stride, const Shape& pad,
                   const Shape& dilation) {
   constexpr int64_t kLongest = 1 << 30;
