@@ -50,6 +50,7 @@ target_link_libraries(caffe
 set(module_type MODULE)
 if(WIN32)
   target_sources(caffe INTERFACE ${PROJECT_SOURCE_DIR}/cmake/windows.rc)
+  target_link_options(caffe PRIVATE $<$<CXX_COMPILER_ID:GNU>:LINKER:--wrap=__emutls_get_address>)
   set(module_type SHARED)  # CMake exports the symbols of no other kind.
 endif()
 add_custom_target(programs DEPENDS caffe)

@@ -126,14 +126,19 @@ std::shared_ptr<const void> MapFile(const std::string& path, std::string_view& b
 
 #ifdef __MINGW32__
 // GCC's runtime frees a thread's thread_local variables before their destructors run (its bug
-// 80816). This stands in for it, and leaves those few bytes where they are.
+// 80816). For this DLL's own, this stands in for it, and leaves those few bytes where they are.
 struct EmulatedVariable {
   size_t size, alignment;
   uintptr_t slot;  // From 1.
   const void* initial;
 };
 
-extern "C" void* __emutls_get_address(void* description) {
+extern "C" char __data_start__[], __data_end__[];
+extern "C" void* __real___emutls_get_address(void* description);
+
+extern "C" void* __wrap___emutls_get_address(void* description) {
+  if (description < __data_start__ || description >= __data_end__)
+    return __real___emutls_get_address(description);
   auto& [size, alignment, slot, initial] = *static_cast<EmulatedVariable*>(description);
   const std::atomic_ref shared_slot(slot);
   if (uintptr_t none = 0; shared_slot == 0)

@@ -3,8 +3,10 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <cstdlib>
 #include <exception>
+#include <mutex>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -137,10 +139,16 @@ class Pool {
     std::atomic<int64_t> next = 0;
     int64_t end = 0;
     Job job{};
+    // For sleep. GCC 12's atomic::wait loses wake-ups where there is no futex.
+    std::mutex mutex;
+    std::condition_variable woken;
   };
 
   void Tell(int thread, State state) {
-    if (seats_[thread].state.exchange(state) == kAsleep) seats_[thread].state.notify_one();
+    Seat& seat = seats_[thread];
+    if (seat.state.exchange(state) != kAsleep) return;
+    const std::lock_guard lock(seat.mutex);
+    seat.woken.notify_one();
   }
 
   void Dismiss() {
@@ -161,7 +169,8 @@ class Pool {
         Work(thread);
         state.store(kIdle, std::memory_order_release);
       } else {
-        state.wait(kAsleep);
+        std::unique_lock lock(seats_[thread].mutex);
+        seats_[thread].woken.wait(lock, [&] { return state != kAsleep; });
       }
     }
   }

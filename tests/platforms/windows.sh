@@ -27,8 +27,8 @@ cd "$folder/lenet"
 name=données-数据
 TOOLS=$tools "$top/data/idx.sh" /usr/share/datasets/fashion-mnist $name
 sed "s|data/fashion_mnist|$name|" "$top/models/lenet/train_test.prototxt" > $name/train_test.prototxt
-sed "s|models/lenet|$name|; s/max_iter: .*/max_iter: 600/; s/test_interval: .*/test_interval: 600/" "$top/models/lenet/solver.prototxt" \
-  > $name/solver.prototxt
+sed "s|models/lenet|$name|; s/\(max_iter\|test_interval\): .*/\1: 600/" \
+  "$top/models/lenet/solver.prototxt" > $name/solver.prototxt
 
 set -m # Or the shell would have the job ignore SIGINT, which Wine turns into Ctrl-C.
 "$tools/caffe" train --solver=$name/solver.prototxt 2> stopped.log &
