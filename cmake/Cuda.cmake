@@ -97,6 +97,13 @@ if(cuda_root MATCHES "^/usr/lib/nvidia-cuda-toolkit")  # Debian's has only the c
   list(APPEND cuda_roots /usr)
 endif()
 
+# Sets `variable` to where another of NVIDIA's packages may be. Wheels keep it beside CUDA.
+function(places_of variable package)
+  file(TO_CMAKE_PATH "$ENV{CMAKE_PREFIX_PATH}" prefixes)
+  set(${variable} ${CMAKE_PREFIX_PATH} ${prefixes} ${cuda_roots} ${cuda_root}/../${package} /usr/local
+      /usr PARENT_SCOPE)
+endfunction()
+
 # Sets `variable` to a library under one of the folders. pip wheels have only its versioned name.
 function(find_nvidia_library variable name version)
   unset(library)

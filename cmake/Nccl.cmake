@@ -1,12 +1,11 @@
-# Settles USE_NCCL, and makes the target NCCL. NVIDIA's wheels keep it in a folder beside CUDA's.
+# Settles USE_NCCL, and makes the target NCCL.
 
 if(NOT USE_CUDA)
   choose(USE_NCCL 0 "the build is for the CPU only")
   return()
 endif()
 
-file(TO_CMAKE_PATH "$ENV{CMAKE_PREFIX_PATH}" prefixes)
-set(roots ${CMAKE_PREFIX_PATH} ${prefixes} ${cuda_roots} ${cuda_root}/../nccl /usr/local /usr)
+places_of(roots nccl)
 find_path(nccl_headers nccl.h PATHS ${roots} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE)
 if(nccl_headers)
   find_nvidia_library(nccl nccl 2 ${roots})

@@ -25,10 +25,12 @@ inline Finding LibraryFinding(const std::string& name, size_t built, size_t load
                               const char* text) {
   const auto dotted = [](size_t v) { return Str(v / 10000, ".", v / 100 % 100, ".", v % 100); };
   const std::string file = LibraryOf(text);
-  Finding finding{name, Str("built against ", dotted(built), ", loaded ", dotted(loaded), " from ", file)};
+  Finding finding{
+      name, Str("built against ", dotted(built), ", loaded ", dotted(loaded), " from ", file)};
   if (loaded / 10000 != built / 10000 || loaded / 100 < built / 100) {
-    finding.problem = Str(name, " ", dotted(loaded), " cannot stand in for ", dotted(built),
-                          "; take the folder of ", file, " off LD_LIBRARY_PATH, or build against it");
+    finding.problem =
+        Str(name, " ", dotted(loaded), " cannot stand in for ", dotted(built),
+            "; take the folder of ", file, " off LD_LIBRARY_PATH, or build against it");
   }
   return finding;
 }
