@@ -1,0 +1,117 @@
+"""Compares tf32, fp16 and bf16 with fp32 on a GPU, and exits with 1 if one is out of bounds.
+
+    PYTHONPATH=build/python:../shared/bench python3 bench/precisions.py step
+    PYTHONPATH=build/python:../shared/bench python3 bench/precisions.py train data/fashion_mnist
+
+`step` compares one training step of each benchmark net. `train` compares the accuracy of a net with
+BatchNorm, as the mean of three seeds.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from nets import NETS, Builder
+from numpy.typing import NDArray
+
+import caffe
+
+# The relative errors allowed in the loss, and in the norm of the gradient.
+BOUNDS = {"tf32": (0.005, 0.02), "fp16": (0.005, 0.02), "bf16": (0.02, 0.05)}
+POINTS = 0.5
+
+
+def new_solver(net: str, precision: str, settings: str) -> caffe.Solver:
+    caffe.set_precision(precision)
+    Path("net").write_text(net)
+    Path("solver").write_text(f"net: 'net' snapshot_after_train: false {settings}")
+    return caffe.get_solver("solver")
+
+
+def loss_and_gradient(net: str, precision: str) -> tuple[float, NDArray[np.float32]]:
+    """Of the last of some steps too small to move a weight, in which fp16 finds its scale."""
+    rate = 2.0**-40
+    solver = new_solver(net, precision, f"lr_policy: 'fixed' base_lr: {rate} random_seed: 1")
+    solver.step(8)
+    steps = [blob.diff.ravel() for blobs in solver.net.params.values() for blob in blobs]
+    return float(solver.net.blobs[solver.net.outputs[0]].data), np.concatenate(steps) / rate
+
+
+def compare_steps() -> bool:
+    caffe.set_deterministic(True)  # No time goes on tuning.
+    agrees = True
+    for name, net in NETS.items():
+        text = net.prototxt(net.gpu_batch, train=True)
+        true_loss, truth = loss_and_gradient(text, "fp32")
+        for precision, bounds in BOUNDS.items():
+            loss, gradient = loss_and_gradient(text, precision)
+            true_norm, norm, apart = (
+                np.sqrt(np.square(x).sum(dtype=np.float64))
+                for x in (truth, gradient, gradient - truth)
+            )
+            errors = abs(loss / true_loss - 1), abs(norm / true_norm - 1)
+            agrees &= all(np.less_equal(errors, bounds))
+            print(
+                f"{name:14}{precision}: loss {errors[0]:.3%}, gradient's norm {errors[1]:.3%}, "
+                f"gradient {apart / true_norm:.2%}",
+                flush=True,
+            )
+    return agrees
+
+
+def normalized_net(data: Path) -> str:
+    b = Builder()
+    for phase in "train", "test":
+        b.lines.append(
+            f"layer {{ type: 'Data' top: ['data', 'label'] include {{ phase: {phase.upper()} }} "
+            f"data_param {{ source: '{data}/{phase}_lmdb' batch_size: 100 }} "
+            "transform_param { mean_value: 73 scale: 0.011 } }"
+        )
+    x = "data"
+    for channels in 32, 64:
+        x = b.relu(b.conv_norm(b.relu(b.conv_norm(x, channels, 3)), channels, 3))
+        x = b.pool(b.relu(b.conv_norm(x, 4 * channels, 1)), 2, 2)
+    scores = b.dense(b.dropout(x), 10)
+    b.add("SoftmaxWithLoss", [scores, "label"])
+    b.add("Accuracy", [scores, "label"])
+    return "\n".join(b.lines)
+
+
+def accuracy(net: str, precision: str, seed: int) -> float:
+    solver = new_solver(
+        net,
+        precision,
+        f"lr_policy: 'poly' power: 1 base_lr: 0.005 momentum: 0.9 weight_decay: 5e-4 max_iter: 3600 "
+        f"random_seed: {seed} test_iter: 100 test_interval: 9999 test_initialization: false",
+    )
+    solver.step(3600)
+    test = solver.test_nets[0]
+    name = next(output for output in test.outputs if output.startswith("accuracy"))
+    return sum(float(test.forward()[name]) for _ in range(100))
+
+
+def compare_training(data: Path) -> bool:
+    means = {}
+    for precision in "fp32", *BOUNDS:
+        scores = [accuracy(normalized_net(data), precision, seed) for seed in (1, 2, 3)]
+        means[precision] = np.mean(scores)
+        print(f"{precision}: {means[precision]:.2f}%, of {np.round(scores, 2)}", flush=True)
+    return all(abs(mean - means["fp32"]) <= POINTS for mean in means.values())
+
+
+def main() -> None:
+    if (*sys.argv[1:2], len(sys.argv)) not in (("step", 2), ("train", 3)):
+        sys.exit(__doc__)
+    data = Path(sys.argv[-1]).absolute()
+    caffe.init_log(2)
+    caffe.set_mode_gpu()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        agrees = compare_steps() if sys.argv[1] == "step" else compare_training(data)
+    sys.exit(0 if agrees else "A precision is out of its bounds")
+
+
+if __name__ == "__main__":
+    main()
