@@ -71,9 +71,28 @@ const Case kCases[] = {
     {"TwoGroups", {4, 96, 13, 13}, Only(160, k3x3 + " group: 2")},
     {"MergedGroups", {4, 64, 9, 9}, Only(128, k3x3 + " group: 16")},
     {"OddGroups", {4, 9, 9, 9}, Only(15, "kernel_size: 5 group: 3")},
-    {"FoldedByTwo", {4, 3, 45, 38}, Only(64, "kernel_size: 7 stride: 2 pad: 3"), "cuda fold"},
-    {"FoldedByFour", {4, 3, 51, 47}, Only(96, "kernel_size: 11 stride: 4"), "cuda fold"},
-    {"FoldedRows", {4, 3, 19, 21}, Only(32, "kernel_size: 5 pad: 2"), "cuda fold"},
+    {"ThinByTwo", {4, 3, 45, 38}, Only(64, "kernel_size: 7 stride: 2 pad: 3"), "cuda patch conv"},
+    {"ThinByFour", {4, 3, 51, 47}, Only(96, "kernel_size: 11 stride: 4 pad: 2"), "cuda unfold"},
+    {"ThinDilated", {4, 2, 19, 21}, Only(100, "kernel_size: 3 pad: 1 dilation: 3")},
+    {"ThinAndTooWide", {2, 3, 33, 35}, Only(16, "kernel_size: 16 stride: 2")},
+    {"SquaresSideBySide", {2, 4, 33, 35}, Only(16, "kernel_size: 16 stride: 16"), "cuda unfold"},
+    {"ThinPooled",
+     {3, 3, 61, 58},
+     ConvText("x", "a", 64, "kernel_size: 3 stride: 2") + Relu("a") +
+         PoolText("a", "y", "kernel_size: 3 stride: 2"),
+     "cuda patch weight gradient"},
+    {"PooledTwiceThenFlattened",
+     {5, 1, 28, 27},
+     ConvText("x", "a", 20, "kernel_size: 3") + PoolText("a", "b", "kernel_size: 2 stride: 2") +
+         ConvText("b", "c", 50, "kernel_size: 3") + PoolText("c", "d", "kernel_size: 2 stride: 2") +
+         Dense("d", "y", 10)},
+    {"RectifiedAndAveraged",
+     {3, 32, 16, 19},
+     ConvText("x", "a", 40, "kernel_size: 5 pad: 2") + Relu("a") +
+         PoolText("a", "y", "pool: AVE kernel_size: 3 stride: 2 pad: 1")},
+    {"ThinNormalized",
+     {6, 3, 30, 33},
+     ConvText("x", "b", 24, k3x3 + " bias_term: false") + Norm("b") + kEnd},
     {"ThreeAxes", {2, 8, 5, 6, 7}, Only(16, k3x3)},
     {"Upsampling",
      {2, 24, 7, 6},
@@ -83,8 +102,8 @@ const Case kCases[] = {
      {2, 8, 5, 5},
      ConvText("x", "a", 8, k3x3) + Relu("a") +
          LayerText("Deconvolution", "a", "y",
-                   "convolution_param { num_output: 4 kernel_size: 2 stride: 2 }"),
-     "cuda fold"},
+                   "convolution_param { num_output: 3 kernel_size: 2 stride: 2 }"),
+     "cuda patch conv"},
     {"Residual", {6, 64, 14, 14}, Block(64, k3x3, k1x1, false) + kSum, "", true},
     {"NormalizedResidual", {12, 144, 14, 14}, Block(144, k3x3, k1x1, true) + kSum, "", true},
     {"NormalizedStrides",
@@ -96,22 +115,71 @@ const Case kCases[] = {
      {5, 40, 13, 14},
      Block(40, k3x3 + " group: 40", k3x3 + " group: 40 stride: 2", false) + kEnd,
      "cuda depthwise"},
+    {"WideDepthwise",
+     {5, 70, 13, 14},
+     Block(70, "kernel_size: 5 pad: 2 group: 70", "kernel_size: 5 pad: 1 group: 70 stride: 2",
+           false) +
+         kEnd,
+     "cuda depthwise"},
     {"NormalizedDepthwise",
      {9, 150, 9, 7},
      Block(150, k3x3 + " group: 150 stride: 2", k3x3 + " group: 150", true) + kEnd,
      "cuda depthwise",
      true},
+    {"Separable",
+     {3, 3, 29, 34},
+     ConvText("x", "s", 24, k3x3) + Relu("s") + ConvText("s", "d", 24, k3x3 + " group: 24") +
+         Relu("d") + ConvText("d", "p", 76, k1x1) + Relu("p") +
+         ConvText("p", "y", 76, k3x3 + " group: 76 stride: 2"),
+     "cuda patch conv",
+     true},
+    {"NormalizedAndPooled",
+     {3, 96, 13, 10},
+     LrnText("x", "a", 5) + PoolText("a", "y", "kernel_size: 3 stride: 2"),
+     "cuda lrn pool",
+     true},
+    {"WideRows", {2, 72, 5, 131}, Only(40, k3x3), "cuda halo weight gradient"},
+    {"Unpadded", {9, 64, 12, 13}, Only(136, "kernel_size: 3"), "cuda halo weight gradient"},
     {"Branches",
      {4, 32, 9, 9},
      ConvText("x", "a", 24, k1x1) + Relu("a") + ConvText("x", "b", 48, k3x3) + Relu("b") +
          PoolText("x", "c", k3x3) + LayerText("Concat", "a b c", "d") +
          ConvText("d", "y", 16, k1x1)},
+    {"OddConcat",
+     {4, 12, 9, 9},
+     ConvText("x", "a", 14, k3x3 + " bias_term: false") + LayerText("Concat", "x a", "c") +
+         Norm("c") + ConvText("c", "d", 7, k3x3) + LayerText("Concat", "c d", "e") +
+         PoolText("e", "y", "pool: AVE global_pooling: true"),
+     "cuda global average",
+     true},
+    {"Siblings",
+     {4, 32, 9, 9},
+     ConvText("x", "a", 24, k1x1) + Relu("a") + ConvText("x", "b", 16, k1x1) + Relu("b") +
+         ConvText("b", "c", 8, k3x3) + Relu("c") + ConvText("x", "d", 8, k1x1) + Relu("d") +
+         ConvText("d", "e", 16, k3x3) + Relu("e") + LayerText("Concat", "a c e", "f") +
+         ConvText("f", "y", 16, k1x1)},
+    {"Projection",
+     {6, 16, 14, 13},
+     ConvText("x", "s", 24, k3x3) + Relu("s") + ConvText("s", "p", 64, k1x1 + " bias_term: false") +
+         Norm("p") + ConvText("s", "a", 16, k3x3) + Relu("a") +
+         ConvText("a", "b", 64, k1x1 + " bias_term: false") + Norm("b") +
+         LayerText("Eltwise", "p b", "c") + Relu("c") + ConvText("c", "y", 32, k1x1 + " stride: 2"),
+     "cuda fold batch norm gradient",
+     true},
     {"Pools",
      {4, 20, 23, 22},
      PoolText("x", "a", "kernel_size: 3 stride: 2") + Relu("a") +
          PoolText("a", "b", "kernel_size: 2 stride: 2") +
          PoolText("b", "y", "pool: AVE kernel_size: 5 stride: 2 pad: 2"),
      "cuda pool gradient"},
+    {"LongColumnsOfMaxima",
+     {9, 264, 37, 30},
+     PoolText("x", "a", k3x3) + PoolText("a", "y", k3x3 + " stride: 2"),
+     "cuda max columns"},
+    {"GlobalAverage",
+     {3, 300, 9, 11},
+     PoolText("x", "y", "pool: AVE global_pooling: true"),
+     "cuda global average"},
     {"ResponseNormalization",
      {3, 96, 9, 9},
      LayerText("ReLU", "x", "r") + LrnText("r", "a", 5) + LrnText("a", "y", 3),
@@ -167,10 +235,12 @@ class GpuKernelTest : public testing::TestWithParam<std::tuple<std::string, Case
  protected:
   // Returns the kernels that could have run instead, as names and variants.
   std::set<std::pair<std::string, int>> Check(const std::string& precision,
-                                              const std::string& forced, int variant) {
+                                              const std::string& forced, int variant,
+                                              bool eager = true) {
     const auto& [engine, test] = GetParam();
     std::set<std::pair<std::string, int>> others;
-    PlanOptions options{.poison = true, .forced = forced, .forced_variant = variant};
+    PlanOptions options{
+        .eager = eager, .poison = true, .forced = forced, .forced_variant = variant};
     options.on_select = [&](const Task& task) {
       for (const Implementation& one : CurrentEngine().implementations()) {
         if (!forced.empty() || one.name.starts_with("plain")) continue;
@@ -205,6 +275,7 @@ TEST_P(GpuKernelTest, AgreesWithTheOracle) {
   }
   for (const auto& [precision, bound] : kBounds) {
     for (const auto& [name, variant] : Check(precision, "", 0)) Check(precision, name, variant);
+    Check(precision, "", 0, false);
   }
   const UseEngine use(engine, "bf16");
   const auto& all = CurrentEngine().implementations();
@@ -227,6 +298,23 @@ INSTANTIATE_TEST_SUITE_P(Engines, GpuKernelTest,
                            return std::get<0>(info.param) + std::get<1>(info.param).name;
                          });
 
+TEST(Tuning, WaitsForAShapeToComeTwiceRunning) {
+  if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";
+  int selections = 0;
+  const auto count = [&](const Task& task) { selections += task.name.ends_with("conv") ? 1 : 0; };
+  const UseEngine engine("cuda", "tf32", {.on_select = count});
+  const auto net = MakeNet(InputText("x", {1, 8, 9, 9}) + Only(8, k3x3), caffe::TEST);
+  const auto selections_after = [&](std::initializer_list<int> sides) {
+    for (const int side : sides) {
+      net->input_blobs()[0]->Reshape(1, 8, side, side);
+      net->Forward();
+    }
+    return selections;
+  };
+  EXPECT_EQ(selections_after({9, 12, 9, 12, 9, 12}), 2);
+  EXPECT_EQ(selections_after({12, 12, 12}), 3);
+}
+
 // y = w * x with a loss of `weight` * y, so the gradient of w is weight * x.
 std::unique_ptr<Solver> ScalarSolver(double weight) {
   return MakeSolver(
@@ -236,6 +324,21 @@ std::unique_ptr<Solver> ScalarSolver(double weight) {
                     Str("loss_weight: ", weight,
                         " inner_product_param { num_output: 1 bias_term: false }")),
       Str("base_lr: ", 1 / weight, " snapshot_prefix: 'saved'"));
+}
+
+// After some runs the graph sends the loss and the weight to the host by itself.
+TEST(Deliveries, AreOfTheLatestStep) {
+  if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";
+  const UseEngine engine("cuda", "fp32");
+  const auto solver = ScalarSolver(1);
+  caffe::Blob<float>& weight = *solver->net()->learnable_params()[0];
+  for (int call = 0; call < 100; ++call) {
+    solver->Step(call % 40 == 39 ? 3 : 1);
+    EXPECT_THAT(Data(*solver->net()->output_blobs()[0]), testing::ElementsAre(1 - solver->iter()));
+    EXPECT_THAT(Data(weight), testing::ElementsAre(-solver->iter()));
+  }
+  Set(weight, {INFINITY});
+  EXPECT_THROW(solver->Step(1), caffe::Error);
 }
 
 class LossScaleTest : public ScratchTest {

@@ -22,13 +22,19 @@ int NetCount() {
 // Relative errors in the 2-norm. Rounding now and then puts a value on the other side of a ReLU or
 // a maximum, which changes gradients by far more than itself. That depends on the data, and a
 // mistake does not: so every step must be within `gradient`, and the best within `best_gradient`.
+// A gradient that is truly 0, as a bias's before BatchNorm, is the sum of many roundings, and is
+// measured against `floor` times the largest.
 struct Bounds {
   const char* precision;
-  double value, gradient, best_gradient;
+  double value, gradient, best_gradient, floor = 0.05;
 };
 
+// bf16 rounds 8 times as coarsely as the two before it. Values and those sums err by that factor,
+// and gradients by its root, as that is how the share of values that change sides counts.
 constexpr Bounds kFp32{"fp32", 1e-4, 0.1, 1e-3};
-constexpr std::array kGpuBounds{kFp32, Bounds{"tf32", 1e-2, 0.3, 0.05}};
+constexpr std::array kGpuBounds{kFp32, Bounds{"tf32", 1e-2, 0.3, 0.05},
+                                Bounds{"fp16", 1e-2, 0.3, 0.05},
+                                Bounds{"bf16", 8e-2, 0.85, 0.14, 0.14}};
 
 using Blobs = std::map<std::string, Floats>;
 
@@ -105,7 +111,7 @@ void ExpectAgreement(const Results& got, const Results& wanted, const Bounds& bo
   }
   std::pair<double, std::string> best{INFINITY, ""};
   for (int step = 0; step < kSteps; ++step) {
-    const auto worst = Worst(got.gradients[step], wanted.gradients[step], 0.05);
+    const auto worst = Worst(got.gradients[step], wanted.gradients[step], bounds.floor);
     ASSERT_LE(worst.first, bounds.gradient)
         << "gradient of " << worst.second << " in step " << step;
     if (step >= kFirstCaptured) best = std::min(best, worst);
@@ -116,7 +122,9 @@ void ExpectAgreement(const Results& got, const Results& wanted, const Bounds& bo
 
 using Candidate = std::pair<std::string, int>;  // An implementation, and one of its variants.
 
-class RandomNetTest : public EngineTest {
+using Setting = std::pair<std::string, Bounds>;  // The engine's name first.
+
+class RandomNetTest : public ScratchTest, public testing::WithParamInterface<Setting> {
  protected:
   void Check(uint32_t seed, const Bounds& bounds) {
     const std::string text = RandomNet(seed);
@@ -128,7 +136,8 @@ class RandomNetTest : public EngineTest {
     const auto check = [&](const std::string& how, PlanOptions options) {
       SCOPED_TRACE(how);
       options.poison = true;
-      const UseEngine engine(GetParam(), bounds.precision, options);
+      options.eager = seed % 3 != 1;
+      const UseEngine engine(GetParam().first, bounds.precision, options);
       ExpectAgreement(doppio::Run(text, seed), wanted, bounds);
     };
 
@@ -174,26 +183,38 @@ class RandomNetTest : public EngineTest {
     }
   }
 
-  std::map<Candidate, int> forced_;  // In how many nets, at this precision.
+  std::map<Candidate, int> forced_;  // In how many nets.
 };
 
 TEST_P(RandomNetTest, EveryKernelAgreesWithTheOracle) {
-  std::map<Candidate, int> total;
-  for (const Bounds& bounds :
-       std::span(kGpuBounds).first(NeedsGpu(GetParam()) ? kGpuBounds.size() : 1)) {
-    for (int seed = 0; seed < NetCount() && !HasFailure(); ++seed) Check(seed, bounds);
-    for (const auto& [candidate, count] : std::exchange(forced_, {})) total[candidate] += count;
-  }
+  const auto& [engine, bounds] = GetParam();
+  if (const std::string reason = WhyUnusable(engine); !reason.empty()) GTEST_SKIP() << reason;
+  for (int seed = 0; seed < NetCount() && !HasFailure(); ++seed) Check(seed, bounds);
   if (HasFailure()) return;
-  for (const auto& [candidate, count] : total) {
-    if (candidate.first.ends_with("AllReduce")) continue;  // See ranks_test.cpp.
+  for (const auto& [candidate, count] : forced_) {
+    if (candidate.first.ends_with("AllReduce")) continue;        // See ranks_test.cpp.
+    if (candidate == Candidate("cuda piped conv", 0)) continue;  // Picks another, in large nets.
 #ifndef USE_LMDB
     if (candidate.first.ends_with("ransform")) continue;  // Only a data layer has that op.
 #endif
     EXPECT_GT(count, 0) << candidate.first << " variant " << candidate.second << " never ran";
   }
 }
-DOPPIO_ON_EVERY_ENGINE(RandomNetTest);
+
+std::vector<Setting> Settings() {
+  std::vector<Setting> settings;
+  for (const std::string& engine : EngineNames()) {
+    for (const Bounds& bounds :
+         std::span(kGpuBounds).first(NeedsGpu(engine) ? kGpuBounds.size() : 1))
+      settings.emplace_back(engine, bounds);
+  }
+  return settings;
+}
+
+INSTANTIATE_TEST_SUITE_P(Engines, RandomNetTest, testing::ValuesIn(Settings()),
+                         [](const auto& info) {
+                           return info.param.first + "_" + info.param.second.precision;
+                         });
 
 }  // namespace
 }  // namespace doppio

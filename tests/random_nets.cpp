@@ -193,7 +193,7 @@ class Writer {
     const std::string body =
         Str("lrn_param { alpha: 0.5 local_size: ", Pick({5, 5, 3}),
             " beta: ", Pick({0.75, 0.75, 0.6}), OneIn(6) ? " norm_region: WITHIN_CHANNEL }" : " }");
-    const Image y = Relu(Conv(x, {Channels(), 3}));
+    const Image y = Relu(Conv(x, {Pick({8, 7, 8, 16, 40, 24, 32}), 3}));
     return OneIn(2) ? Pool(Then(y, "LRN", body), 3, 2) : Then(Pool(y, 3, 2), "LRN", body);
   }
 

@@ -45,7 +45,7 @@ void Storage::Renew(size_t bytes) {
   BeginChange();
   host_ = gpu_ = {};
   fill_ = nullptr;
-  exposed_ = false;
+  exposed_ = gpu_leased_ = false;
   lease_ = endless_lease_ = nullptr;
   bytes_ = bytes;
 }
@@ -81,7 +81,10 @@ void Storage::Reset(std::function<void(void*)> fill) {
 std::shared_ptr<void> Storage::Lease(Device* device) {
   const std::lock_guard lock(mutex_);
   void* memory = Modify(device);
-  if (device != nullptr) return gpu_.memory;
+  if (device != nullptr) {
+    gpu_leased_ = true;
+    return gpu_.memory;
+  }
   exposed_ = true;
   std::shared_ptr<void> lease = lease_.lock();
   if (!lease)
@@ -110,6 +113,11 @@ void Storage::NoticeWrites() {
   exposed_ = !lease_.expired();
   if (!exposed_) shadow_.reset();
   if (exposed_ && !shadow_) shadow_ = Clone();
+}
+
+void Storage::Expect(std::function<void(void*)> delivery) {
+  const std::lock_guard lock(mutex_);
+  if (!gpu_leased_) delivery_ = std::move(delivery);
 }
 
 std::shared_ptr<const Storage::Memento> Storage::Remember() {
@@ -153,7 +161,8 @@ std::byte* Storage::Reach(Device* device, bool with_contents) {
     if (host_.current) {
       device->Upload(memory, host_.memory.get(), bytes_);
     } else if (gpu_.current) {
-      gpu_.device->Download(memory, gpu_.memory.get(), bytes_);
+      delivery_ ? delivery_(memory) : gpu_.device->Download(memory, gpu_.memory.get(), bytes_);
+      ++downloads_;
     } else {
       FillBytes(memory, 0, bytes_, device);
     }
@@ -167,6 +176,7 @@ std::byte* Storage::Write(Device* device, bool with_contents) {
   BeginChange();
   std::byte* memory = Reach(device, with_contents);
   (device != nullptr ? host_ : gpu_).current = false;
+  delivery_ = nullptr;
   return memory;
 }
 

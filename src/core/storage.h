@@ -89,6 +89,11 @@ class Storage {
   // Counts a write to leased or exposed host memory as a change, by comparing with a copy.
   void NoticeWrites();
 
+  // How often the host has taken the contents from a GPU.
+  uint64_t downloads() const { return downloads_; }
+  // Until the next write, `delivery` is a quicker way to do that, unless it is empty.
+  void Expect(std::function<void(void*)> delivery);
+
   std::shared_ptr<const Memento> Remember();
   // Takes the first `bytes` of another's contents, on the side where they are.
   void CopyFrom(Storage& other, size_t bytes);
@@ -108,11 +113,12 @@ class Storage {
 
   std::recursive_mutex mutex_;  // Nets on different threads read shared weights.
   size_t bytes_;
-  uint64_t version_ = 0;
+  uint64_t version_ = 0, downloads_ = 0;
   Side host_, gpu_;
-  std::function<void(void*)> fill_;
+  std::function<void(void*)> fill_, delivery_;
   std::weak_ptr<Memento> memento_;
-  bool exposed_ = false;  // Host memory may have been written unannounced.
+  bool exposed_ = false;     // Host memory may have been written unannounced.
+  bool gpu_leased_ = false;  // So may the GPU's.
   std::weak_ptr<void> lease_;
   std::shared_ptr<void> endless_lease_;
   std::shared_ptr<Storage> spare_;   // The last clone, to be used again once it is free.

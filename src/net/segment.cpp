@@ -204,6 +204,9 @@ void Segment::Run(Pass pass, bool whole, bool remembers, int64_t pass_number, En
                 .arena_intact = !whole};
   if (remembers) Remember(InputSlots(), engine, last.inputs);
   if (remembers && copies_weights) Remember(ParamSlots(Blob::kData), engine, last.inputs);
+  // Shapes are worth the wait for tuning when they come twice running. An image pyramid's never do.
+  const auto before = std::exchange(latest_shapes_, entry->shapes);
+  if (before == entry->shapes || (before && *before == *entry->shapes)) entry->plan->Tune();
   entry->plan->Run(Stage::kForward, whole ? Stage::kBackward : Stage::kForward);
   RunSinks(*entry);
   if (!remembers) return;

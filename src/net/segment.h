@@ -94,6 +94,7 @@ class Segment {
   std::shared_ptr<Storage> replay_clock_ = std::make_shared<Storage>(sizeof(Clock));
   Buffer arena_;
   std::list<std::shared_ptr<Entry>> cache_;  // The latest first.
+  std::shared_ptr<const Shapes> latest_shapes_;
   std::optional<LastPass> last_;
   std::optional<LastPass> earlier_;  // The last that went backward, if others have followed it.
 };

@@ -12,6 +12,7 @@
 namespace doppio {
 
 class Device;
+class Gradients;
 
 enum class Precision : uint8_t { kFp32, kTf32, kBf16, kFp16 };
 
@@ -70,6 +71,9 @@ class Program {
   virtual void Run() = 0;
   // Runs the tasks once, one after another, and returns the milliseconds of each.
   virtual std::vector<double> Profile() = 0;
+  // The host is likely to want these bytes, which the last run writes. The result, unless it is
+  // empty, copies them to it without waiting for the rest of that run.
+  virtual std::function<void(void*)> Delivery(const void* /*from*/, size_t /*bytes*/) { return {}; }
 };
 
 // Times work without waiting for it.
@@ -97,7 +101,7 @@ class Engine {
 
   // When an engine may rewrite a plan, with the ops of ops.h or its own.
   enum class Moment : uint8_t {
-    kBeforeBackward,  // Forward ops are fused. New ones need a gradient, if their inputs have one.
+    kBeforeBackward,  // Forward ops are fused. It comes before and after HoistStrides.
     kBeforeLayout,    // All ops are there and fused. The layout pass will serve their Roles.
     kAfterLayout,     // Types and copies are final. Views may yet give kImage a pitch or offset.
   };
@@ -111,7 +115,11 @@ class Engine {
   const std::vector<Implementation>& implementations() const { return implementations_; }
 
   // Called only when fusion and layout are both on. Ops that nothing needs afterwards are dropped.
-  virtual void Rewrite(Graph& /*graph*/, Moment /*moment*/) {}
+  // With `eager`, it makes also the rewrites that pay only for larger tensors.
+  virtual void Rewrite(Graph& /*graph*/, Moment /*moment*/, bool /*eager*/) {}
+
+  // As the function of this name, for the ops of its own that it has added before that.
+  virtual void Differentiate(const Op& /*op*/, Gradients& /*gradients*/) const {}
 
   // The first implementation that accepts the op. With `may_time`, the fastest instead; the op's
   // tensors then have no memory, and their `data` is the engine's to set meanwhile.

@@ -5,7 +5,7 @@
 
 namespace doppio {
 
-void AddBackward(Graph& graph, const BackwardGoal& goal) {
+void AddBackward(Graph& graph, const BackwardGoal& goal, const Engine& engine) {
   Gradients gradients(graph);
   for (Value value : goal.wanted) gradients.Want(value);
 
@@ -35,6 +35,7 @@ void AddBackward(Graph& graph, const BackwardGoal& goal) {
     if (std::ranges::none_of((*op)->operands(), has_gradient)) continue;
     graph.AppendAs(Stage::kBackward, (*op)->layers);
     Differentiate(**op, gradients);
+    engine.Differentiate(**op, gradients);
   }
   graph.AppendAs(Stage::kBackward, {});
   goal.finish(gradients);

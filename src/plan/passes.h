@@ -30,7 +30,7 @@ struct BackwardGoal {
   std::function<void(const Gradients&)> finish;
 };
 
-void AddBackward(Graph& graph, const BackwardGoal& goal);
+void AddBackward(Graph& graph, const BackwardGoal& goal, const Engine& engine);
 
 // Drops Taps, which have served once the gradients exist.
 void RemoveTaps(Graph& graph);

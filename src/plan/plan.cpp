@@ -32,20 +32,21 @@ Plan::Plan(std::unique_ptr<Graph> graph, const BackwardGoal* goal, Engine& engin
 void Plan::RunPasses(const BackwardGoal* goal) {
   Graph& graph = *graph_;
   const auto rewrite = [&](Engine::Moment moment) {
-    if (options_.fuse && options_.layout) engine_.Rewrite(graph, moment);
+    if (options_.fuse && options_.layout) engine_.Rewrite(graph, moment, options_.eager);
     if (moment != Engine::Moment::kBeforeBackward) Prune(graph);
   };
   if (options_.fuse) {
     FoldNormalizations(graph);
     FuseEpilogues(graph);
+    rewrite(Engine::Moment::kBeforeBackward);
+    HoistStrides(graph);
+    rewrite(Engine::Moment::kBeforeBackward);
   }
-  rewrite(Engine::Moment::kBeforeBackward);
-  if (goal != nullptr) AddBackward(graph, *goal);
+  if (goal != nullptr) AddBackward(graph, *goal, engine_);
   RemoveTaps(graph);
   Prune(graph);
   if (options_.fuse) {
     FuseEpilogues(graph);
-    HoistStrides(graph);
     UnpoolByArgmax(graph);
   }
   rewrite(Engine::Moment::kBeforeLayout);
@@ -186,14 +187,25 @@ void Plan::SetAddresses() {
   }
 }
 
+void Plan::Tune() {
+  if (has_run_ && engine_.traits().tunes && options_.tune && !std::exchange(is_tuned_, true))
+    SelectKernels(true);
+}
+
 void Plan::Run(Stage first, Stage last) {
   if (first == Stage::kForward) {
-    // A shape is worth tuning for once it has come twice.
-    if (runs_++ == 1 && engine_.traits().tunes && options_.tune) SelectKernels(true);
+    has_run_ = true;
     ReserveArena();
     RefreshConstants();
   }
-  Prepare(first, last).Run();
+  Program& program = Prepare(first, last);
+  program.Run();
+  for (Binding& binding : bindings_) {
+    Storage& storage = *binding.storage;
+    if (AnyWithin(binding.writes, first, last) &&
+        std::exchange(binding.downloads, storage.downloads()) != storage.downloads())
+      storage.Expect(program.Delivery(binding.address, storage.bytes()));
+  }
 }
 
 std::vector<Plan::TimedTask> Plan::Profile() {

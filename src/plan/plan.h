@@ -23,6 +23,10 @@ class Plan {
   // `goal` is null for a forward pass alone. Plans that never overlap in time may share an arena.
   Plan(std::unique_ptr<Graph> graph, const BackwardGoal* goal, Engine& engine, Buffer& arena);
 
+  // Chooses its kernels again by timing them: once, and only if it has run. A forward stage is
+  // next.
+  void Tune();
+
   // Runs the stages from `first` to `last`. Backward alone needs the arena as forward left it.
   void Run(Stage first, Stage last);
 
@@ -39,7 +43,8 @@ class Plan {
     std::vector<Value> tensors;
     std::array<bool, 3> reads{}, writes{};
     void* address = nullptr;
-    uint64_t version = 0;  // When the constants were last computed.
+    uint64_t version = 0;    // When the constants were last computed.
+    uint64_t downloads = 0;  // At the last run.
   };
 
   void RunPasses(const BackwardGoal* goal);
@@ -62,7 +67,7 @@ class Plan {
   std::map<std::pair<Stage, Stage>, std::unique_ptr<Program>> programs_;
   const void* arena_address_ = nullptr;
   bool constants_ready_ = false;
-  int64_t runs_ = 0;
+  bool has_run_ = false, is_tuned_ = false;
 };
 
 }  // namespace doppio

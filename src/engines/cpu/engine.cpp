@@ -84,7 +84,7 @@ class CpuEngine : public Engine {
  public:
   CpuEngine() : Engine({.name = "cpu", .device_name = "CPU"}, AllImplementations()) {}
 
-  void Rewrite(Graph& graph, Moment moment) override {
+  void Rewrite(Graph& graph, Moment moment, bool /*eager*/) override {
     if (moment != Moment::kBeforeLayout || !HasVectors()) return;
     RestateAwkwardShapes(graph);
     RewriteConvolutions(graph);

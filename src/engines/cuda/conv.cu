@@ -8,25 +8,10 @@
 namespace doppio::cuda {
 namespace {
 
-struct ConvChoice {
-  ConvTile tile;
-  int splits = 1;  // Blocks that share the depth of a tile.
-};
-
 ConvTiles TilesFor(Precision precision, const Tally& tally) {
   if (precision == Precision::kBf16) return Bf16ConvTiles(tally);
   if (precision == Precision::kFp16) return Fp16ConvTiles(tally);
   return precision == Precision::kTf32 ? Tf32ConvTiles(tally) : ExactConvTiles(tally);
-}
-
-std::vector<ConvChoice> ChoicesFor(Precision precision, const Tally& tally) {
-  const bool has_clusters = Gpu::Current().instructions().version >= 90;
-  std::vector<ConvChoice> choices;
-  for (const ConvTile& tile : TilesFor(precision, tally)) {
-    const int most_splits = has_clusters && tile.columns <= 64 ? 8 : 1;
-    for (int splits = 1; splits <= most_splits; splits *= 2) choices.push_back({tile, splits});
-  }
-  return choices;
 }
 
 // The taps that meet real pixels, rather than the zeros between them, at outputs of one phase.
@@ -45,50 +30,36 @@ ConvAxis AxisOf(const WindowAxis& axis, int spread, int phase) {
           phase};
 }
 
-// The choice with the least estimated time, which is that of filling the stages.
-ConvChoice Guess(const std::vector<ConvChoice>& choices, const ConvProblem& p, int groups) {
-  const auto cost = [&](const ConvChoice& choice) {
-    constexpr int kStepsOfOverhead = 4;
-    const ConvTile& tile = choice.tile;
+// The tile with the least estimated time, which is that of filling the stages.
+ConvTile Guess(const ConvTiles& tiles, const ConvProblem& p, int groups) {
+  return *std::ranges::min_element(tiles, {}, [&](const ConvTile& tile) {
     if (ResidentBlocks(tile.kernel, 2 * tile.rows, tile.shared_bytes) == 0) return INT64_MAX;
-    const int64_t blocks = int64_t{CeilDiv(p.pixels, tile.rows)} * groups *
-                           CeilDiv(p.group_outputs, tile.columns) * choice.splits;
-    const int steps = CeilDiv(p.chunks, kRowChunks * choice.splits) +
-                      kStepsOfOverhead * (choice.splits > 1 ? 2 : 1);
-    return CeilDiv(blocks, Gpu::Current().processors()) * steps * (tile.rows + tile.columns);
-  };
-  return *std::ranges::min_element(choices, {}, cost);
+    const int64_t blocks =
+        int64_t{CeilDiv(p.pixels, tile.rows)} * groups * CeilDiv(p.group_outputs, tile.columns);
+    return CeilDiv(blocks, Gpu::Current().processors()) * (tile.rows + tile.columns);
+  });
 }
 
-std::optional<Kernel> MakeConv(const PackedConv& op, const std::vector<ConvChoice>& choices,
-                               int variant) {
+std::optional<Kernel> MakeConv(const PackedConv& op, const ConvTiles& tiles, int variant) {
   std::vector<ConvProblem> phases = PhasesOf(op);
-  const auto [tile, splits] =
-      variant == 0 ? Guess(choices, phases[0], op.groups) : choices[(variant - 1) % choices.size()];
+  const ConvTile tile =
+      variant == 0 ? Guess(tiles, phases[0], op.groups) : tiles[(variant - 1) % tiles.size()];
   const int resident = ResidentBlocks(tile.kernel, 2 * tile.rows, tile.shared_bytes);
   if (resident == 0) return std::nullopt;
   int parts = 0;
   for (ConvProblem& p : phases) {
-    p.steps = Max(1, CeilDiv(p.chunks, kRowChunks * splits));
-    p.group_tiles = Divisor(CeilDiv(p.group_outputs, tile.columns));
-    p.column_tiles = Divisor(p.group_tiles.value * op.groups);
-    const int row_tiles = CeilDiv(p.pixels, tile.rows);
-    if (variant > 0 && splits > 1 && row_tiles * p.column_tiles.value > resident)
-      return std::nullopt;
-    p.walkers = splits > 1 ? row_tiles : std::clamp(resident / p.column_tiles.value, 1, row_tiles);
-    parts += p.walkers * splits;
+    p.steps = Max(1, CeilDiv(p.chunks, kRowChunks));
+    p.Cut(tile.rows, tile.columns, op.groups, resident);
+    parts += p.walkers;
   }
-  const auto run = [=, &op, tile = tile, splits = splits](const Context& context) {
+  const auto run = [=, &op](const Context& context) {
     const FinishView whole(op.y, op.epilogue, op.tally, context.scratch);
     FinishView view = whole;
     for (ConvProblem p : phases) {
       p.x = Rows(op.x);
-      p.w = Rows(op.w);
-      p.w.pitch = static_cast<int>(op.w->shape.Count(1)) * SizeOf(op.w->type);
-      const dim3 blocks(p.walkers * p.column_tiles.value, splits);
-      Launch(tile.kernel, {blocks, dim3(2 * tile.rows), tile.shared_bytes, splits}, context, p,
-             view);
-      view.partials += TallyBytes(op.tally, op.y, p.walkers * splits) / sizeof(float);
+      p.w = FilterRows(op.w);
+      Launch(tile.kernel, {p.blocks(), dim3(2 * tile.rows), tile.shared_bytes}, context, p, view);
+      view.partials += TallyBytes(op.tally, op.y, p.walkers) / sizeof(float);
     }
     FinishTally(context, op.tally, whole, parts);
   };
@@ -125,15 +96,13 @@ std::vector<ConvProblem> PhasesOf(const PackedConv& op) {
 }
 
 Implementations ConvKernels(Precision precision) {
-  const auto make = [precision](const PackedConv& op, int variant) {
+  const auto make = [precision](const PackedConv& op, int variant) -> std::optional<Kernel> {
+    if (op.NeedsPatches()) return std::nullopt;
     // What feeds a label stays float in a 16-bit plan.
     const Precision own = op.x->type == NarrowType(precision) ? precision : Precision::kFp32;
-    if (variant == 0 && own != Precision::kFp32 && Gpu::Current().instructions().wgmma) {
-      if (std::optional<Kernel> piped = GuessPipedConv(op)) return piped;
-    }
-    return MakeConv(op, ChoicesFor(own, op.tally), variant);
+    return MakeConv(op, TilesFor(own, op.tally), variant);
   };
-  const auto variants = 1 + static_cast<int>(ChoicesFor(precision, {}).size());
+  const auto variants = 1 + static_cast<int>(TilesFor(precision, {}).size());
   return {ImplementStaged<PackedConv>("cuda conv", make, variants)};
 }
 

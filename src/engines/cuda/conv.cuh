@@ -3,8 +3,6 @@
 // pixels, and its copies run on into the next tile while it finishes one.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "engines/cuda/conv_tile.cuh"
 
 namespace doppio::cuda {
@@ -66,7 +64,7 @@ class ConvLoader {
   }
 
   __device__ void LocateTap() {
-    int index = (blockIdx.y * p_.steps + step_) * kRowChunks + chunk();
+    int index = step_ * kRowChunks + chunk();
     const bool within = index < p_.chunks;
     vector_ = p_.tap_chunks.Split(index);
     const int tap_across = p_.row_taps.Split(index), tap_down = index;
@@ -87,7 +85,7 @@ class ConvLoader {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       CopyChunk<kCached>(to + i * kRowsAtOnce * kRowBytes,
-                         x_ + vector_ * kVectorBytes + int64_t{origin_[i] + shift_} * p_.x.pitch,
+                         Stepped(x_ + vector_ * kVectorBytes, origin_[i] + shift_, p_.x.pitch),
                          (real_rows_ & 1 << i) != 0 ? bytes : 0);
     }
   }
@@ -105,8 +103,7 @@ class ConvLoader {
 #pragma unroll
     for (int i = 0; i < kColumns; i += kRowsAtOnce) {
       CopyChunk(stage + ChunkOffset(kRows + ColumnOf<T>(row()) + ColumnOf<T>(i), chunk()),
-                w + int64_t{i} * p_.w.pitch,
-                tap_start_ >= 0 && i < filters_left_ ? kVectorBytes : 0);
+                Stepped(w, i, p_.w.pitch), tap_start_ >= 0 && i < filters_left_ ? kVectorBytes : 0);
     }
   }
 
@@ -139,42 +136,8 @@ __device__ void MultiplyExactly(float (&d)[kColumns / 2], const std::byte* a, co
   }
 }
 
-// Adds up d over the blocks of the cluster. Returns whether this warp has the total.
-template <int kCount>
-__device__ bool GatherSplits(float (&d)[kCount], std::byte* shared) {
-#if __CUDA_ARCH__ >= 900
-  const auto cluster = cooperative_groups::this_cluster();
-  const int warp = threadIdx.x / kWarp, owner = warp % gridDim.y;
-  // Each block has a place for every part of the warps that it owns.
-  auto* parts =
-      reinterpret_cast<float4*>(shared) + threadIdx.x % kWarp + (warp - owner) * kCount / 4 * kWarp;
-  float4* own = cluster.map_shared_rank(parts + blockIdx.y * kCount / 4 * kWarp, owner);
-  cluster.sync();
-#pragma unroll
-  for (int i = 0; i < kCount / 4; ++i) {
-    own[i * kWarp] = {d[4 * i], d[4 * i + 1], d[4 * i + 2], d[4 * i + 3]};
-    d[4 * i] = d[4 * i + 1] = d[4 * i + 2] = d[4 * i + 3] = 0;
-  }
-  cluster.sync();
-  if (owner != blockIdx.y) return false;
-#pragma unroll 2
-  for (int split = 0; split < gridDim.y; ++split) {
-#pragma unroll
-    for (int i = 0; i < kCount / 4; ++i) {
-      const float4 part = parts[(split * kCount / 4 + i) * kWarp];
-      d[4 * i] += part.x;
-      d[4 * i + 1] += part.y;
-      d[4 * i + 2] += part.z;
-      d[4 * i + 3] += part.w;
-    }
-  }
-#endif
-  return true;
-}
-
-// Blocks along y split the depth of one tile.
 template <class T, bool kExact, unsigned kFeatures, int kRows, int kColumns, int kStages>
-__global__ void __launch_bounds__(2 * kRows, kColumns > 128 ? 1 : 2)
+__global__ void __launch_bounds__(2 * kRows, 2)
     ConvKernel(const __grid_constant__ ConvProblem p, const __grid_constant__ FinishView view) {
   using Loader = ConvLoader<T, kRows, kColumns, kStages>;
   extern __shared__ __align__(1024) std::byte shared[];
@@ -184,12 +147,16 @@ __global__ void __launch_bounds__(2 * kRows, kColumns > 128 ? 1 : 2)
   AwaitEarlierKernels();
 #pragma unroll 1
   for (int i = 0; i < kStages - 1; ++i) loader.Next();
-  const TileFinisher<T, kFeatures, kColumns, kRows / 16> finisher(
+  // Wide tiles have no registers to spare while they multiply.
+  constexpr bool kFetchesEarly = kColumns <= 64;
+  const TileFinisher<T, kFeatures, kColumns, kRows / 16, 1, kColumns == 128 ? 4 : 8> finisher(
       view, shared + kStages * Loader::kStageBytes, first, end, threadIdx.x);
   const int warp_row = threadIdx.x / kWarp * 16;
   unsigned count = 0;
   for (int pixel = walker * kRows; pixel < p.pixels; pixel += p.walkers * kRows) {
-    finisher.Prefetch(p, pixel + warp_row);
+    auto pending = finisher.Locate(p, pixel + warp_row);
+    if (kFetchesEarly) finisher.FetchFirst(pending);
+    finisher.Prefetch(pending, kFetchesEarly);
     float tile[1][kColumns / 2] = {};
     auto& d = tile[0];
 #pragma unroll 1
@@ -226,12 +193,12 @@ __global__ void __launch_bounds__(2 * kRows, kColumns > 128 ? 1 : 2)
         PinRegisters(d);
       }
     }
-    if (kColumns > 64 || gridDim.y == 1 || GatherSplits(d, shared))
-      finisher.Finish(p, pixel + warp_row, tile);
+    if (!kFetchesEarly) finisher.FetchFirst(pending);
+    finisher.Finish(pending, tile);
   }
   if (!finisher.tallies()) return;
   __syncthreads();
-  finisher.StoreTally(blockIdx.y * p.walkers + walker);
+  finisher.StoreTally(walker);
 }
 
 template <class T, int kRows, int kColumns, int kStages, bool kExact = false>
@@ -246,9 +213,8 @@ ConvTile TileOf(const Tally& tally) {
 // At least two blocks of each fit in a Hopper multiprocessor, so one works while another stores.
 template <class T>
 ConvTiles ConvTilesOf(const Tally& tally) {
-  return {TileOf<T, 64, 32, 6>(tally),  TileOf<T, 64, 64, 4>(tally),
-          TileOf<T, 128, 32, 4>(tally), TileOf<T, 128, 64, 4>(tally),
-          TileOf<T, 128, 96, 3>(tally), TileOf<T, 128, 128, 3>(tally)};
+  return {TileOf<T, 128, 32, 4>(tally), TileOf<T, 128, 64, 4>(tally), TileOf<T, 128, 96, 3>(tally),
+          TileOf<T, 128, 128, 3>(tally)};
 }
 
 }  // namespace doppio::cuda

@@ -21,12 +21,20 @@ struct ConvProblem {
   // The product's depth is `chunks` vectors: for each tap, those of a group's inputs.
   Divisor tap_chunks, row_taps;
   int chunks;
-  int steps;                          // Of kRowChunks chunks, for each block.
+  int steps;                          // Of kRowChunks chunks.
   Divisor group_tiles, column_tiles;  // Across one group's outputs, and across all.
   int walkers;                        // The blocks that share the rows of one column of tiles.
   bool is_thin;                       // Then x is read through L1, and may end within a vector.
 
   bool is_direct;  // Whether the results are y's pixels, in order.
+
+  // In tiles, for about this many blocks.
+  void Cut(int rows, int columns, int groups, int most_blocks) {
+    group_tiles = Divisor(CeilDiv(group_outputs, columns));
+    column_tiles = Divisor(group_tiles.value * groups);
+    walkers = Max(1, Min(most_blocks / column_tiles.value, CeilDiv(pixels, rows)));
+  }
+  dim3 blocks() const { return walkers * column_tiles.value; }
 
   // Negative if the result is not wanted.
   __device__ int OutputRow(int pixel) const {
@@ -38,6 +46,13 @@ struct ConvProblem {
     return output.Has(row, column) ? output.Row(at.item, row, column) : -1;
   }
 };
+
+// A packed filter, with a row for each output.
+inline Rows FilterRows(Value w) {
+  Rows rows(w);
+  rows.pitch = static_cast<int>(w->shape.Count(1)) * SizeOf(w->type);
+  return rows;
+}
 
 // All but what depends on the tile and on addresses.
 std::vector<ConvProblem> PhasesOf(const PackedConv& op);
@@ -63,8 +78,10 @@ __host__ __device__ constexpr int ColumnOf(int channel) {
   return channel / (4 * V) * (4 * V) + channel % V / 2 * 8 + channel / V % 4 * 2 + channel % 2;
 }
 
-// Finishes a warp's 16 rows of a tile of kColumns channels, for a block of kWarps such warps.
-template <class T, unsigned kFeatures, int kColumns, int kWarps>
+// Finishes a warp's rows of a tile of kColumns channels, for a block of kWarps such warps. It has
+// kParts times 16 rows, which are 64 apart, and takes at most kMostPackets at once.
+template <class T, unsigned kFeatures, int kColumns, int kWarps, int kParts = 1,
+          int kMostPackets = 8>
 class TileFinisher : public Finisher<T, kLanes<T>, kFeatures> {
  public:
   static constexpr int V = kLanes<T>;
@@ -85,45 +102,77 @@ class TileFinisher : public Finisher<T, kLanes<T>, kFeatures> {
     for (int i = thread; i < 2 * kWarps * kColumns; i += kWarps * kWarp) totals_[i] = 0;
   }
 
-  __device__ void Prefetch(const ConvProblem& problem, int first_pixel) const {
-    if (!this->Has(kResidual | kGate | kGradients)) return;
-    constexpr int kLine = kRowBytes / sizeof(T);
-    const int row = problem.OutputRow(first_pixel + thread_ % kWarp / 2);
-    if (row < 0) return;
-#pragma unroll 1
-    for (int c = first_ + thread_ % 2 * kLine; c < end_; c += 2 * kLine) Base::Prefetch(row, c);
+  static constexpr int kOwnRows = 2 * kParts, kAllBands = kColumns / Base::kBandChannels;
+  static constexpr int kBands =
+      kAllBands / std::bit_ceil<unsigned>(CeilDiv(kOwnRows * kAllBands, kMostPackets));
+  static_assert(kAllBands % kBands == 0);
+
+  // The images that the epilogue reads take turns in one block of registers.
+  struct Pending {
+    Place<kOwnRows, kBands> place;
+    typename Base::template Block<kOwnRows * kBands> input;
+  };
+
+  __device__ Pending Locate(const ConvProblem& problem, int first_pixel) const {
+    Pending pending{{.c = first_ + thread_ % 4 * V}};
+    pending.place.bands = CeilDiv(Max(end_ - pending.place.c, 0), Base::kBandChannels);
+    const int pixel = first_pixel + thread_ % kWarp / 4;
+    Each<kParts, 2>([&](int part, int half) {
+      pending.place.rows[2 * part + half] = problem.OutputRow(pixel + 64 * part + 8 * half);
+    });
+    return pending;
   }
 
-  // The parts are 64 pixels apart.
-  template <int kParts>
-  __device__ void Finish(const ConvProblem& problem, int first_pixel,
-                         const float (&d)[kParts][kColumns / 2]) const {
-    constexpr int kOwnRows = 2 * kParts, kAhead = Min(kOwnRows, 4);
-    const int lane = thread_ % kWarp;
-    int rows[kOwnRows];
-#pragma unroll
-    for (int r = 0; r < kOwnRows; ++r)
-      rows[r] = problem.OutputRow(first_pixel + r / 2 * 64 + r % 2 * 8 + lane / 4);
-#pragma unroll
-    for (int band = 0; band < kColumns / (4 * V); ++band) {
-      if (first_ + band * 4 * V >= end_) break;
-      const int c = first_ + (band * 4 + lane % 4) * V;
-      float sums[2 * V] = {};
-#pragma unroll
-      for (int batch = 0; batch < kOwnRows; batch += kAhead) {
-        typename Base::Inputs inputs[kAhead];
-#pragma unroll
-        for (int k = 0; k < kAhead; ++k)
-          inputs[k] = this->Fetch(Max(rows[batch + k], 0), c < end_ ? c : first_);
-#pragma unroll
-        for (int r = batch; r < batch + kAhead; ++r) {
-          float v[V];
-#pragma unroll
-          for (int i = 0; i < V; ++i) v[i] = d[r / 2][band * 2 * V + i / 2 * 4 + r % 2 * 2 + i % 2];
-          if (rows[r] >= 0 && c < end_) Base::Finish(v, inputs[r - batch], rows[r], c, sums);
-        }
+  // Starts to load the first image. It must precede Finish().
+  __device__ void FetchFirst(Pending& pending) const {
+    if (!this->Has(kImageInputs)) return;
+    const Feature first =
+        this->Has(kResidual) ? kResidual : (this->Has(kGate) ? kGate : kGradients);
+    pending.input = Base::Load(view_.Input(first), pending.place);
+  }
+
+  // Starts to bring the images to L2, but for one that FetchFirst() has in full.
+  __device__ void Prefetch(const Pending& pending, bool has_fetched) const {
+    const int c = first_ + thread_ % 4 * (kRowBytes / sizeof(T));
+    Each<3, 1>([&](int i, int /*j*/) {
+      const Feature feature = i == 0 ? kResidual : (i == 1 ? kGate : kGradients);
+      if (!this->Has(feature) || (has_fetched && kBands == kAllBands && IsFirst(feature))) return;
+      for (const int row : pending.place.rows) {
+        const std::byte* line = view_.Input(feature).template At<T>(row, c);
+        if (row >= 0 && c < end_) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
       }
-      if (this->tallies()) AddUp(sums, c - first_);
+    });
+  }
+
+  __device__ void Finish(Pending& pending, const float (&d)[kParts][kColumns / 2]) const {
+    auto& place = pending.place;
+    const auto input = [&](Feature feature) -> const auto& {
+      if (this->Has(feature) && !IsFirst(feature))
+        pending.input = Base::Load(view_.Input(feature), place);
+      return pending.input;
+    };
+#pragma unroll
+    for (int band = 0; band < kAllBands; band += kBands) {
+      if (band > 0) {
+        if (first_ + band * Base::kBandChannels >= end_) break;
+        place.c += kBands * Base::kBandChannels;
+        place.bands -= kBands;
+        FetchFirst(pending);
+      }
+      float v[kOwnRows * kBands][V];
+      Each<kOwnRows * kBands, V>([&](int n, int i) {
+        const int r = n / kBands;
+        v[n][i] = d[r / 2][(band + n % kBands) * 2 * V + i / 2 * 4 + r % 2 * 2 + i % 2];
+      });
+      const auto y = Base::Store(v, place, input);
+      if (!this->tallies()) continue;
+      const auto& x = input(kGradients);
+#pragma unroll
+      for (int b = 0; b < kBands; ++b) {
+        float sums[2 * V] = {};
+        Base::Count(y, x, place, b, sums);
+        AddUp(sums, place.c - first_ + b * Base::kBandChannels);
+      }
     }
   }
 
@@ -140,6 +189,10 @@ class TileFinisher : public Finisher<T, kLanes<T>, kFeatures> {
   }
 
  private:
+  __device__ bool IsFirst(Feature feature) const {
+    return !this->Has(kImageInputs & (feature - 1));
+  }
+
   // Sums over the eight lanes that share channels. Each exchange halves what a lane holds.
   __device__ void AddUp(float (&sums)[2 * V], int column) const {
     const int lane = thread_ % kWarp;

@@ -12,10 +12,13 @@ enum Feature : unsigned {
   kGate = 4,
   kMoments = 8,     // Of d = y - pivot: the sums of d and d^2.
   kGradients = 16,  // With g and x as in NormalizeSums: the sums of g and g * (x - mean).
+  kRectifies = 32,  // The activation's slope is 0,
+  kLeaks = 64,      // or is neither 0 nor 1. Every kernel handles these two.
+  kImageInputs = kResidual | kGate | kGradients,
   // What a convolution may have with each kind of tally.
   kWithoutTally = kBias | kResidual | kGate,
   kWithMoments = kBias | kMoments,
-  kWithGradients = kResidual | kGate | kGradients,
+  kWithGradients = kWithoutTally | kGradients,
   kAllFeatures = kWithoutTally | kMoments | kGradients,
 };
 
@@ -37,7 +40,10 @@ struct FinishView {
 
   FinishView(Value result, const Epilogue& epilogue, const Tally& tally = {},
              void* scratch = nullptr)
-      : features(FeaturesOf(epilogue, tally)),
+      : features(FeaturesOf(epilogue, tally) |
+                 (epilogue.activation.slope == 0
+                      ? kRectifies
+                      : (epilogue.activation.IsIdentity() ? 0 : kLeaks))),
         channels(static_cast<int>(result->channels())),
         y(result),
         residual(epilogue.residual),
@@ -49,6 +55,10 @@ struct FinishView {
         norm(tally.gradients ? tally.gradients->norm : Normalization{}),
         pivot(epilogue.activation.IsIdentity() ? epilogue.bias : nullptr),
         partials(static_cast<float*>(scratch)) {}
+
+  __device__ const Rows& Input(Feature feature) const {
+    return feature == kResidual ? residual : (feature == kGate ? gate : x);
+  }
 };
 
 inline size_t TallyBytes(const Tally& tally, Value y, int blocks) {
@@ -58,25 +68,30 @@ inline size_t TallyBytes(const Tally& tally, Value y, int blocks) {
 // Adds up the partial sums of this many blocks, and stores what the tally asks for.
 void FinishTally(const Context& context, const Tally& tally, const FinishView& view, int blocks);
 
-// max(v, 0), which keeps a NaN.
-__device__ __forceinline__ float Rectified(float v) {
-#if __CUDA_ARCH__ >= 800
-  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(v));
-  return v;
-#else
-  return Max(v, 0.0F);
-#endif
-}
+// A thread's packets: some rows, each negative if it is not wanted, by some bands of channels that
+// are four packets apart. Only the first `bands` are real.
+template <int kRows, int kBands = 1>
+struct Place {
+  int rows[kRows];
+  int c, bands = kBands;
+};
 
 // Finishes packets of V channels. What it needs of each channel is in a table in shared memory.
+// It takes many at once, since a branch on a feature costs as much as the work on one packet.
 template <class T, int V, unsigned kFeatures>
 class Finisher {
  public:
-  static constexpr int kTableRows = 4;
+  static constexpr int kTableRows = 4, kBandChannels = 4 * V;
 
-  struct Inputs {
-    Packet<T, V> residual, gate, x;
+  template <int kCount>
+  struct Block {
+    Packet<T, V> at[kCount];  // Row by row.
   };
+  template <int kCount>
+  struct InputsOf {
+    Block<kCount> residual, gate, x;
+  };
+  using Inputs = InputsOf<1>;
 
   // The table has room for channels [first, first + width).
   __device__ Finisher(const FinishView& view, float* table, int first, int width)
@@ -105,85 +120,113 @@ class Finisher {
     }
   }
 
-  __device__ Inputs Fetch(int row, int c) const {
-    Inputs in = {};
-    if (Has(kResidual)) in.residual = view_.residual.Load<T, V>(row, c);
-    if (Has(kGate)) in.gate = view_.gate.Load<T, V>(row, c);
-    if (Has(kGradients)) in.x = view_.x.Load<T, V>(row, c);
+  template <int R, int B>
+  __device__ static Block<R * B> Load(const Rows& image, const Place<R, B>& place) {
+    Block<R* B> block = {};
+#pragma unroll
+    for (int n = 0; n < R * B; ++n) {
+      const std::byte* row = image.At<T>(Max(place.rows[n / B], 0), place.c);
+      if (n % B < place.bands) block.at[n] = Packet<T, V>::Load(row + n % B * kBandBytes);
+    }
+    return block;
+  }
+
+  template <int R>
+  __device__ InputsOf<R> Fetch(const Place<R>& place) const {
+    InputsOf<R> in = {};
+    if (Has(kResidual)) in.residual = Load(view_.residual, place);
+    if (Has(kGate)) in.gate = Load(view_.gate, place);
+    if (Has(kGradients)) in.x = Load(view_.x, place);
     return in;
   }
+  __device__ Inputs Fetch(int row, int c) const { return Fetch(Place<1>{{row}, c}); }
 
-  // Starts to bring the cache line of each input at this place to L2.
-  __device__ void Prefetch(int row, int c) const {
-    const auto prefetch = [&](const Rows& rows) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(rows.At<T>(row, c)));
-    };
-    if (Has(kResidual)) prefetch(view_.residual);
-    if (Has(kGate)) prefetch(view_.gate);
-    if (Has(kGradients)) prefetch(view_.x);
-  }
-
-  // Stores the epilogue of v, and adds to the first V and second V sums.
-  __device__ void Finish(float (&v)[V], const Inputs& in, int row, int c,
-                         float (&sums)[2 * V]) const {
+  // Stores the epilogue of v, and returns it. input(feature) gives the residual, and then the gate.
+  template <int R, int B, class Input>
+  __device__ Block<R * B> Store(float (&v)[R * B][V], const Place<R, B>& place,
+                                const Input& input) const {
+    constexpr int kWords = Packet<T, V>::kWords;
     if (Has(kBias)) {
-      const Packet<float, V> bias = Table(kBiasRow, c);
-#pragma unroll
-      for (int i = 0; i < V; ++i) v[i] += bias[i];
+      Each<R * B, V>([&](int n, int i) { v[n][i] += Table(kBiasRow, place.c, n % B)[i]; });
     }
     if (Has(kResidual)) {
-#pragma unroll
-      for (int i = 0; i < V; ++i) v[i] += in.residual[i];
+      const Block<R* B>& residual = input(kResidual);
+      Each<R * B, V>([&](int n, int i) { v[n][i] += residual.at[n][i]; });
     }
-    if (Has(kGate)) {
-#pragma unroll
-      for (int i = 0; i < V; ++i) v[i] = in.gate[i] > 0 ? v[i] : v[i] * view_.slope;
-    } else if (view_.slope == 0) {
-#pragma unroll
-      for (int i = 0; i < V; ++i) v[i] = Rectified(v[i]);
-    } else if (view_.slope != 1) {
-#pragma unroll
-      for (int i = 0; i < V; ++i) v[i] = v[i] > 0 ? v[i] : fmaf(v[i], view_.slope, 0);
+    const Block<R* B>& gate = input(kGate);
+    if ((view_.features & kLeaks) != 0) {
+      Each<R * B, V>([&](int n, int i) {
+        if (!((Has(kGate) ? gate.at[n][i] : v[n][i]) > 0)) v[n][i] = fmaf(v[n][i], view_.slope, 0);
+      });
     }
-    const auto y = Packet<T, V>::Of(v);
-    y.Store(view_.y.At<T>(row, c));
-    Count(y, in, c, sums);
+    Block<R * B> y;
+    Each<R * B, 1>([&](int n, int /*i*/) { y.at[n] = Packet<T, V>::Of(v[n]); });
+    if ((view_.features & kRectifies) != 0 && Has(kGate)) {
+      Each<R * B, kWords>(
+          [&](int n, int i) { y.at[n].word[i] &= GreaterMask<T>(gate.at[n].word[i], 0); });
+    } else if ((view_.features & kRectifies) != 0) {
+      Each<R * B, kWords>([&](int n, int i) { y.at[n].word[i] = Rectified<T>(y.at[n].word[i]); });
+    }
+    Each<R, B>([&](int r, int b) {
+      std::byte* row = view_.y.At<T>(place.rows[r], place.c);
+      if (place.rows[r] >= 0 && b < place.bands) y.at[r * B + b].Store(row + b * kBandBytes);
+    });
+    return y;
   }
 
-  __device__ void Finish(float (&v)[V], const Inputs& in, int row, int c) const {
+  // Adds one band's tally to the first V and second V sums.
+  template <int R, int B>
+  __device__ void Count(const Block<R * B>& y, const Block<R * B>& x, const Place<R, B>& place,
+                        int band, float (&sums)[2 * V]) const {
+    const Packet<float, V> mean = Table(kMeanRow, place.c, band);
+    if ((kFeatures & kGradients) == 0 || Has(kMoments)) {
+      Each<R, V>([&](int r, int i) {
+        const float d = y.at[r * B + band][i] - mean[i];
+        if (place.rows[r] < 0) return;
+        sums[i] += d;
+        sums[V + i] += d * d;
+      });
+      return;
+    }
+    const Packet<float, V> gain = Table(kGainRow, place.c, band),
+                           shift = Table(kShiftRow, place.c, band);
+    Each<R, V>([&](int r, int i) {
+      const float d = x.at[r * B + band][i] - mean[i];
+      float g = y.at[r * B + band][i];
+      if (!(fmaf(d, gain[i], shift[i]) > 0)) g *= view_.x_slope;
+      if (place.rows[r] < 0) return;
+      sums[i] += g;
+      sums[V + i] += g * d;
+    });
+  }
+
+  // Both, from what Fetch() gave.
+  template <int R>
+  __device__ void Finish(float (&v)[R][V], const InputsOf<R>& in, const Place<R>& place,
+                         float (&sums)[2 * V]) const {
+    const Block<R> y = Store(v, place, [&](Feature feature) -> const Block<R>& {
+      return feature == kResidual ? in.residual : in.gate;
+    });
+    if (tallies()) Count(y, in.x, place, 0, sums);
+  }
+  __device__ void Finish(const float (&v)[V], const Inputs& in, int row, int c,
+                         float (&sums)[2 * V]) const {
+    __builtin_assume(row >= 0);
+    float own[1][V];
+    Each<1, V>([&](int n, int i) { own[n][i] = v[i]; });
+    Finish(own, in, Place<1>{{row}, c}, sums);
+  }
+  __device__ void Finish(const float (&v)[V], const Inputs& in, int row, int c) const {
     float unused[2 * V] = {};
     Finish(v, in, row, c, unused);
   }
 
-  // The tally alone.
-  __device__ void Count(const Packet<T, V>& y, const Inputs& in, int c,
-                        float (&sums)[2 * V]) const {
-    if (!tallies()) return;
-    const Packet<float, V> mean = Table(kMeanRow, c);
-    if (Has(kMoments)) {
-#pragma unroll
-      for (int i = 0; i < V; ++i) {
-        const float d = y[i] - mean[i];
-        sums[i] += d;
-        sums[V + i] += d * d;
-      }
-    } else if (Has(kGradients)) {
-      const Packet<float, V> gain = Table(kGainRow, c), shift = Table(kShiftRow, c);
-#pragma unroll
-      for (int i = 0; i < V; ++i) {
-        const float d = in.x[i] - mean[i];
-        const float g = fmaf(d, gain[i], shift[i]) > 0 ? y[i] : y[i] * view_.x_slope;
-        sums[i] += g;
-        sums[V + i] += g * d;
-      }
-    }
-  }
-
  private:
+  static constexpr int kBandBytes = kBandChannels * sizeof(T);
   enum TableRow { kBiasRow, kMeanRow, kGainRow, kShiftRow };
 
-  __device__ Packet<float, V> Table(TableRow row, int c) const {
-    return Packet<float, V>::Load(table_ + row * width_ + (c - first_));
+  __device__ Packet<float, V> Table(TableRow row, int c, int band) const {
+    return Packet<float, V>::Load(table_ + row * width_ + (c - first_) + band * kBandChannels);
   }
 
   const FinishView& view_;

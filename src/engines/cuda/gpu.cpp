@@ -1,8 +1,6 @@
 #include "engines/cuda/gpu.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 #include <map>
 #include <utility>
 
@@ -163,34 +161,6 @@ void Gpu::Fill(void* memory, uint8_t byte, size_t bytes) {
 void Gpu::Copy(void* to, const void* from, size_t bytes) {
   const Turn turn(*this);
   Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copy memory");
-}
-
-void Gpu::Upload(void* to, const void* from, size_t bytes) {
-  constexpr size_t kLeastStage = 1 << 16, kLargestStage = 1 << 23;
-  const Turn turn(*this);
-  for (size_t done = 0; done < bytes; done += kLargestStage) {
-    const size_t piece = std::min(kLargestStage, bytes - done);
-    Stage& stage = stages_[next_stage_++ % stages_.size()];
-    if (stage.copied) Check(cudaEventSynchronize(stage.copied.get()), "finish its work");
-    if (stage.bytes < piece) {
-      const size_t wanted = piece <= kLeastStage ? kLeastStage : std::bit_ceil(piece);
-      void* memory = nullptr;
-      Check(cudaMallocHost(&memory, wanted), "lock host memory");
-      stage.memory.reset(memory);
-      stage.bytes = wanted;
-    }
-    std::memcpy(stage.memory.get(), static_cast<const std::byte*>(from) + done, piece);
-    Check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, stage.memory.get(), piece,
-                          cudaMemcpyHostToDevice, stream()),
-          "copy to the GPU");
-    stage.copied = RecordEvent(stream(), cudaEventDisableTiming);
-  }
-}
-
-void Gpu::Download(void* to, const void* from, size_t bytes) {
-  const Turn turn(*this);
-  Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream()), "copy from the GPU");
-  Check(cudaStreamSynchronize(stream()), "finish its work");
 }
 
 }  // namespace doppio::cuda

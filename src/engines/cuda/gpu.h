@@ -47,6 +47,8 @@ struct Instructions {
 };
 Instructions ProbeInstructions();
 
+class Mailbox;
+
 class Gpu final : public Device {
  public:
   // Makes a GPU this thread's current one, and keeps other threads from its stream and libraries.
@@ -96,6 +98,7 @@ class Gpu final : public Device {
   Stream stream_;
   std::array<Stage, 16> stages_;
   size_t next_stage_ = 0;
+  std::shared_ptr<Mailbox> mailbox_;
   Event milestone_;
   size_t tasks_since_milestone_ = 0;
 };

@@ -17,9 +17,15 @@ namespace doppio::cuda {
 using Implementations = std::vector<Implementation>;
 
 Implementations ConvKernels(Precision precision);
+Implementations SmallConvKernels(Precision precision);
 Implementations PipedConvKernels(Precision precision);
+Implementations HaloWeightGradKernels(Precision precision);
 Implementations WeightGradKernels(Precision precision);
+Implementations PatchConvKernels(Precision precision);
+Implementations PatchWeightGradKernels(Precision precision);
+Implementations FoldBatchNormKernels(Precision precision);
 Implementations PackingKernels(Precision precision);
+Implementations UnfoldKernels();
 Implementations DepthwiseKernels();
 Implementations NormalizeKernels();
 Implementations PoolKernels();
@@ -56,6 +62,14 @@ bool HasVectors(T op) {
   return true;
 }
 
+inline bool IsSquareMax(const PoolGrad& op, int kernel, int stride) {
+  const auto suits = [&](const WindowAxis& axis) {
+    return axis.kernel == kernel && axis.stride == stride;
+  };
+  return op.method == PoolMethod::kMax && op.window.rank == 2 && suits(op.window.axis[0]) &&
+         suits(op.window.axis[1]);
+}
+
 // Channels-last strides with the channels padded to a multiple of `lanes`.
 Shape PaddedStrides(const Shape& shape, int lanes);
 
@@ -66,6 +80,7 @@ Value OverwritableResidual(const Epilogue& epilogue, Value input);
 // do not include the host's.
 void HoldBack(cudaStream_t stream, int launches);
 
+std::optional<Kernel> FastCopy(const Copy& op);
 // Any strides and types.
 void CopyTensor(const Context& context, Value from, Value to);
 void FillWithNoise(const Context& context, Value tensor);
@@ -78,8 +93,28 @@ Kernel FinishingPass(Value y, const Epilogue& epilogue, const Tally& tally);
 // sums = scale * the sum of each channel of x, which must have vectors.
 Kernel ChannelSum(Value x, float scale, Value sums);
 
-// The piped kernel, if the op fills the GPU and is deep enough for the products to matter.
-std::optional<Kernel> GuessPipedConv(const PackedConv& op);
+// Whether a patch kernel's least tile is sure to fit in shared memory, if the image is thin.
+inline bool HasSmallWindow(const Window& window) {
+  constexpr int kMostReach = 15, kMostTaps = 144;
+  const auto is_small = [](const WindowAxis& axis) {
+    return Max<int64_t>(int64_t{axis.kernel - 1} * axis.dilation + 1, axis.stride) <= kMostReach;
+  };
+  return is_small(window.axis[0]) && is_small(window.axis[1]) && window.taps() <= kMostTaps;
+}
+
+// Not in fp32, whose variances are exact however large the mean; nor in fp16, where M underflows.
+inline bool FoldsBatchNorms(Precision precision) {
+  return precision == Precision::kTf32 || precision == Precision::kBf16;
+}
+
+// Whether the kernels of lrn.cu take an Lrn of x.
+inline bool HasLrnKernel(const LrnFormula& formula, Value x) {
+  return (formula.size == 3 || formula.size == 5) && formula.k > 0 && formula.alpha >= 0 &&
+         x->channels() % VectorLanes(x->type) == 0;
+}
+
+// Whether the op's filters and a patch fit in shared memory.
+bool FitsPatches(const PackedConv& op);
 
 // Gradients of a packed filter that are yet to be added up: [splits][rows][pitch]. The bias's
 // follows the last tap.

@@ -28,14 +28,11 @@ Instructions ProbeInstructions() {
 
 void LaunchKernel(const void* kernel, const Grid& grid, const Context& context, void** arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {1, static_cast<unsigned>(grid.cluster), 1};
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
-                            static_cast<cudaStream_t>(context.stream), attributes};
-  if (Gpu::Current().instructions().version >= 90) config.numAttrs = grid.cluster > 1 ? 2 : 1;
+                            static_cast<cudaStream_t>(context.stream), &early};
+  if (Gpu::Current().instructions().version >= 90) config.numAttrs = 1;
   Check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 
@@ -43,8 +40,9 @@ int ResidentBlocks(const void* kernel, int threads, int shared_bytes) {
   constexpr int kUnaskedSharedBytes = 48 << 10;
   const Gpu& gpu = Gpu::Current();
   if (static_cast<size_t>(shared_bytes) > gpu.properties().sharedMemPerBlockOptin) return 0;
-  if (shared_bytes > kUnaskedSharedBytes) {
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+  if (shared_bytes > kUnaskedSharedBytes) {  // All there is, since other ops may want more.
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(gpu.properties().sharedMemPerBlockOptin)),
           "reserve shared memory");
   }
   int blocks = 0;

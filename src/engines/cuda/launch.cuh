@@ -19,10 +19,24 @@ __device__ __forceinline__ void AwaitEarlierKernels() {
 #endif
 }
 
+// Calls visit(i, j) in unrolled loops, so that both can index registers.
+template <int kOuter, int kInner, class Visit>
+__device__ __forceinline__ void Each(const Visit& visit) {
+#pragma unroll
+  for (int n = 0; n < kOuter * kInner; ++n) visit(n / kInner, n % kInner);
+}
+
+// base + count * step, which the compiler would otherwise often take as a product of 64 bits.
+template <class Byte>
+__device__ __forceinline__ Byte* Stepped(Byte* base, int count, int step) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(step));
+  __builtin_assume(__isGlobal(base));
+  return base;
+}
+
 struct Grid {
   dim3 blocks, threads;
   int shared_bytes = 0;
-  int cluster = 1;  // Blocks along y that share their memory.
 };
 
 void LaunchKernel(const void* kernel, const Grid& grid, const Context& context, void** arguments);
@@ -66,15 +80,15 @@ auto WithType(DType type, const Visit& visit) {
 // Divides numbers in [0, 2^31) by a multiplication (Granlund and Montgomery, 1994).
 struct Divisor {
   int value = 1;
-  unsigned multiplier = 1, shift = 0;
+  unsigned multiplier = 1U << 31, shift = 0;
 
   Divisor() = default;
   explicit Divisor(int64_t divisor) : value(static_cast<int>(Max<int64_t>(divisor, 1))) {
     shift = std::bit_width(static_cast<unsigned>(value - 1));
-    multiplier = static_cast<unsigned>((((uint64_t{1} << shift) - value) << 32) / value + 1);
+    multiplier = static_cast<unsigned>(CeilDiv(uint64_t{1} << (31 + shift), value));
   }
 
-  __device__ int Quotient(int n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+  __device__ int Quotient(int n) const { return __umulhi(2U * n, multiplier) >> shift; }
   // Returns the remainder, and leaves the quotient in n.
   __device__ int Split(int& n) const {
     const int whole = n;

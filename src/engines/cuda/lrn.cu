@@ -1,5 +1,6 @@
 // Local response normalisation over 3 or 5 channels.
-#include "engines/cuda/sweep.cuh"
+#include "engines/cuda/pool.cuh"
+#include "engines/cuda/staging.h"
 
 namespace doppio::cuda {
 namespace {
@@ -14,11 +15,12 @@ struct Neighbourhood {
   Packet<T> own;
 
   Neighbourhood() = default;
-  __device__ Neighbourhood(const Rows& image, int row, int c, int channels) {
-    own = image.Load<T>(row, c);
-    if (c > 0) before = image.Load<T, kSide>(row, c - kSide);
-    if (c + V < channels) after = image.Load<T, kSide>(row, c + V);
+  __device__ Neighbourhood(const std::byte* at, int c, int channels) : own(Packet<T>::Load(at)) {
+    if (c > 0) before = Packet<T, kSide>::Load(at - sizeof(before));
+    if (c + V < channels) after = Packet<T, kSide>::Load(at + sizeof(own));
   }
+  __device__ Neighbourhood(const Rows& image, int row, int c, int channels)
+      : Neighbourhood(image.At<T>(row, c), c, channels) {}
   __device__ float operator[](int i) const {
     return i < 0 ? before[i + kSide] : (i < V ? own[i] : after[i - V]);
   }
@@ -46,23 +48,81 @@ __device__ float Power(float s, float power) {
 }
 
 template <class T>
+__device__ Packet<T> Normalized(const LrnProblem& p, const Neighbourhood<T>& x) {
+  constexpr int V = kLanes<T>;
+  float squares[V + 2 * kReach], v[V];
+#pragma unroll
+  for (int i = 0; i < V + 2 * kReach; ++i) squares[i] = x[i - kReach] * x[i - kReach];
+#pragma unroll
+  for (int i = 0; i < V; ++i)
+    v[i] = x[i] * Power(p.formula.Base(p.Window(squares, i)), -p.formula.beta);
+  return Packet<T>::Of(v);
+}
+
+template <class T>
 __global__ void __launch_bounds__(kSweepThreads)
     LrnKernel(const __grid_constant__ FinishView view, const __grid_constant__ LrnProblem p) {
-  constexpr int V = kLanes<T>;
-  const Sweep<T, V, 0> sweep(view);
+  const Sweep<T, kLanes<T>, 0> sweep(view);
   const int c = sweep.channel;
   sweep.template Stream<4>(
       p.rows, [&](int row) { return Neighbourhood<T>(p.x, row, c, view.channels); },
-      [&](int row, const Neighbourhood<T>& x) {
-        float squares[V + 2 * kReach], v[V];
+      [&](int row, const Neighbourhood<T>& x) { Normalized(p, x).Store(view.y.At<T>(row, c)); });
+}
+
+// Normalises a pixel again for each column of windows that has it.
+template <class T, bool kKeepsTaps>
+__global__ void __launch_bounds__(kSweepThreads, 2)
+    LrnPoolKernel(const __grid_constant__ FinishView view, const __grid_constant__ LrnProblem p,
+                  const __grid_constant__ PoolProblem pool, MaxColumns columns) {
+  const Sweep<T, kLanes<T>, 0> sweep(view);
+  columns.Walk<T, 2, kKeepsTaps>(
+      sweep, pool,
+      [&](int row) { return Neighbourhood<T>(p.x, row, sweep.channel, view.channels); },
+      [&](const Neighbourhood<T>& x) { return Normalized(p, x); });
+}
+
+template <class T>
+__device__ void Gradient(const LrnProblem& p, const Neighbourhood<T>& x, const Neighbourhood<T>& dy,
+                         float (&v)[kLanes<T>]) {
+  constexpr int V = kLanes<T>;
+  float squares[V + 4 * kReach], ratios[V + 2 * kReach];
 #pragma unroll
-        for (int i = 0; i < V + 2 * kReach; ++i) squares[i] = x[i - kReach] * x[i - kReach];
+  for (int i = 0; i < V + 4 * kReach; ++i) squares[i] = x[i - 2 * kReach] * x[i - 2 * kReach];
 #pragma unroll
-        for (int i = 0; i < V; ++i) {
-          v[i] = x[i] * Power(p.formula.Base(p.Window(squares, i)), -p.formula.beta);
-        }
-        Packet<T>::Of(v).Store(view.y.At<T>(row, c));
-      });
+  for (int i = -kReach; i < V + kReach; ++i) {
+    const float s = p.formula.Base(p.Window(squares, i + kReach));
+    const float scaled = dy[i] * Power(s, -p.formula.beta - 1);
+    ratios[i + kReach] = scaled * x[i];
+    if (i >= 0 && i < V) v[i] = scaled * s;
+  }
+#pragma unroll
+  for (int i = 0; i < V; ++i) v[i] -= p.formula.Coupling() * x[i] * p.Window(ratios, i);
+}
+
+// A thread has one vector of a square of pixels, and gets its neighbours' dy through shared memory.
+template <class T>
+__global__ void __launch_bounds__(kSweepThreads, 2)
+    LrnPoolGradKernel(const __grid_constant__ FinishView view, const __grid_constant__ LrnProblem p,
+                      const __grid_constant__ PoolProblem pool, Plane squares) {
+  __shared__ Packet<T> unpooled[4][kSweepThreads];
+  const int square = blockIdx.x * blockDim.y + threadIdx.y, c = threadIdx.x * kLanes<T>;
+  const Pixel at = squares.At(Min(square, p.rows - 1));
+  const Place<4> place = SquareOf(pool.input, at, 0, 0, c);
+  const Finisher<T, kLanes<T>, kGate> finisher(view, nullptr, 0, 0);
+  AwaitEarlierKernels();
+  Neighbourhood<T> x[4];
+  Each<4, 1>([&](int r, int) { x[r] = {p.x, Max(place.rows[r], 0), c, view.channels}; });
+  const auto maxima = Maxima<T, 3, 2>::Load(pool, p.dy, at, c);
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  Each<4, 1>([&](int r, int) { unpooled[r][thread] = maxima.Gradient(r); });
+  __syncthreads();
+  Each<4, 1>([&](int r, int) {
+    if (square >= p.rows || place.rows[r] < 0) return;
+    const auto inputs = finisher.Fetch(place.rows[r], c);
+    float v[kLanes<T>];
+    Gradient<T>(p, x[r], {reinterpret_cast<std::byte*>(&unpooled[r][thread]), c, view.channels}, v);
+    finisher.Finish(v, inputs, place.rows[r], c);
+  });
 }
 
 template <class T>
@@ -80,28 +140,15 @@ __global__ void __launch_bounds__(kSweepThreads)
         {p.x, row, c, view.channels}, {p.dy, row, c, view.channels}, sweep.Fetch(row, c)};
   };
   sweep.template Stream<2>(p.rows, fetch, [&](int row, const Fetched& in) {
-    float squares[V + 4 * kReach], ratios[V + 2 * kReach], v[V];
-#pragma unroll
-    for (int i = 0; i < V + 4 * kReach; ++i)
-      squares[i] = in.x[i - 2 * kReach] * in.x[i - 2 * kReach];
-#pragma unroll
-    for (int i = -kReach; i < V + kReach; ++i) {
-      const float s = p.formula.Base(p.Window(squares, i + kReach));
-      const float scaled = in.dy[i] * Power(s, -p.formula.beta - 1);
-      ratios[i + kReach] = scaled * in.x[i];
-      if (i >= 0 && i < V) v[i] = scaled * s;
-    }
-#pragma unroll
-    for (int i = 0; i < V; ++i) v[i] -= p.formula.Coupling() * in.x[i] * p.Window(ratios, i);
+    float v[V];
+    Gradient(p, in.x, in.dy, v);
     sweep.Finish(v, in.inputs, row, c);
   });
 }
 
 template <class Op>
 bool Suits(const Op& op) {
-  const LrnFormula& formula = op.formula;
-  return (formula.size == 3 || formula.size == 5) && formula.k > 0 && formula.alpha >= 0 &&
-         HasVectors(op) && op.x->channels() % VectorLanes(op.x->type) == 0;
+  return HasLrnKernel(op.formula, op.x) && HasVectors(op);
 }
 
 std::optional<Kernel> MakeLrn(const Lrn& op) {
@@ -110,6 +157,34 @@ std::optional<Kernel> MakeLrn(const Lrn& op) {
   const Grid grid = SweepGrid(kernel, RowsOf(op.x), VectorsOf(op.x), 4);
   return Kernel{[=, &op](const Context& context) {
     Launch(kernel, grid, context, FinishView(op.y, {}), {Rows(op.x), {}, op.formula, RowsOf(op.x)});
+  }};
+}
+
+std::optional<Kernel> MakeLrnPool(const LrnPool& op) {
+  const Pool& pool = op.pool;
+  const auto kernel = WithType(pool.x->type, [&]<class T>(T) {
+    if (pool.argmax == nullptr) return LrnPoolKernel<T, false>;
+    return LrnPoolKernel<T, true>;
+  });
+  const MaxColumns columns(pool);
+  const Grid grid = ColumnGrid(kernel, columns, pool.y);
+  return Kernel{[=, &op, &pool](const Context& context) {
+    Launch(kernel, grid, context, FinishView(pool.y, pool.epilogue),
+           {Rows(pool.x), {}, op.formula, RowsOf(pool.y)},
+           {pool.method, pool.window, pool.x, pool.y, pool.argmax}, columns);
+  }};
+}
+
+std::optional<Kernel> MakeLrnPoolGrad(const LrnPoolGrad& op) {
+  const LrnGrad& grad = op.grad;
+  const auto kernel = WithType(grad.x->type, []<class T>(T) { return LrnPoolGradKernel<T>; });
+  const Plane squares(CeilDiv(grad.x->shape[2], 2), CeilDiv(grad.x->shape[3], 2));
+  const int count = static_cast<int>(grad.x->items()) * squares.height.value * squares.width.value;
+  const dim3 threads(VectorsOf(grad.x), kSweepThreads / VectorsOf(grad.x));
+  return Kernel{[=, &op, &grad](const Context& context) {
+    Launch(kernel, {CeilDiv(count, threads.y), threads}, context,
+           FinishView(grad.dx, grad.epilogue), {Rows(grad.x), Rows(grad.dy), grad.formula, count},
+           {PoolMethod::kMax, op.window, grad.x, grad.dy, op.argmax}, squares);
   }};
 }
 
@@ -127,6 +202,8 @@ std::optional<Kernel> MakeLrnGrad(const LrnGrad& op) {
 
 Implementations LrnKernels() {
   return {Implement<Lrn>("cuda lrn", MakeLrn),
+          ImplementStaged<LrnPool>("cuda lrn pool", MakeLrnPool),
+          ImplementStaged<LrnPoolGrad>("cuda lrn pool gradient", MakeLrnPoolGrad),
           Implement<LrnGrad>("cuda lrn gradient", MakeLrnGrad)};
 }
 

@@ -34,6 +34,25 @@ struct ProductProblem {
 
 constexpr int kSide = 16, kSlice = 32, kMostWarps = 32;
 
+template <class T>
+struct alignas(4 * sizeof(T)) Four {
+  T of[4];
+};
+
+// A lane's elements of one slice of a row: four neighbours of every 16, as any order will do.
+template <class T>
+__device__ void LoadSlice(const T* row, int step, int first, int depth, Four<T> (&to)[2]) {
+  if (step == 1 && depth % 4 == 0 && reinterpret_cast<uintptr_t>(row) % sizeof(Four<T>) == 0) {
+    Each<2, 1>([&](int i, int) {
+      if (first + 16 * i < depth) to[i] = *reinterpret_cast<const Four<T>*>(row + first + 16 * i);
+    });
+  } else {
+    Each<2, 4>([&](int i, int j) {
+      if (const int k = first + 16 * i + j; k < depth) to[i].of[j] = row[k * step];
+    });
+  }
+}
+
 // A block has 16 by 16 results. Its warps share the depth, and load operands straight to registers.
 template <class T>
 __global__ void __launch_bounds__(kMostWarps* kWarp)
@@ -50,23 +69,19 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   AwaitEarlierKernels();
   float d[8] = {};
   for (int first = threadIdx.y * kSlice; first < p.depth; first += blockDim.y * kSlice) {
-    T x[kSlice / 4][2] = {}, w[kSlice / 4][2] = {};
-#pragma unroll
-    for (int i = 0; i < kSlice / 2; ++i) {
-      const int k = first + i / 2 * 4 + t;
-      if (k >= p.depth) continue;
-      x[i / 2][i % 2] = a[i % 2][k * p.a_step];
-      w[i / 2][i % 2] = b[i % 2][k * p.b_step];
-    }
-    const auto bits = [](T value) {
-      return RoundToTf32(__float_as_uint(static_cast<float>(value)));
-    };
-#pragma unroll
-    for (int i = 0; i < kSlice / 4; i += 2) {
-      const uint32_t left[4] = {bits(x[i][0]), bits(x[i][1]), bits(x[i + 1][0]), bits(x[i + 1][1])};
-      MmaTf32(d[0], d[1], d[2], d[3], left, bits(w[i][0]), bits(w[i + 1][0]));
-      MmaTf32(d[4], d[5], d[6], d[7], left, bits(w[i][1]), bits(w[i + 1][1]));
-    }
+    Four<T> x[2][2] = {}, w[2][2] = {};
+    Each<2, 1>([&](int half, int) {
+      LoadSlice(a[half], p.a_step, first + 4 * t, p.depth, x[half]);
+      LoadSlice(b[half], p.b_step, first + 4 * t, p.depth, w[half]);
+    });
+    Each<kSlice / 8, 2>([&](int i, int half) {
+      const auto bits = [&](const Four<T>* from, int j) {
+        const uint32_t word = __float_as_uint(static_cast<float>(from[i / 2].of[i % 2 * 2 + j]));
+        return sizeof(T) == 4 ? RoundToTf32(word) : word;
+      };
+      Mma<float>(d + 4 * half, {bits(x[0], 0), bits(x[1], 0), bits(x[0], 1), bits(x[1], 1)},
+                 bits(w[half], 0), bits(w[half], 1));
+    });
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i)

@@ -21,9 +21,9 @@ struct Library {
   std::string version;
 };
 
-Library Cudnn([[maybe_unused]] Precision precision) {
+Library Cudnn([[maybe_unused]] const RewriteTarget& target) {
 #ifdef DOPPIO_CUDNN
-  return {cudnn::ConvKernels(precision), cudnn::Version()};
+  return {cudnn::ConvKernels(target.precision, target.prefers_cudnn), cudnn::Version()};
 #else
   Fail("this build has no cuDNN; use --engine=cuda, or install cuDNN 9 and build with USE_CUDNN=1");
 #endif
@@ -50,11 +50,14 @@ Implementations TakingTurns(Gpu& gpu, Implementations all) {
 Implementations TunedKernels(const RewriteTarget& target, const Implementations& cudnn) {
   const Precision precision = target.precision;
   const Implementations own =
-      Chained({ConvKernels(precision), PipedConvKernels(precision), WeightGradKernels(precision)});
+      Chained({SmallConvKernels(precision), PipedConvKernels(precision), ConvKernels(precision),
+               PatchConvKernels(precision), HaloWeightGradKernels(precision),
+               WeightGradKernels(precision), PatchWeightGradKernels(precision)});
   return Chained({target.prefers_cudnn ? cudnn : own, target.prefers_cudnn ? own : cudnn,
-                  PackingKernels(precision), DepthwiseKernels(), NormalizeKernels(), PoolKernels(),
-                  LrnKernels(), ElementwiseKernels(), SoftmaxKernels(), UpdateKernels(),
-                  InputKernels(), MatMulKernels(precision), CublasKernels(precision)});
+                  PackingKernels(precision), UnfoldKernels(), DepthwiseKernels(),
+                  NormalizeKernels(), FoldBatchNormKernels(precision), PoolKernels(), LrnKernels(),
+                  ElementwiseKernels(), SoftmaxKernels(), UpdateKernels(), InputKernels(),
+                  MatMulKernels(precision), CublasKernels(precision)});
 }
 
 class GpuEngine : public Engine {
@@ -75,7 +78,14 @@ class GpuEngine : public Engine {
                           static_cast<int>(target.precision), CUDART_VERSION, CublasVersion(),
                           library_version)) {}
 
-  void Rewrite(Graph& graph, Moment moment) override { RewriteForGpu(graph, moment, target_); }
+  void Rewrite(Graph& graph, Moment moment, bool eager) override {
+    const Gpu::Turn turn(gpu_);
+    RewriteForGpu(graph, moment, target_, eager);
+  }
+
+  void Differentiate(const Op& op, Gradients& gradients) const override {
+    if (const auto* fold = op.As<FoldBatchNorm>()) DifferentiateFold(*fold, gradients);
+  }
 
   Task Select(const Op& op, bool may_time) override {
     const Gpu::Turn turn(gpu_);
@@ -136,11 +146,11 @@ class Module : public GpuModule {
 #else
     const bool with_cudnn = name == "cudnn";
 #endif
-    const Library library = with_cudnn ? Cudnn(precision) : Library{};
     Gpu& gpu = Gpu::Get(index);
     const Gpu::Turn turn(gpu);
     const bool has_tensor_cores = gpu.instructions().wgmma && precision != Precision::kFp32;
     const RewriteTarget target{precision, gpu.instructions(), with_cudnn && !has_tensor_cores};
+    const Library library = with_cudnn ? Cudnn(target) : Library{};
     return std::make_unique<GpuEngine>(with_cudnn ? "cudnn" : "cuda", gpu, target,
                                        TunedKernels(target, library.kernels), library.version);
   }

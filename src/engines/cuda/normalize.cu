@@ -1,4 +1,5 @@
 // BatchNorm both ways, and other sums by channel.
+#include "engines/cuda/staging.h"
 #include "engines/cuda/sweep.cuh"
 
 namespace doppio::cuda {
@@ -93,7 +94,7 @@ __global__ void __launch_bounds__(kSweepThreads)
           for (int i = 0; i < V; ++i) v[i] = in.value[i];
           sweep.Finish(v, in.inputs, row, c, sums);
         } else {
-          sweep.Count(in.value, in.inputs, c, sums);
+          sweep.Count({{in.value}}, in.inputs.x, Place<1>{{0}, c}, 0, sums);
         }
       });
   sweep.StoreTally(sums);
@@ -192,17 +193,15 @@ std::optional<Kernel> MakeChannelSum(const Reduce& op) {
 }
 
 std::optional<Kernel> MakeMoments(const Moments& op) {
-  if (!HasVectors(op)) return std::nullopt;
   return FinishingPass(op.x, {}, {.moments = op});
 }
 
 std::optional<Kernel> MakeNormalizeSums(const NormalizeSums& op) {
-  if (!HasVectors(op)) return std::nullopt;
   return FinishingPass(op.dy, {}, {.gradients = op});
 }
 
 std::optional<Kernel> MakeNormalize(const Normalize& op) {
-  if (!HasVectors(op) || (FeaturesOf(op.epilogue) & ~kResidual) != 0) return std::nullopt;
+  if ((FeaturesOf(op.epilogue) & ~kResidual) != 0) return std::nullopt;
   const auto kernel = WithType(op.y->type, []<class T>(T) { return NormalizeKernel<T>; });
   const Grid grid = SweepGrid(kernel, RowsOf(op.y), VectorsOf(op.y), kAhead);
   const auto run = [=, &op](const Context& context) {
@@ -213,7 +212,7 @@ std::optional<Kernel> MakeNormalize(const Normalize& op) {
 }
 
 std::optional<Kernel> MakeNormalizeGrad(const NormalizeGrad& op) {
-  if (!HasVectors(op) || op.epilogue.bias != nullptr) return std::nullopt;
+  if (op.epilogue.bias != nullptr) return std::nullopt;
   const auto kernel = WithType(op.dx->type, [&]<class T>(T) {
     return FeaturesOf(op.epilogue) == 0 ? NormalizeGradKernel<T, 0>
                                         : NormalizeGradKernel<T, kResidual | kGate>;
@@ -266,10 +265,10 @@ Kernel FinishingPass(Value y, const Epilogue& epilogue, const Tally& tally) {
 
 Implementations NormalizeKernels() {
   return {Implement<Reduce>("cuda channel sum", MakeChannelSum),
-          Implement<Moments>("cuda moments", MakeMoments),
-          Implement<Normalize>("cuda normalize", MakeNormalize),
-          Implement<NormalizeSums>("cuda normalize sums", MakeNormalizeSums),
-          Implement<NormalizeGrad>("cuda normalize gradient", MakeNormalizeGrad)};
+          ImplementStaged<Moments>("cuda moments", MakeMoments),
+          ImplementStaged<Normalize>("cuda normalize", MakeNormalize),
+          ImplementStaged<NormalizeSums>("cuda normalize sums", MakeNormalizeSums),
+          ImplementStaged<NormalizeGrad>("cuda normalize gradient", MakeNormalizeGrad)};
 }
 
 }  // namespace doppio::cuda

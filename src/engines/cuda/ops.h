@@ -1,4 +1,4 @@
-// The ops that the GPU engines put in place of 2-D convolutions. See rewrite.cpp.
+// The ops that the GPU engines put in place of 2-D convolutions and their neighbours.
 #pragma once
 
 #include <optional>
@@ -28,56 +28,37 @@ struct Tally {
   }
 };
 
-// Where the weights w[O, C / groups, height, width] lie in a packed filter, which is
-// [rows][taps_down][taps_across][depth] and 0 where there is no weight.
+// Where the weights w[O, C / groups, taps] lie in a packed filter, which is [rows][taps][depth] and
+// 0 where there is no weight.
 struct Packing {
-  int group_outputs = 1, group_inputs = 1, height = 1, width = 1;
-  int merged = 1;                      // Groups that are run as one, with a block-diagonal filter.
-  int fold_down = 1, fold_across = 1;  // Taps that have become channels. See Fold.
-  bool transposed = false;             // Rows are inputs and the taps are flipped: for a gradient.
+  int group_outputs = 1, group_inputs = 1, taps = 1;
+  int merged = 1;           // Groups that are run as one, with a block-diagonal filter.
+  bool transposed = false;  // Rows are inputs and the taps are flipped: for a gradient.
   int rows = 1, depth = 1;
 
-  // The weights of one row and channel, if `start` is not negative.
-  struct Cell {
-    int start, down, across;
-  };
-
-  DOPPIO_INLINE int taps_down() const { return CeilDiv(height, fold_down); }
-  DOPPIO_INLINE int taps_across() const { return CeilDiv(width, fold_across); }
-  DOPPIO_INLINE int taps() const { return taps_down() * taps_across(); }
-
-  DOPPIO_INLINE Cell Locate(int row, int channel) const {
+  // The index in w, or -1.
+  DOPPIO_INLINE int Source(int row, int tap, int channel) const {
     const int group_rows = transposed ? group_inputs : group_outputs;
     const int group_channels = transposed ? group_outputs : group_inputs;
-    if (rows == group_rows && channel < group_channels) {  // Most filters, with no division.
-      return {(transposed ? channel * rows + row : row * group_inputs + channel) * height * width,
-              0, 0};
+    int group = 0;
+    if (rows > group_rows) {  // Most filters need no division.
+      group = row / group_rows;
+      channel -= group % merged * group_channels;
     }
-    const int group = row / group_rows;
-    const int within = channel % group_channels;
-    const int block = channel / group_channels - group % merged;  // 0, or a folded tap.
-    if (block < 0 || block >= fold_down * fold_across) return {-1, 0, 0};
-    const int output = transposed ? group * group_outputs + within : row;
-    const int input = transposed ? row - group * group_rows : within;
-    return {(output * group_inputs + input) * height * width, block / fold_across,
-            block % fold_across};
-  }
-
-  // The index in w, or -1.
-  DOPPIO_INLINE int Source(const Cell& cell, int tap_down, int tap_across) const {
-    const int down = tap_down * fold_down + cell.down;
-    const int across = tap_across * fold_across + cell.across;
-    if (cell.start < 0 || down >= height || across >= width) return -1;
-    const int tap = down * width + across;
-    return cell.start + (transposed ? height * width - 1 - tap : tap);
+    if (channel < 0 || channel >= group_channels) return -1;
+    const int output = transposed ? group * group_outputs + channel : row;
+    const int input = transposed ? row - group * group_rows : channel;
+    return (output * group_inputs + input) * taps + (transposed ? taps - 1 - tap : tap);
   }
 };
 
+// Several entries may fill one tensor. Filters for tf32 are rounded, and vectors are not.
 struct PackFilters {
   static constexpr const char* kKind = "PackFilters";
   struct Entry {
     Packing packing;
     Value w = nullptr, packed = nullptr;
+    int first_row = 0, first_channel = 0;
   };
   std::vector<Entry> entries;
 
@@ -89,10 +70,10 @@ struct PackFilters {
   }
 };
 
-// Turns the pixels of a window into channels, so that a layer of few channels fills tensor cores:
-// y[n, (a, b, c), i, j] = x[n, c, the input of tap (a, b) at output (i, j)], and 0 beyond.
-struct Fold {
-  static constexpr const char* kKind = "Fold";
+// Turns squares of pixels into channels: y[n, (a, b, c), i, j] = x[n, c, the input of tap (a, b) at
+// output (i, j)], and 0 beyond.
+struct Unfold {
+  static constexpr const char* kKind = "Unfold";
   Window window;
   Value x = nullptr, y = nullptr;
 
@@ -102,43 +83,8 @@ struct Fold {
   }
 };
 
-// A Conv by a packed filter, over x with spread - 1 zeros between its pixels. With a transposed
-// filter and the stride as the spread, that is ConvDataGrad.
-struct PackedConv {
-  static constexpr const char* kKind = "PackedConv";
-  Window window;
-  std::array<int, 2> spread{1, 1};
-  int groups = 1;
-  Value x = nullptr, w = nullptr, y = nullptr;
-  Epilogue epilogue;
-  Tally tally;
-
-  void Declare(Operands& operands) {
-    operands.Read(x, Role::kImage);
-    operands.Read(w, Role::kOwn);
-    epilogue.Declare(operands);
-    operands.Write(y, Role::kImage);
-    tally.Declare(operands);
-  }
-};
-
-// The gradient of a PackedConv by the weights before they were packed, and perhaps by the bias.
-struct PackedWeightGrad {
-  static constexpr const char* kKind = "PackedWeightGrad";
-  Window window;
-  int groups = 1;
-  Packing packing;
-  Value x = nullptr, dy = nullptr, dw = nullptr, bias_gradient = nullptr;
-
-  void Declare(Operands& operands) {
-    operands.Read(x, Role::kImage);
-    operands.Read(dy, Role::kImage);
-    operands.Write(dw, Role::kPlain);
-    operands.Write(bias_gradient, Role::kPlain);
-  }
-};
-
-// Conv, or ConvDataGrad if `transposed`, with a 3x3 filter for each channel and stride 1 or 2.
+// Conv, or ConvDataGrad if `transposed`, with a 3x3 or 5x5 filter for each channel and stride 1
+// or 2.
 struct Depthwise {
   static constexpr const char* kKind = "Depthwise";
   Window window;
@@ -156,6 +102,65 @@ struct Depthwise {
   }
 };
 
+// A thin image has at most this many channels, and is read in any layout. Its filters have one
+// more.
+constexpr int kThinChannels = 3, kThinDepth = 4;
+
+// A Conv by a packed filter, over x with spread - 1 zeros between its pixels. With a transposed
+// filter and the stride as the spread, that is ConvDataGrad.
+struct PackedConv {
+  static constexpr const char* kKind = "PackedConv";
+  Window window;
+  std::array<int, 2> spread{1, 1};
+  int groups = 1;
+  Value x = nullptr, w = nullptr, y = nullptr;
+  Epilogue epilogue;
+  Tally tally;
+  bool is_thin = false;
+  // At most one of these follows. Their epilogues have no residual or gate.
+  std::optional<Pool> pool;
+  std::optional<Depthwise> depthwise;
+  bool stores_y = true, pools_to_plain = false;
+
+  // Whether only the kernel of patch_conv.cu can run it.
+  bool NeedsPatches() const { return is_thin || pool || depthwise; }
+  void Declare(Operands& operands) {
+    operands.Read(x, is_thin ? Role::kAny : Role::kImage);
+    operands.Read(w, Role::kOwn);
+    epilogue.Declare(operands);
+    if (stores_y) operands.Write(y, Role::kImage);
+    tally.Declare(operands);
+    if (depthwise) {
+      operands.Read(depthwise->w, Role::kPlain);
+      depthwise->epilogue.Declare(operands);
+      operands.Write(depthwise->y, Role::kImage);
+    }
+    if (!pool) return;
+    operands.Write(pool->y, pools_to_plain ? Role::kOwn : Role::kImage);
+    operands.Write(pool->argmax, Role::kOwn);
+  }
+};
+
+// The gradient of a PackedConv by the weights before they were packed, and perhaps by the bias.
+struct PackedWeightGrad {
+  static constexpr const char* kKind = "PackedWeightGrad";
+  Window window;
+  int groups = 1;
+  Packing packing;
+  Value x = nullptr, dy = nullptr, dw = nullptr, bias_gradient = nullptr;
+  bool is_thin = false;
+  std::optional<PoolGrad> unpool;  // Gives dy, which is then never stored.
+
+  bool NeedsPatches() const { return is_thin || unpool; }
+  void Declare(Operands& operands) {
+    operands.Read(x, is_thin ? Role::kAny : Role::kImage);
+    operands.Read(unpool ? unpool->dy : dy, Role::kImage);
+    if (unpool) operands.Read(unpool->argmax, Role::kOwn);
+    operands.Write(dw, Role::kPlain);
+    operands.Write(bias_gradient, Role::kPlain);
+  }
+};
+
 struct DepthwiseWeightGrad {
   static constexpr const char* kKind = "DepthwiseWeightGrad";
   Window window;
@@ -165,6 +170,69 @@ struct DepthwiseWeightGrad {
     operands.Read(x, Role::kImage);
     operands.Read(dy, Role::kImage);
     operands.Write(dw, Role::kPlain);
+  }
+};
+
+// A max pooling of an Lrn's result, which is never stored.
+struct LrnPool {
+  static constexpr const char* kKind = "LrnPool";
+  LrnFormula formula;
+  Pool pool;  // Its x is the Lrn's.
+
+  void Declare(Operands& operands) { pool.Declare(operands); }
+};
+
+// The gradient of an LrnPool at stride 2 with no padding. The one between the two is never stored.
+struct LrnPoolGrad {
+  static constexpr const char* kKind = "LrnPoolGrad";
+  static constexpr int kMostVectors = 128;  // A block has all of a pixel's channels.
+  LrnGrad grad;                             // Its dy is the pooling's.
+  Window window;
+  Value argmax = nullptr;
+
+  void Declare(Operands& operands) {
+    grad.Declare(operands);
+    operands.Read(argmax, Role::kOwn);
+  }
+};
+
+// The weights and bias with which a 1 x 1 convolution of x gives its own BatchNorm's result. For a
+// row w of the weights, that channel's mean is w . u + bias and its variance w . C w, where u and C
+// are the mean and covariance of x. So the result before BatchNorm need never be stored.
+struct FoldBatchNorm {
+  static constexpr const char* kKind = "FoldBatchNorm";
+  Moments moments;  // Its x is not an operand.
+  Normalization norm;
+  Value x = nullptr, w = nullptr, bias = nullptr;
+  Value sums = nullptr, products = nullptr;  // Of x and of x x^T, over all pixels.
+  Value spread = nullptr;                    // C w for each row.
+  Value folded_w = nullptr, folded_bias = nullptr;
+
+  void Declare(Operands& operands) {
+    operands.Read(x, Role::kImage);
+    for (Value* input : {&w, &bias, &norm.scale, &norm.shift, &sums, &products})
+      operands.Read(*input, Role::kPlain);
+    for (Value* output : {&folded_w, &folded_bias, &spread, &moments.mean, &moments.variance})
+      operands.Write(*output, Role::kPlain);
+    moments.running.Declare(operands);
+  }
+};
+
+// From the gradients of the folded weights and bias. What reaches x by way of u and C is M x + c,
+// where M and c are the rows of factors^T w.
+struct FoldBatchNormGrad {
+  static constexpr const char* kKind = "FoldBatchNormGrad";
+  FoldBatchNorm fold;
+  Value by_folded_w = nullptr, by_folded_bias = nullptr;
+  Value dw = nullptr, scale_gradient = nullptr, factors = nullptr;
+
+  void Declare(Operands& operands) {
+    for (Value* input : {&by_folded_w, &by_folded_bias, &fold.w, &fold.norm.scale, &fold.sums,
+                         &fold.spread, &fold.moments.variance})
+      operands.Read(*input, Role::kPlain);
+    operands.Write(dw, Role::kPlain);
+    operands.Write(scale_gradient, Role::kPlain);
+    operands.Write(factors, Role::kMatrix);
   }
 };
 

@@ -43,6 +43,30 @@ struct alignas(Min<int>(V * sizeof(T), kVectorBytes)) Packet {
   __device__ void Store(void* to) const { *static_cast<Packet*>(to) = *this; }
 };
 
+// The two values of a 16-bit word.
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
+// Ones in the bits of each value of a that exceeds b's.
+template <class T>
+__device__ uint32_t GreaterMask(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, float>) {
+    return __uint_as_float(a) > __uint_as_float(b) ? ~0U : 0;
+  } else {
+    return __hgt2_mask(BitCast<Pair<T>>(a), BitCast<Pair<T>>(b));
+  }
+}
+
+// max(v, 0) of each value of a word, which keeps a NaN.
+template <class T>
+__device__ uint32_t Rectified(uint32_t word) {
+  if constexpr (std::is_same_v<T, float>) {
+    return __uint_as_float(word) <= 0 ? 0 : word;
+  } else {
+    return BitCast<uint32_t>(__hmax2_nan(BitCast<Pair<T>>(word), BitCast<Pair<T>>(0U)));
+  }
+}
+
 // An image that HasVectors(), as a matrix with a row for each pixel.
 struct Rows {
   std::byte* data = nullptr;
@@ -56,7 +80,7 @@ struct Rows {
   __device__ bool present() const { return data != nullptr; }
   template <class T>
   __device__ std::byte* At(int row, int channel) const {
-    return data + channel * static_cast<int>(sizeof(T)) + int64_t{row} * pitch;
+    return Stepped(data + channel * static_cast<int>(sizeof(T)), row, pitch);
   }
   template <class T, int V = kLanes<T>>
   __device__ Packet<T, V> Load(int row, int channel) const {

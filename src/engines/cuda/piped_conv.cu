@@ -80,10 +80,8 @@ std::optional<Kernel> MakePipedConv(const PackedConv& op, const PipedTile& tile,
   const auto most_bytes = static_cast<int>(Gpu::Current().properties().sharedMemPerBlockOptin);
   if (pixels == 0 || !ArrangeRings(p, tile.columns, most_bytes - other_bytes)) return std::nullopt;
   const int resident = ResidentBlocks(tile.kernel, kPipedThreads, most_bytes);
-  conv.group_tiles = Divisor(CeilDiv(conv.group_outputs, tile.columns));
-  conv.column_tiles = Divisor(conv.group_tiles.value * op.groups);
-  conv.walkers = std::clamp(resident / conv.column_tiles.value, 1, CeilDiv(conv.pixels, tile.rows));
-  const Grid grid{dim3(conv.walkers * conv.column_tiles.value), kPipedThreads,
+  conv.Cut(tile.rows, tile.columns, op.groups, resident);
+  const Grid grid{conv.blocks(), kPipedThreads,
                   p.patches.bytes() + p.filters.bytes() + other_bytes};
   const auto run = [=, &op](const Context& context) {
     PipedProblem placed = p;
@@ -97,10 +95,8 @@ std::optional<Kernel> MakePipedConv(const PackedConv& op, const PipedTile& tile,
                 OverwritableResidual(op.epilogue, op.x)};
 }
 
-}  // namespace
-
-std::optional<Kernel> GuessPipedConv(const PackedConv& op) {
-  const PipedTiles tiles = TilesFor(op.x->type, op.tally);
+// Only if the op fills the GPU, and is deep enough for the products to matter.
+std::optional<Kernel> Guess(const PackedConv& op, const PipedTiles& tiles) {
   constexpr int kLeastDepthBytes = 512, kLeastHaloWidth = 16;
   const int64_t outputs = op.y->channels() / op.groups;
   const PipedTile tile = *std::ranges::min_element(tiles, {}, [&](const PipedTile& each) {
@@ -115,15 +111,19 @@ std::optional<Kernel> GuessPipedConv(const PackedConv& op) {
   return kernel ? kernel : MakePipedConv(op, tile, false);
 }
 
+}  // namespace
+
 Implementations PipedConvKernels(Precision precision) {
   if (precision == Precision::kFp32 || !Gpu::Current().instructions().wgmma) return {};
   const DType type = NarrowType(precision);
   const auto make = [type](const PackedConv& op, int variant) -> std::optional<Kernel> {
-    if (op.x->type != type) return std::nullopt;
-    return MakePipedConv(op, TilesFor(type, op.tally)[variant / 2], variant % 2 == 1);
+    if (op.x->type != type || op.NeedsPatches()) return std::nullopt;
+    const PipedTiles tiles = TilesFor(type, op.tally);
+    return variant == 0 ? Guess(op, tiles)
+                        : MakePipedConv(op, tiles[(variant - 1) / 2], variant % 2 == 0);
   };
   return {ImplementStaged<PackedConv>("cuda piped conv", make,
-                                      2 * static_cast<int>(TilesFor(type, {}).size()))};
+                                      1 + 2 * static_cast<int>(TilesFor(type, {}).size()))};
 }
 
 }  // namespace doppio::cuda

@@ -27,8 +27,8 @@ __device__ void FillRings(const PipedProblem& p, const TilePlace& place, Ring pa
       const int across = conv.row_taps.Split(down);
       for (int chunk = 0; chunk < p.chunks; ++chunk) {
         patches.Claim(p.patch_bytes);
-        patches.CopyPixels(0, p.x, place.group * conv.group_inputs + chunk * kChunk, start,
-                           down * conv.down.step, across * conv.across.step);
+        patches.CopyPixels(patches.buffer(), p.x, place.group * conv.group_inputs + chunk * kChunk,
+                           start, down * conv.down.step, across * conv.across.step);
         patches.Advance();
         for (int step = 0; copies_filters && step < p.steps; ++step) {
           filters.Claim(p.filters.slot_bytes);
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kPipedThreads, 1)
     if (threadIdx.x == kWorkers) FillRings<T, kRows>(p, place, patches, filters);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    const TileFinisher<T, kFeatures, kColumns, kWorkers / kWarp> finisher(
+    const TileFinisher<T, kFeatures, kColumns, kWorkers / kWarp, kParts, 16> finisher(
         view, barriers + 2 * RingShape::kBarrierBytes, place.first, place.end, threadIdx.x);
     Meet(kWorkersBarrier, kWorkers);
     const int stride = conv.walkers * kRows, warp_row = threadIdx.x % kWarpgroup / kWarp * 16;
@@ -129,9 +129,9 @@ __global__ void __launch_bounds__(kPipedThreads, 1)
       patches.Seek(turn * p.taps * p.chunks);
       filters.Seek(p.keeps_filters ? 0 : turn * p.taps * p.chunks * p.steps);
       float d[kParts][kColumns / 2] = {};
-#pragma unroll 1
-      for (int part = 0; part < kParts; ++part)
-        finisher.Prefetch(conv, pixel + 64 * part + warp_row);
+      auto pending = finisher.Locate(conv, pixel + warp_row);
+      finisher.FetchFirst(pending);
+      finisher.Prefetch(pending, true);
       for (auto& part : d) PinRegisters(part);
       if (turn > 0) Meet(kTurnBarrier + warpgroup, kWorkers);
       const uint2 used = MultiplyTile<T>(p, patches, filters, d);
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kPipedThreads, 1)
       for (auto& part : d) PinRegisters(part);
       Ring::Free(used.x);
       Ring::Free(used.y);
-      finisher.Finish(conv, pixel + warp_row, d);
+      finisher.Finish(pending, d);
     }
     if (finisher.tallies()) {
       Meet(kWorkersBarrier, kWorkers);

@@ -94,7 +94,9 @@ Implementations PlainKernels() {
 }
 
 void CopyTensor(const Context& context, Value from, Value to) {
-  plain::Run(GpuBackend{}, context, Copy{from, to});
+  const Copy copy{from, to};
+  const std::optional<Kernel> fast = FastCopy(copy);
+  fast ? fast->run(context) : plain::Run(GpuBackend{}, context, copy);
 }
 
 void FinishProduct(const Context& context, const float* result, const Epilogue& epilogue, Value y) {

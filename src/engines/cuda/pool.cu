@@ -1,12 +1,11 @@
 #include "engines/cuda/pool.cuh"
+#include "engines/cuda/staging.h"
 
 namespace doppio::cuda {
 namespace {
 
-constexpr int kPoolVectors = 16;  // Narrow blocks keep more rows of their windows in L1.
-
-// kSpan cells along each axis are fetched at once. Past the window's end the last is fetched
-// again, which cannot change a maximum.
+// For any window. kSpan cells along each axis are fetched at once. Past the window's end the last
+// is fetched again, which cannot change a maximum.
 template <class T, int kSpan, bool kAverage, bool kKeepsTaps>
 __global__ void __launch_bounds__(kSweepThreads)
     PoolKernel(const __grid_constant__ FinishView view, const __grid_constant__ PoolProblem p,
@@ -18,46 +17,57 @@ __global__ void __launch_bounds__(kSweepThreads)
     const Pixel at = p.output.At(row);
     const Range down = p.down.Cells(at.down), across = p.across.Cells(at.across);
     float v[V] = {};
-    Packet<T> best = {};
-    uint32_t taps[4] = {};
+    Maximum<T, kKeepsTaps> maximum;
 #pragma unroll 1
     for (int top = down.begin; top < down.end; top += kSpan) {
 #pragma unroll 1
       for (int left = across.begin; left < across.end; left += kSpan) {
-        Packet<T> cells[kSpan * kSpan];
-#pragma unroll
-        for (int k = 0; k < kSpan * kSpan; ++k) {
-          cells[k] = x.Load<T>(p.input.Row(at.item, Min(top + k / kSpan, down.end - 1),
-                                           Min(left + k % kSpan, across.end - 1)),
-                               c);
-        }
+        Packet<T> cells[kSpan][kSpan];
+        Each<kSpan, kSpan>([&](int i, int j) {
+          cells[i][j] = x.Load<T>(
+              p.input.Row(at.item, Min(top + i, down.end - 1), Min(left + j, across.end - 1)), c);
+        });
         const bool starts = top == down.begin && left == across.begin;
         const int corner = (top - down.origin) * p.across.kernel + left - across.origin;
-#pragma unroll
-        for (int k = 0; k < kSpan * kSpan; ++k) {
-          if (kAverage) {
-            if (top + k / kSpan >= down.end || left + k % kSpan >= across.end) continue;
-#pragma unroll
-            for (int i = 0; i < V; ++i) v[i] += cells[k][i];
-            continue;
+        Each<kSpan, kSpan>([&](int i, int j) {
+          if (!kAverage) {
+            maximum.Offer(cells[i][j], corner + i * p.across.kernel + j, starts && i + j == 0);
+          } else if (top + i < down.end && left + j < across.end) {
+            for (int lane = 0; lane < V; ++lane) v[lane] += cells[i][j][lane];
           }
-          const uint32_t tap = (corner + k / kSpan * p.across.kernel + k % kSpan) * kEachValue<T>;
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const uint32_t wins =
-                k == 0 && starts ? ~0U : GreaterMask<T>(cells[k].word[i], best.word[i]);
-            best.word[i] = (cells[k].word[i] & wins) | (best.word[i] & ~wins);
-            taps[i] = (tap & wins) | (taps[i] & ~wins);
-          }
-        }
+        });
       }
     }
-    const float share =
-        __frcp_rn(static_cast<float>(p.down.Extent(at.down) * p.across.Extent(at.across)));
 #pragma unroll
-    for (int i = 0; i < V; ++i) v[i] = kAverage ? v[i] * share : best[i];
-    if (kKeepsTaps) Taps<T>::At(p.argmax, row, c) = Taps<T>::Of(taps);
+    for (int i = 0; i < V; ++i) v[i] = kAverage ? v[i] * p.Share(at) : maximum.best[i];
+    if (kKeepsTaps) Taps<T>::At(p.argmax, row, c) = Taps<T>::Of(maximum.taps);
     sweep.Finish(v, sweep.Fetch(row, c), row, c);
+  });
+}
+
+template <class T, int kStride, bool kKeepsTaps>
+__global__ void __launch_bounds__(kSweepThreads)
+    MaxColumnKernel(const __grid_constant__ FinishView view, const __grid_constant__ PoolProblem p,
+                    Rows x, MaxColumns columns) {
+  const Sweep<T, kLanes<T>, 0> sweep(view);
+  columns.Walk<T, kStride, kKeepsTaps>(
+      sweep, p, [&](int row) { return x.Load<T>(row, sweep.channel); },
+      [](const Packet<T>& cell) { return cell; });
+}
+
+// A block has some channels of one item.
+template <class T>
+__global__ void __launch_bounds__(kSweepThreads)
+    GlobalAverageKernel(const __grid_constant__ FinishView view, Rows x, int pixels) {
+  const Sweep<T, kLanes<T>, 0> sweep(view);
+  float sums[kLanes<T>] = {};
+#pragma unroll 4
+  for (int pixel = threadIdx.y; pixel < pixels && sweep.active; pixel += blockDim.y) {
+    const Packet<T> cell = x.Load<T>(blockIdx.x * pixels + pixel, sweep.channel);
+    for (int i = 0; i < kLanes<T>; ++i) sums[i] += cell[i];
+  }
+  sweep.SumOverBlock(sums, [&](int /*k*/, int c, float total) {
+    *reinterpret_cast<T*>(view.y.At<T>(blockIdx.x, c)) = total / static_cast<float>(pixels);
   });
 }
 
@@ -81,7 +91,7 @@ __global__ void __launch_bounds__(kSweepThreads)
         Packet<T> value = dy.Load<T>(window, c);
         float weight = 1;
         if (p.average) {
-          weight = __frcp_rn(static_cast<float>(p.down.Extent(i) * p.across.Extent(j)));
+          weight = p.Share({0, i, j});
         } else {
           const Taps<T> taps = Taps<T>::At(p.argmax, window, c);
           const int tap = (down.origin - i * p.down.stride.value) * p.across.kernel +
@@ -97,66 +107,68 @@ __global__ void __launch_bounds__(kSweepThreads)
   });
 }
 
-// For the common maxima. An item is a square of 2 by 2 padded inputs, so its taps are constants.
-// A pixel is seldom the maximum of more than two windows, so their gradients are added as they are.
+// For the common maxima. An item is a square of 2 by 2 padded inputs.
 template <class T, int kKernel, int kStride>
 __global__ void __launch_bounds__(kSweepThreads, 2)
     MaxGradKernel(const __grid_constant__ FinishView view, const __grid_constant__ PoolProblem p,
                   Rows dy, Plane squares, int count) {
-  constexpr int kBefore = (kKernel - 1) / kStride, kSpan = kBefore + 2 / kStride;
   const Sweep<T, kLanes<T>, kResidual | kGate> sweep(view);
   const int c = sweep.channel;
   sweep.Walk(count, [&](int square) {
     const Pixel at = squares.At(square);
-    int rows[4];
-    typename Finisher<T, kLanes<T>, kResidual | kGate>::Inputs inputs[4];
-#pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      const int down = 2 * at.down + r / 2 - p.down.pad,
-                across = 2 * at.across + r % 2 - p.across.pad;
-      rows[r] = p.input.Has(down, across) ? p.input.Row(at.item, down, across) : -1;
-      if (kStride == 2) inputs[r] = sweep.Fetch(Max(rows[r], 0), c);
-    }
-    Packet<T> values[kSpan * kSpan] = {}, sums[4] = {};
-    Taps<T> taps[kSpan * kSpan] = {};
-#pragma unroll
-    for (int k = 0; k < kSpan * kSpan; ++k) {
-      const int i = 2 * at.down / kStride - kBefore + k / kSpan,
-                j = 2 * at.across / kStride - kBefore + k % kSpan;
-      if (!p.output.Has(i, j)) continue;
-      values[k] = dy.Load<T>(p.output.Row(at.item, i, j), c);
-      taps[k] = Taps<T>::At(p.argmax, p.output.Row(at.item, i, j), c);
-    }
-#pragma unroll
-    for (int n = 0; n < kSpan * kSpan * 4; ++n) {
-      const int k = n / 4, r = n % 4;
-      const int down = r / 2 + (kBefore - k / kSpan) * kStride,
-                across = r % 2 + (kBefore - k % kSpan) * kStride;
-      if (down < 0 || down >= kKernel || across < 0 || across >= kKernel) continue;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[r].word[i] = AddWords<T>(sums[r].word[i],
-                                      values[k].word[i] & taps[k].Mask(i, down * kKernel + across));
-      }
-    }
-#pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      if (rows[r] < 0) continue;
-      float v[kLanes<T>];
-      for (int i = 0; i < kLanes<T>; ++i) v[i] = sums[r][i];
-      sweep.Finish(v, kStride == 2 ? inputs[r] : sweep.Fetch(rows[r], c), rows[r], c);
-    }
+    const Place<4> place = SquareOf(p.input, at, p.down.pad, p.across.pad, c);
+    typename Finisher<T, kLanes<T>, kResidual | kGate>::template InputsOf<4> inputs;
+    if (kStride == 2) inputs = sweep.Fetch(place);  // Else the windows need the registers.
+    const auto maxima = Maxima<T, kKernel, kStride>::Load(p, dy, at, c);
+    float v[4][kLanes<T>], unused[2 * kLanes<T>] = {};
+    Each<4, kLanes<T>>([&](int r, int i) { v[r][i] = maxima.Gradient(r)[i]; });
+    if (kStride != 2) inputs = sweep.Fetch(place);
+    sweep.Finish(v, inputs, place, unused);
   });
+}
+
+std::optional<Kernel> MakeMaxColumns(const Pool& op) {
+  const int stride = op.window.axis[0].stride;
+  if (!IsVectorPool(op, op.x->type) || FeaturesOf(op.epilogue) != 0 || !HasMaxColumns(op))
+    return std::nullopt;
+  const auto kernel = WithType(op.x->type, [&]<class T>(T) {
+    if (op.argmax == nullptr)
+      return stride == 1 ? MaxColumnKernel<T, 1, false> : MaxColumnKernel<T, 2, false>;
+    return stride == 1 ? MaxColumnKernel<T, 1, true> : MaxColumnKernel<T, 2, true>;
+  });
+  const MaxColumns columns(op);
+  const Grid grid = ColumnGrid(kernel, columns, op.y);
+  return Kernel{[=, &op](const Context& context) {
+    Launch(kernel, grid, context, FinishView(op.y, op.epilogue),
+           {op.method, op.window, op.x, op.y, op.argmax}, Rows(op.x), columns);
+  }};
+}
+
+std::optional<Kernel> MakeGlobalAverage(const Pool& op) {
+  const auto is_whole = [&](int i) {
+    return op.window.axis[i].kernel == op.x->shape[2 + i] && op.window.axis[i].pad == 0;
+  };
+  if (!IsVectorPool(op, op.x->type) || op.method != PoolMethod::kAverage || !op.epilogue.empty() ||
+      op.y->pixels() != 1 || !is_whole(0) || !is_whole(1))
+    return std::nullopt;
+  const auto kernel = WithType(op.x->type, []<class T>(T) { return GlobalAverageKernel<T>; });
+  // With few items, narrow blocks fill more of the GPU.
+  const bool are_few =
+      op.x->items() * VectorsOf(op.x) < kSweepVectors * Gpu::Current().processors();
+  Grid grid = SweepGrid(kernel, 1, VectorsOf(op.x), 1, are_few ? kSweepVectors / 4 : kSweepVectors);
+  grid.blocks.x = op.x->items();
+  return Kernel{[=, &op](const Context& context) {
+    Launch(kernel, grid, context, FinishView(op.y, {}), Rows(op.x),
+           static_cast<int>(op.x->pixels()));
+  }};
 }
 
 std::optional<Kernel> MakePool(const Pool& op) {
   if (!IsVectorPool(op, op.x->type) || op.epilogue.bias != nullptr) return std::nullopt;
-  const int widest = Max(op.window.axis[0].kernel, op.window.axis[1].kernel);
   const auto kernel = WithType(op.x->type, [&]<class T>(T) {
-    if (op.method == PoolMethod::kAverage) return PoolKernel<T, 3, true, false>;
-    if (op.argmax == nullptr)
-      return widest <= 2 ? PoolKernel<T, 2, false, false> : PoolKernel<T, 3, false, false>;
-    return widest <= 2 ? PoolKernel<T, 2, false, true> : PoolKernel<T, 3, false, true>;
+    if (op.method == PoolMethod::kAverage)
+      return op.window.taps() <= 4 ? PoolKernel<T, 2, true, false> : PoolKernel<T, 3, true, false>;
+    return op.argmax == nullptr ? PoolKernel<T, 2, false, false> : PoolKernel<T, 2, false, true>;
   });
   const Grid grid = SweepGrid(kernel, RowsOf(op.y), VectorsOf(op.y), 1, kPoolVectors);
   return Kernel{[=, &op](const Context& context) {
@@ -168,10 +180,7 @@ std::optional<Kernel> MakePool(const Pool& op) {
 std::optional<Kernel> MakePoolGrad(const PoolGrad& op) {
   if (!IsVectorPool(op, op.dx->type) || op.epilogue.bias != nullptr) return std::nullopt;
   const WindowAxis down = op.window.axis[0], across = op.window.axis[1];
-  const auto is_max = [&](int kernel, int stride) {
-    return op.method == PoolMethod::kMax && down.kernel == kernel && across.kernel == kernel &&
-           down.stride == stride && across.stride == stride;
-  };
+  const auto is_max = [&](int kernel, int stride) { return IsSquareMax(op, kernel, stride); };
   const auto kernel = WithType(op.dx->type, [&]<class T>(T) {
     if (is_max(2, 2)) return MaxGradKernel<T, 2, 2>;
     if (is_max(3, 2)) return MaxGradKernel<T, 3, 2>;
@@ -193,8 +202,10 @@ std::optional<Kernel> MakePoolGrad(const PoolGrad& op) {
 }  // namespace
 
 Implementations PoolKernels() {
-  return {Implement<Pool>("cuda pool", MakePool),
-          Implement<PoolGrad>("cuda pool gradient", MakePoolGrad)};
+  return {ImplementStaged<Pool>("cuda max columns", MakeMaxColumns),
+          ImplementStaged<Pool>("cuda global average", MakeGlobalAverage),
+          ImplementStaged<Pool>("cuda pool", MakePool),
+          ImplementStaged<PoolGrad>("cuda pool gradient", MakePoolGrad)};
 }
 
 }  // namespace doppio::cuda

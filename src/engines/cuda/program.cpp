@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <bitset>
+#include <map>
 #include <numeric>
 
 #include "engines/cuda/kernels.h"
+#include "engines/cuda/mailbox.h"
 
 namespace doppio::cuda {
 namespace {
@@ -110,11 +112,13 @@ class GpuProgram : public Program {
   void Run() override {
     if (tasks_.empty()) return;
     const Gpu::Turn turn(gpu_);
-    if (!std::exchange(has_run_, true)) {
+    if (runs_++ == 0) {
+      HoldBack(gpu_.stream(), 0);  // So that the constants are there before any task starts.
       for (const Task& task : tasks_) task.kernel.run({task.scratch, gpu_.stream()});
     } else {
       if (!graph_) Capture();
       Check(cudaGraphLaunch(graph_.get(), gpu_.stream()), "launch a graph");
+      for (const Post& post : posts_) post.mailbox->Expect();
     }
     gpu_.Throttle(tasks_.size());
   }
@@ -131,7 +135,34 @@ class GpuProgram : public Program {
     return stopwatch->Laps();
   }
 
+  // What the host reads after each of many runs, such as a loss, joins the graph.
+  std::function<void(void*)> Delivery(const void* from, size_t bytes) override {
+    constexpr int kHabit = 8;
+    constexpr size_t kMostPosts = 8;
+    for (const Post& post : posts_) {
+      if (post.from == from && post.bytes == bytes)
+        return [post](void* to) { post.mailbox->Receive(to, post.bytes); };
+    }
+    auto& [first, last] = streaks_[from];
+    if (std::exchange(last, runs_) != runs_ - 1) first = runs_;
+    // NCCL wants all ranks to capture together.
+    const auto is_shared = [](const Task& task) { return task.op->As<AllReduce>() != nullptr; };
+    if (last - first == kHabit && posts_.size() < kMostPosts && Mailbox::Takes(from, bytes) &&
+        std::ranges::none_of(tasks_, is_shared)) {
+      const Gpu::Turn turn(gpu_);
+      posts_.push_back({from, bytes, std::make_shared<Mailbox>(gpu_)});
+      graph_.reset();
+    }
+    return {};
+  }
+
  private:
+  struct Post {
+    const void* from;
+    size_t bytes;
+    std::shared_ptr<Mailbox> mailbox;
+  };
+
   void Capture() {
     const Stream stream = NewStream(cudaStreamNonBlocking);
     Check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed), "capture a graph");
@@ -165,15 +196,28 @@ class GpuProgram : public Program {
       tasks_[i].kernel.run({tasks_[i].scratch, stream});
       ends[i] = CaptureFrontier(stream);
     }
+    for (const Post& post : posts_) {
+      const auto begin = reinterpret_cast<uintptr_t>(post.from);
+      std::vector<size_t> writers;
+      for (size_t i = 0; i < tasks_.size(); ++i) {
+        if (Conflict(SpansOf(tasks_[i]), {{begin, begin + post.bytes, false}}))
+          writers.push_back(i);
+      }
+      SetCaptureFrontier(stream, ends_of(writers));
+      post.mailbox->Send(stream, post.from, post.bytes);
+      ends.push_back(CaptureFrontier(stream));
+    }
     // A capture must end with every branch joined.
-    std::vector<size_t> all(tasks_.size());
+    std::vector<size_t> all(ends.size());
     std::iota(all.begin(), all.end(), 0);
     SetCaptureFrontier(stream, ends_of(all));
   }
 
   Gpu& gpu_;
   std::vector<Task> tasks_;
-  bool has_run_ = false;
+  int64_t runs_ = 0;
+  std::vector<Post> posts_;
+  std::map<const void*, std::pair<int64_t, int64_t>> streaks_;  // The runs after which it was read.
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
 };
 

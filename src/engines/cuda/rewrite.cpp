@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_map>
+#include <unordered_set>
 
 #include "engines/cuda/kernels.h"
 
@@ -15,8 +17,8 @@ bool HasEmptyOperand(const Op& op) {
 
 bool IsDepthwise(const Window& window, int groups, Value w) {
   const auto suits = [&](const WindowAxis& axis) {
-    return axis.kernel == 3 && axis.dilation == 1 && axis.stride <= 2 &&
-           axis.stride == window.axis[0].stride;
+    return (axis.kernel == 3 || axis.kernel == 5) && axis.kernel == window.axis[0].kernel &&
+           axis.dilation == 1 && axis.stride <= 2 && axis.stride == window.axis[0].stride;
   };
   return groups > 1 && w->shape[0] == groups && w->shape[1] == 1 && suits(window.axis[0]) &&
          suits(window.axis[1]);
@@ -28,7 +30,6 @@ class ConvRewriter {
   ConvRewriter(Graph& graph, const RewriteTarget& target)
       : graph_(graph), target_(target), lanes_(VectorLanes(NarrowType(target.precision))) {}
 
-  // In order, since the first to need a Fold makes it for the others.
   void Run() {
     graph_.ForEach([&](Op& op) {
       const auto rewrite = [&](const auto* fields) {
@@ -47,7 +48,7 @@ class ConvRewriter {
   Packing PackingOf(Value w, int groups, bool transposed) const {
     constexpr int kLeastOutputs = 32;
     const auto size = [&](int axis) { return static_cast<int>(w->shape[axis]); };
-    Packing packing{size(0) / groups, size(1), size(2), size(3)};
+    Packing packing{size(0) / groups, size(1), size(2) * size(3)};
     const auto suits = [&](int merged) {
       const int outputs = merged * packing.group_outputs;
       return groups % merged == 0 && merged * packing.group_inputs % lanes_ == 0 &&
@@ -64,47 +65,19 @@ class ConvRewriter {
   Value Pack(Value w, const Packing& packing) {
     const int group_rows =
         packing.merged * (packing.transposed ? packing.group_inputs : packing.group_outputs);
-    const int spare_rows = RoundUp(group_rows, 4 * lanes_) - group_rows;  // Tiles read whole bands.
-    const Shape shape{packing.rows + spare_rows, packing.depth, packing.taps_down(),
-                      packing.taps_across()};
-    Value packed = graph_.NewTensor(shape, NarrowType(target_.precision));
-    packed->strides = DenseStrides(shape, Layout::kChannelsLast);
+    Value packed =
+        NewFilter(graph_, w->shape.With(0, packing.rows).With(1, packing.depth), group_rows);
     graph_.Add(PackFilters{{{packing, w, packed}}});
     return packed;
   }
 
-  // An image of few channels has each stride's worth of pixels folded into its channels; or at
-  // stride 1, a row of the window. `window` and `packing` become those for the result.
-  Value FoldIfThin(Value x, Value y, int groups, Window& window, Packing& packing) {
-    constexpr int kMostChannels = 4;
-    const WindowAxis down = window.axis[0], across = window.axis[1];
-    if (x->channels() > kMostChannels || groups > 1 || down.dilation > 1 || across.dilation > 1)
-      return x;
-    packing.fold_down = std::min(down.stride, down.kernel);
-    packing.fold_across =
-        across.stride == 1 ? across.kernel : std::min(across.stride, across.kernel);
-    Packing folded = packing;
-    folded.depth = RoundUp(packing.fold_down * packing.fold_across * packing.group_inputs, lanes_);
-    const Shape shape{x->items(), folded.depth, y->shape[2] + folded.taps_down() - 1,
-                      y->shape[3] + folded.taps_across() - 1};
-    if (shape.Count() > kMaxCount) {
-      packing.fold_down = packing.fold_across = 1;
-      return x;
-    }
-    Value& result = folds_[{x,
-                            {shape[2], shape[3], folded.fold_down, folded.fold_across, down.stride,
-                             across.stride, down.pad, across.pad}}];
-    if (result == nullptr) {
-      result = graph_.NewTensor(shape);
-      graph_.Add(Fold{{2,
-                       {{folded.fold_down, down.stride, down.pad},
-                        {folded.fold_across, across.stride, across.pad}}},
-                      x,
-                      result});
-    }
-    packing = folded;
-    window = {2, {{folded.taps_down()}, {folded.taps_across()}}};
-    return result;
+  // If so, gives the packing its depth.
+  bool IsThin(Value x, const Window& window, int groups, Packing& packing) const {
+    const bool is_thin = target_.precision != Precision::kFp32 && groups == 1 &&
+                         x->channels() <= kThinChannels && HasSmallWindow(window) &&
+                         x->pixels() <= kMaxCount / int64_t{sizeof(float)};
+    if (is_thin) packing.depth = kThinDepth;
+    return is_thin;
   }
 
   void Rewrite(Op& op, const Conv& conv) {
@@ -115,9 +88,10 @@ class ConvRewriter {
     Packing packing = PackingOf(conv.w, conv.groups, false);
     PackedConv packed{.window = conv.window,
                       .groups = conv.groups / packing.merged,
+                      .x = conv.x,
                       .y = conv.y,
                       .epilogue = conv.epilogue};
-    packed.x = FoldIfThin(conv.x, conv.y, conv.groups, packed.window, packing);
+    packed.is_thin = IsThin(conv.x, conv.window, conv.groups, packing);
     packed.w = Pack(conv.w, packing);
     graph_.Replace(op, packed);
   }
@@ -148,102 +122,84 @@ class ConvRewriter {
       return;
     }
     PackedWeightGrad packed{grad.window, 1,       PackingOf(grad.dw, grad.groups, false),
-                            nullptr,     grad.dy, grad.dw};
+                            grad.x,      grad.dy, grad.dw};
     packed.groups = grad.groups / packed.packing.merged;
-    packed.x = FoldIfThin(grad.x, grad.dy, grad.groups, packed.window, packed.packing);
+    packed.is_thin = IsThin(grad.x, grad.window, grad.groups, packed.packing);
     graph_.Replace(op, packed);
   }
 
   Graph& graph_;
   const RewriteTarget& target_;
   int lanes_;
-  std::map<std::pair<Value, Shape>, Value> folds_;  // A layer's weight gradient shares its Fold.
 };
 
-using Places = std::map<const Op*, int>;
-
-Places PlacesOf(const Graph& graph) {
-  Places places;
-  for (const Op* op : graph.ops()) places.emplace(op, places.size());
-  return places;
-}
-
-// A layer's bias gradient joins its weight gradient, which reads the same dy.
-void JoinBiasGradients(Graph& graph) {
-  const Places places = PlacesOf(graph);
-  graph.ForEach<PackedWeightGrad>([&](Op& op, PackedWeightGrad grad) {
-    const auto sums_channels = [&](const Op* reader) {
-      const auto* reduce = reader->As<Reduce>();
-      return reduce != nullptr && reduce->f.Is<fn::Identity>() && reader->layers == op.layers &&
-             reader->stage == op.stage && reduce->domain == grad.dy->shape &&
-             reduce->y->shape == Shape{1, grad.dy->channels(), 1, 1};
-    };
-    const auto found = std::ranges::find_if(grad.dy->readers, sums_channels);
-    if (found == grad.dy->readers.end()) return;
-    Op& sum = **found;
-    grad.bias_gradient = sum.As<Reduce>()->y;
-    if (places.at(&sum) < places.at(&op)) {  // The sum's readers may come before `op`.
-      graph.MoveAfter(op, sum);
-      Op* fold = grad.x->producer;
-      if (fold != nullptr && fold->As<Fold>() != nullptr && places.at(fold) > places.at(&sum))
-        graph.MoveAfter(*fold, sum);
+// Moves each op that comes before the writer of one of its inputs to just after that.
+void RestoreOrder(Graph& graph) {
+  std::unordered_set<const Op*> done;
+  std::unordered_map<const Op*, std::vector<Op*>> waiting;
+  const auto is_due = [&](const Operand& operand) {
+    const Op* producer = operand.value()->producer;
+    return operand.access == Access::kRead && producer != nullptr && !done.contains(producer);
+  };
+  const Op* last = nullptr;
+  graph.ForEach([&](Op& first) {
+    for (std::deque<Op*> ready{&first}; !ready.empty(); ready.pop_front()) {
+      Op* op = ready.front();
+      const auto due = std::ranges::find_if(op->operands(), is_due);
+      if (due != op->operands().end()) {
+        waiting[due->value()->producer].push_back(op);
+        continue;
+      }
+      if (op != &first) graph.MoveAfter(*op, *last);
+      last = op;
+      done.insert(op);
+      std::ranges::copy(waiting[op], std::back_inserter(ready));
     }
-    graph.Replace(op, grad, {&sum});
   });
 }
 
-template <class T>
-bool JoinTallyTo(Graph& graph, Op& op, Value input, const Tally& tally) {
-  const T* producer = ProducerAs<T>(input);
-  if (producer == nullptr || !producer->tally.empty() || input->producer->stage != op.stage)
-    return false;
-  const Epilogue& epilogue = producer->epilogue;
-  if (tally.moments ? epilogue.residual != nullptr || epilogue.gate != nullptr
-                    : epilogue.bias != nullptr)
-    return false;
-  T joined = *producer;
-  joined.tally = tally;
-  graph.Replace(*input->producer, joined, {&op});
-  return true;
-}
-
-// BatchNorm's sums are taken by the convolution that makes their input.
-void JoinTallies(Graph& graph, Precision precision) {
-  const auto join = [&](Op& op, Value input, const Tally& tally) {
-    return JoinTallyTo<PackedConv>(graph, op, input, tally) ||
-           JoinTallyTo<Depthwise>(graph, op, input, tally);
-  };
-  graph.ForEach<NormalizeSums>(
-      [&](Op& op, const NormalizeSums& sums) { join(op, sums.dy, {.gradients = sums}); });
-  // With only the bias for a pivot the variance loses digits, though fewer than tensor cores do.
-  if (precision == Precision::kFp32) return;
-  graph.ForEach<Moments>(
-      [&](Op& op, const Moments& moments) { join(op, moments.x, {.moments = moments}); });
-}
-
-// Each stage packs the parameters that it needs in one launch, as it starts.
+// Each stage packs the parameters that it needs in one launch, as it starts. A launch is most of a
+// small parameter's cost, so those have their 16-bit copies made there too, and in a solver's step
+// the forward stage packs them for both.
 void MergePacks(Graph& graph) {
-  for (const Stage stage : {Stage::kForward, Stage::kBackward}) {
-    PackFilters all;
-    graph.ForEach<PackFilters>([&](Op& op, const PackFilters& pack) {
-      Value w = pack.entries[0].w;
-      if (op.stage != stage || w->producer != nullptr || w->constant) return;
-      all.entries.push_back(pack.entries[0]);
-      graph.Erase(op);
-    });
-    if (all.entries.empty()) continue;
+  constexpr int64_t kSmall = 1 << 19;
+  const auto changes = [](Value w) { return w->producer == nullptr && !w->constant; };
+  graph.ForEach<Copy>([&](Op& op, const Copy& copy) {
+    Value w = copy.x;
+    if (!changes(w) || w->rank() != 2 || w->count() > kSmall || w->count() == 0 ||
+        w->type != DType::kFloat || SizeOf(copy.y->type) != 2 || copy.y->shape != w->shape)
+      return;
+    const auto rows = static_cast<int>(w->shape[0]), depth = static_cast<int>(w->shape[1]);
+    graph.Replace(op, PackFilters{{{{rows, depth, 1, 1, false, rows, depth}, w, copy.y}}});
+  });
+  const bool is_step =
+      std::ranges::any_of(graph.ops(), [](const Op* op) { return op->As<Update>() != nullptr; });
+  std::map<Stage, PackFilters> merged;
+  graph.ForEach<PackFilters>([&](Op& op, const PackFilters& pack) {
+    const auto is_made = [](Value w) { return w->producer != nullptr; };
+    if (std::ranges::any_of(pack.entries, is_made, &PackFilters::Entry::w) ||
+        std::ranges::none_of(pack.entries, changes, &PackFilters::Entry::w))
+      return;
+    const bool early = is_step && pack.entries[0].packed->count() <= kSmall / 8;
+    std::ranges::copy(pack.entries,
+                      std::back_inserter(merged[early ? Stage::kForward : op.stage].entries));
+    graph.Erase(op);
+  });
+  for (auto& [stage, pack] : merged) {
     graph.InsertBefore(**std::ranges::find(graph.ops(), stage, &Op::stage));
-    graph.Add(std::move(all));
+    graph.Add(std::move(pack));
   }
 }
 
 // Gives an image whose channels are not whole vectors a pitch that is, if all its ops allow one.
+// A wide Concat's is whole pairs of sectors, which memory writes at once, so its parts split few.
 void PadPitches(Graph& graph) {
+  constexpr int kSectors = 64;
   for (Tensor& tensor : graph.tensors()) {
     if (tensor.storage || tensor.producer == nullptr || tensor.rank() != 4) continue;
     if (const auto* pool = tensor.producer->As<Pool>();
         pool != nullptr && pool->argmax == &tensor) {
-      tensor.strides = PaddedStrides(tensor.shape, VectorLanes(pool->x->type));
+      tensor.strides = PaddedStrides(tensor.shape, kVectorBytes);
       continue;
     }
     bool is_image = false, allowed = true;
@@ -251,13 +207,17 @@ void PadPitches(Graph& graph) {
       for (const Operand& operand : op->operands()) {
         if (operand.value() != &tensor) continue;
         is_image |= operand.role == Role::kImage;
-        allowed &= operand.role == Role::kImage || op->As<Map>() != nullptr ||
-                   op->As<Copy>() != nullptr || op->As<Reduce>() != nullptr;
+        allowed &= operand.role == Role::kImage || IsAny<Map, Copy, Reduce, Assemble, Extract>(*op);
       }
     };
     consult(tensor.producer);
     std::ranges::for_each(tensor.readers, consult);
-    if (is_image && allowed) tensor.strides = PaddedStrides(tensor.shape, VectorLanes(tensor.type));
+    const int size = SizeOf(tensor.type);
+    const bool is_wide =
+        tensor.producer->As<Assemble>() != nullptr && tensor.channels() * size > 4 * kSectors;
+    if (allowed && (is_image || (is_wide && !tensor.IsDense(Layout::kPlain))))
+      tensor.strides =
+          PaddedStrides(tensor.shape, is_wide ? kSectors / size : VectorLanes(tensor.type));
   }
 }
 
@@ -272,18 +232,37 @@ void DetachLossGradients(Graph& graph) {
 
 }  // namespace
 
-void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& target) {
+Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows) {
+  constexpr int kBand = 32;  // Tiles read whole bands of rows.
+  Value packed = graph.NewTensor(shape.With(0, shape[0] + RoundUp(group_rows, kBand) - group_rows));
+  packed->strides = DenseStrides(packed->shape, Layout::kChannelsLast);
+  return packed;
+}
+
+void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& target, bool eager) {
   // The convolution kernels need Ampere's asynchronous copies.
-  if (moment == Engine::Moment::kBeforeLayout && target.instructions.version >= 80) {
+  const bool has_convolutions = target.instructions.version >= 80;
+  // These give the engine's own kernels work that cuDNN would not take, or would be slow at.
+  const bool restates = has_convolutions && (eager || !target.prefers_cudnn);
+  if (moment == Engine::Moment::kBeforeBackward && restates &&
+      (eager || target.instructions.wgmma)) {
+    FoldBatchNorms(graph, target.precision, eager);
+  }
+  if (moment == Engine::Moment::kBeforeLayout && has_convolutions) {
+    UnfoldStrides(graph);
     ConvRewriter(graph, target).Run();
     JoinBiasGradients(graph);
+    if (restates) MergeTerms(graph);
     JoinTallies(graph, target.precision);
+    if (restates) MergeSiblings(graph);
+    RestoreOrder(graph);
   }
   if (moment == Engine::Moment::kAfterLayout) {
     graph.ForEach<PackedConv>(
-        [](Op& /*op*/, const PackedConv& conv) { conv.w->type = conv.x->type; });
+        [](Op& /*op*/, const PackedConv& conv) { conv.w->type = conv.y->type; });
     MergePacks(graph);
     PadPitches(graph);
+    JoinWindows(graph, target.precision != Precision::kFp32);
     DetachLossGradients(graph);
   }
 }

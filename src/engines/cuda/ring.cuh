@@ -20,6 +20,11 @@ struct RingShape {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+// Lets wgmma and the copy engine see what this thread has written to shared memory.
+__device__ __forceinline__ void FenceSharedForWgmma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // One thread's place in a ring. Each slot has a barrier for being full, and one for being free.
 class Ring {
  public:
@@ -32,7 +37,7 @@ class Ring {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barriers));
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barriers + 8),
                  "r"(draining_warps));
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    FenceSharedForWgmma();
   }
 
   __device__ uint32_t buffer() const { return buffers_ + slot_ * shape_.slot_bytes; }
@@ -49,6 +54,7 @@ class Ring {
   }
 
   __device__ void AwaitFull() const { Await(full_barrier(), lap_); }
+  __device__ void AwaitFreed() const { Await(free_barrier(), lap_); }
   // For a whole warp. A barrier of 0 stands for none.
   __device__ static void Free(uint32_t barrier) {
     if (barrier == 0 || threadIdx.x % kWarp != 0) return;
@@ -63,11 +69,11 @@ class Ring {
                  : "memory");
   }
   // From a PixelMap: the run that starts at this pixel, moved by (down, across).
-  __device__ void CopyPixels(int offset, const CUtensorMap& map, int channel, Pixel start,
+  __device__ void CopyPixels(uint32_t to, const CUtensorMap& map, int channel, Pixel start,
                              uint16_t down = 0, uint16_t across = 0) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(buffer() + offset),
+        "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
         "l"(&map), "r"(full_barrier()), "r"(channel), "r"(start.across), "r"(start.down),
         "r"(start.item), "h"(across), "h"(down)
         : "memory");

@@ -26,6 +26,15 @@ class Staging {
   std::deque<StandIn> stand_ins_;
 };
 
+template <class T, class Make>
+std::optional<Kernel> MakeVariant(const Make& make, const T& op, int variant) {
+  if constexpr (std::is_invocable_v<Make, const T&>) {
+    return make(op);
+  } else {
+    return make(op, variant);
+  }
+}
+
 // Like Implement(), for a `make` that takes HasVectors(op) for granted.
 template <class T, class Make>
 Implementation ImplementStaged(std::string name, Make make, int variants = 1) {
@@ -34,12 +43,12 @@ Implementation ImplementStaged(std::string name, Make make, int variants = 1) {
     std::optional<Staging> staging;
   };
   const auto make_staged = [make](const T& op, int variant) -> std::optional<Kernel> {
-    if (HasVectors(op)) return make(op, variant);
+    if (HasVectors(op)) return MakeVariant(make, op, variant);
     const auto staged = std::make_shared<Staged>(Staged{op});
     Operands operands;
     staged->op.Declare(operands);
     staged->staging.emplace(operands);
-    std::optional<Kernel> kernel = make(std::as_const(staged->op), variant);
+    std::optional<Kernel> kernel = MakeVariant(make, staged->op, variant);
     if (!kernel) return std::nullopt;
     return staged->staging->Around(std::move(*kernel), staged);
   };

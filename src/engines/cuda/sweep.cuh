@@ -1,12 +1,21 @@
 // The shape of kernels that memory bounds: a thread keeps V channels, and visits item after item.
 #pragma once
 
+#include <algorithm>
+
 #include "engines/cuda/finish.cuh"
 
 namespace doppio::cuda {
 
 constexpr int kSweepThreads = 256;
 constexpr int kSweepVectors = 32;  // The most that a block has along x.
+
+// Whether a kernel that reads x may read these before it waits for earlier kernels. Constants are
+// ready before a program starts, unless it is the one that makes them.
+inline bool ReadsEarly(Value x, std::initializer_list<Value> weights) {
+  return !x->constant &&
+         std::ranges::all_of(weights, [](Value each) { return each == nullptr || each->constant; });
+}
 
 // Blocks along y and threads along x cover the vectors, and the others the items. No more blocks
 // are launched than run at once, and a thread gets at least `least_items` if there are so many.
@@ -28,17 +37,20 @@ class Sweep : public Finisher<T, V, kFeatures> {
   static constexpr int kWidth = kSweepVectors * V;
 
   // Waits for earlier kernels.
-  __device__ explicit Sweep(const FinishView& view)
+  __device__ explicit Sweep(const FinishView& view, bool reads_early = false)
       : Base(view, Table(), blockIdx.y * blockDim.x * V, kWidth),
-        channel((blockIdx.y * blockDim.x + threadIdx.x) * V),
+        channel(Channel()),
         active(channel < view.channels),
         view_(view) {
-    AwaitEarlierKernels();
+    if (!reads_early) AwaitEarlierKernels();
     if constexpr ((kFeatures & (kBias | kMoments | kGradients)) != 0) {
       this->FillTable(threadIdx.y * blockDim.x + threadIdx.x, blockDim.x * blockDim.y);
       __syncthreads();
     }
+    if (reads_early) AwaitEarlierKernels();
   }
+
+  __device__ static int Channel() { return (blockIdx.y * blockDim.x + threadIdx.x) * V; }
 
   // Calls use(item, fetch(item)), with kAhead fetches under way. The blocks move together.
   template <int kAhead, class Fetch, class Use>
@@ -108,6 +120,17 @@ class Sweep : public Finisher<T, V, kFeatures> {
 
   const FinishView& view_;
 };
+
+// The pixels of an image that are a square of 2 by 2 once it is padded.
+__device__ inline Place<4> SquareOf(const Plane& image, Pixel square, int pad_down, int pad_across,
+                                    int c) {
+  Place<4> place{.c = c};
+  Each<2, 2>([&](int i, int j) {
+    const int down = 2 * square.down + i - pad_down, across = 2 * square.across + j - pad_across;
+    place.rows[2 * i + j] = image.Has(down, across) ? image.Row(square.item, down, across) : -1;
+  });
+  return place;
+}
 
 inline int64_t VectorsOf(Value image) {
   return CeilDiv(image->channels(), VectorLanes(image->type));

@@ -38,6 +38,14 @@ __device__ __forceinline__ void CopyChunk(uint32_t to, const void* from, int byt
 #endif
 }
 
+// The same for 8 bytes, or none.
+__device__ __forceinline__ void CopyHalfChunk(uint32_t to, const void* from, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+               "r"(wanted ? 8 : 0));
+#endif
+}
+
 __device__ __forceinline__ void CommitCopies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -70,21 +78,28 @@ __device__ __forceinline__ void LoadFragment(uint32_t (&a)[4], uint32_t tile, in
                : "memory");
 }
 
-// d[16, 8] += a[16, 8] * b[8, 8] in tf32, for a warp. With g = lane / 4 and t = lane % 4, a lane
-// has a at (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4); b at (t, g) and (t + 4, g); and d at
-// (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
-__device__ __forceinline__ void MmaTf32(float& d0, float& d1, float& d2, float& d3,
-                                        const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+// d[16, 8] += a * b for a warp, 32 bytes deep. With g = lane / 4 and t = lane % 4, a lane has the
+// words of a at (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4); of b at (t, g) and (t + 4, g);
+// and d at (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
+template <class T>
+__device__ __forceinline__ void Mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#define DOPPIO_MMA(kind)                                                                          \
+  asm("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, float>) {
+    DOPPIO_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    DOPPIO_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  } else {
+    DOPPIO_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  }
 #endif
 }
 
 // ---- wgmma: a warpgroup multiplies 64 rows by N columns, 32 bytes deep, while it does other work.
-// Warp w has rows 16w to 16w + 15, and d[4j..4j + 3] are laid out for columns 8j on as in MmaTf32.
+// Warp w has rows 16w to 16w + 15, and d[4j..4j + 3] are laid out for columns 8j on as in Mma.
 
 // `panel_bytes` is the distance between one row's worth of columns and the next of a transposed
 // operand. The swizzle follows the address, so an operand may start at any row of a tile.

@@ -33,6 +33,8 @@ std::string SettingsOf(const Op& op) {
       const auto [kernel, stride, pad, dilation] = conv->window.axis[i];
       text += Str(Shape{kernel, stride, pad, dilation, conv->groups});
       if constexpr (requires { conv->epilogue; }) text += conv->epilogue.empty() ? "" : "+";
+      if constexpr (requires { conv->pool; })
+        text += Str(conv->pool ? conv->pool->window.taps() : 0);
     }
   };
   (describe(op.As<Convolutions>()), ...);
@@ -141,11 +143,13 @@ std::optional<Task> Tuner::Select(const Op& op, bool may_time) {
 }
 
 std::optional<Tuner::Choice> Tuner::Time(const Op& op) const {
-  constexpr double kUnbeatable = 0.005;  // A launch and little else, in milliseconds.
+  // In milliseconds. No library beats this, and asking one takes long.
+  constexpr double kUnbeatable = 0.005;
   std::optional<Bench> bench;
   std::optional<Choice> fastest;
   double best = std::numeric_limits<double>::infinity();
-  for (size_t index = 0; index < candidates_.size() && best > kUnbeatable; ++index) {
+  for (size_t index = 0; index < candidates_.size(); ++index) {
+    if (best < kUnbeatable && !candidates_[index].name.starts_with("cuda ")) continue;
     for (int variant = 0; variant < candidates_[index].variants; ++variant) {
       const std::optional<Kernel> kernel = candidates_[index].make(op, variant);
       if (!kernel) continue;

@@ -17,7 +17,7 @@ struct WeightGradProblem {
   int pixels, group_inputs, group_outputs, outputs;
   Divisor tap_chunks, row_taps, row_tiles, column_tiles;
   int chunks;    // Vectors of real taps and inputs.
-  int pitch;     // Of the result. One more vector, whose inputs are 1, makes the bias's gradient.
+  int pitch;     // Of the result. It has one more vector if that starts with the bias's gradient.
   float* parts;  // [gridDim.y][outputs][pitch]
 };
 
@@ -39,15 +39,7 @@ class Loader {
       channel_[i] = group * p.group_inputs + p.tap_chunks.Split(index) * kLanes<T>;
       across_[i] = p.row_taps.Split(index) * p.across.dilation - p.across.pad;
       down_[i] = index * p.down.dilation - p.down.pad;
-      if (is_real) continue;
-      // Rows past the last tap hold ones for good.
-      channel_[i] = -1;
-      float ones[kLanes<T>];
-      for (float& one : ones) one = 1;
-      for (int slot = 0; slot < P::kStages * P::kWidth; slot += kRowsAtOnce) {
-        Packet<T>::Of(ones).Store(shared + slot / P::kWidth * P::kStageBytes + i * P::kBytes +
-                                  ChunkOffset(slot % P::kWidth + threadIdx.x / kRowChunks, chunk));
-      }
+      if (!is_real) channel_[i] = -1;
     }
     const int column = first_column + chunk * kLanes<T>;
     dy_ = p.dy.At<T>(0, group * p.group_outputs + column);
@@ -73,8 +65,7 @@ class Loader {
       }
 #pragma unroll
       for (int i = 0; i < P::kOfDy; ++i) {
-        CopyChunk(to + (P::kOfX + i) * P::kBytes,
-                  dy_ + int64_t{pixel} * p_.dy.pitch + i * kRowBytes,
+        CopyChunk(to + (P::kOfX + i) * P::kBytes, Stepped(dy_, pixel, p_.dy.pitch) + i * kRowBytes,
                   real && i * P::kWidth < columns_left_ ? kVectorBytes : 0);
       }
     }
@@ -91,6 +82,36 @@ class Loader {
   unsigned count_ = 0;
   const std::byte* dy_;
   int channel_[P::kOfX], down_[P::kOfX], across_[P::kOfX];
+};
+
+// The bias's gradient. A thread keeps one vector of dy's columns, and visits some of its pixels.
+template <class T, int kColumns>
+class ColumnSums {
+ public:
+  __device__ void Add(const std::byte* dy) {
+    if (threadIdx.x >= kSharers * kVectors) return;
+#pragma unroll 4
+    for (int pixel = threadIdx.x / kVectors; pixel < Panels<T, 64>::kWidth; pixel += kSharers) {
+      const Packet<T> packet = Read<T, V>(dy, pixel, threadIdx.x % kVectors * V);
+#pragma unroll
+      for (int i = 0; i < V; ++i) sums_[i] += packet[i];
+    }
+  }
+
+  // For the whole block. A thread gets the column of its number.
+  __device__ float Total(float* shared) const {
+    __syncthreads();
+    Packet<float, V>::Of(sums_).Store(shared + threadIdx.x * V);
+    __syncthreads();
+    float total = 0;
+    for (int i = 0; i < kSharers; ++i) total += shared[i * kColumns + threadIdx.x];
+    return total;
+  }
+
+ private:
+  static constexpr int V = kLanes<T>, kVectors = kColumns / V, kSharers = kThreads / kVectors;
+
+  float sums_[V] = {};
 };
 
 template <class T, bool kExact, int kColumns>
@@ -111,6 +132,9 @@ __global__ void __launch_bounds__(kThreads, kColumns > 128 ? 1 : 2)
   for (int i = 0; i < P::kStages - 1; ++i) loader.Next();
 
   float d[kColumns / 2] = {};
+  ColumnSums<T, kColumns> sums;
+  const int length = p.chunks * kLanes<T>;
+  const bool sums_columns = p.pitch > length && first_row + kTileRows >= length;
   unsigned count = 0;
 #pragma unroll 1
   for (int pixel = blockIdx.y * P::kWidth; pixel < p.pixels; pixel += gridDim.y * P::kWidth) {
@@ -118,6 +142,7 @@ __global__ void __launch_bounds__(kThreads, kColumns > 128 ? 1 : 2)
     const std::byte* x = shared + count++ % P::kStages * P::kStageBytes;
     Product::template Start<T>(d, x, x + P::kOfX * P::kBytes, shared + P::kStages * P::kStageBytes);
     loader.Next();
+    if (sums_columns) sums.Add(x + P::kOfX * P::kBytes);
     if constexpr (kWgmma) AwaitWgmma<0>();
     PinRegisters(d);
   }
@@ -128,8 +153,13 @@ __global__ void __launch_bounds__(kThreads, kColumns > 128 ? 1 : 2)
   for (int i = 0; i < kColumns / 2; ++i) {
     const int row = first_row + Product::Row(threadIdx.x / kWarp, threadIdx.x % kWarp / 4, i);
     const int column = first_column + Product::Column(threadIdx.x % 4, i);
-    if (row < p.pitch && column < p.group_outputs) part[int64_t{column} * p.pitch + row] = d[i];
+    if (row < length && column < p.group_outputs) part[int64_t{column} * p.pitch + row] = d[i];
   }
+  if (!sums_columns) return;
+  const float total = sums.Total(reinterpret_cast<float*>(shared));
+  const int column = first_column + threadIdx.x;
+  if (threadIdx.x < kColumns && column < p.group_outputs)
+    part[int64_t{column} * p.pitch + length] = total;
 }
 
 struct Tile {
@@ -147,6 +177,7 @@ constexpr int kFillings = 3;
 
 std::optional<Kernel> MakeWeightGrad(const PackedWeightGrad& op, const std::vector<Tile>& tiles,
                                      int variant) {
+  if (op.NeedsPatches()) return std::nullopt;
   const int lanes = VectorLanes(op.x->type);
   WeightGradProblem p{.down = op.window.axis[0],
                       .across = op.window.axis[1],
@@ -158,13 +189,13 @@ std::optional<Kernel> MakeWeightGrad(const PackedWeightGrad& op, const std::vect
                       .outputs = static_cast<int>(op.dy->channels()),
                       .tap_chunks = Divisor(op.packing.depth / lanes),
                       .row_taps = Divisor(op.window.axis[1].kernel)};
-  p.chunks = op.packing.taps() * p.tap_chunks.value;
+  p.chunks = op.packing.taps * p.tap_chunks.value;
   p.pitch = (p.chunks + (op.bias_gradient != nullptr ? 1 : 0)) * lanes;
   const size_t guess = p.group_outputs > 64 && tiles.size() > 1 ? 1 : 0;
   const Tile tile = tiles[variant == 0 ? guess : (variant - 1) / kFillings];
   const int resident = ResidentBlocks(tile.kernel, kThreads, tile.shared_bytes);
   if (resident == 0) return std::nullopt;
-  p.row_tiles = Divisor(CeilDiv(p.pitch, kTileRows));
+  p.row_tiles = Divisor(CeilDiv(p.chunks * lanes, kTileRows));
   p.column_tiles = Divisor(CeilDiv(p.group_outputs, tile.columns));
   const int blocks = p.row_tiles.value * p.column_tiles.value * op.groups;
   const int most = Min(resident / blocks, CeilDiv(p.pixels, kRowChunks * lanes));

@@ -76,7 +76,7 @@ std::optional<Kernel> MakeFilter(const Request& request, int64_t count, Precisio
 }
 
 std::optional<Kernel> Make(const cuda::PackedConv& op, Precision precision, int rank) {
-  if (op.spread[0] > 1 || op.spread[1] > 1) return std::nullopt;
+  if (op.spread[0] > 1 || op.spread[1] > 1 || op.NeedsPatches()) return std::nullopt;
   return MakeImage({Unknown::kY, op.window, op.groups, op.x, op.y}, op.w, op.epilogue, op.tally,
                    precision, rank);
 }
@@ -103,10 +103,11 @@ std::optional<Kernel> Make(const ConvWeightGrad& op, Precision precision, int ra
 
 std::optional<Kernel> Make(const cuda::PackedWeightGrad& op, Precision precision, int rank) {
   // Without tensor cores cuDNN offers transforms that it does not note as such, which err by 2e-4.
-  if (precision == Precision::kFp32) return std::nullopt;
+  if (precision == Precision::kFp32 || op.NeedsPatches()) return std::nullopt;
+  if (op.x == op.dy) return std::nullopt;  // A covariance needs more than 16 bits.
   cuda::Packing packing = op.packing;
   packing.depth = static_cast<int>(op.x->channels()) / op.groups;
-  const int pitch = packing.taps() * packing.depth;
+  const int pitch = packing.taps * packing.depth;
   const Kernel bias =
       op.bias_gradient != nullptr ? cuda::ChannelSum(op.dy, 1, op.bias_gradient) : Kernel{};
   const auto deliver = [=, &op](const Context& context, void* data) {
@@ -121,19 +122,32 @@ std::optional<Kernel> Make(const cuda::PackedWeightGrad& op, Precision precision
 }
 
 template <class T>
-Implementation ImplementationOf(const char* name, Precision precision) {
-  const auto make = [precision](const T& op, int rank) { return Make(op, precision, rank); };
+bool HasViews(T op) {
+  Operands operands;
+  op.Declare(operands);
+  return std::ranges::any_of(operands, [](const Operand& operand) {
+    return operand.role == Role::kImage && operand.value()->base != nullptr &&
+           operand.value()->pitch() > operand.value()->channels();
+  });
+}
+
+template <class T>
+Implementation ImplementationOf(const char* name, Precision precision, bool takes_views) {
+  const auto make = [=](const T& op, int rank) {
+    return takes_views || !HasViews(op) ? Make(op, precision, rank) : std::nullopt;
+  };
   return cuda::ImplementStaged<T>(name, make, kPlans);
 }
 
 }  // namespace
 
-std::vector<Implementation> ConvKernels(Precision precision) {
-  return {ImplementationOf<cuda::PackedConv>("cudnn packed conv", precision),
-          ImplementationOf<cuda::PackedWeightGrad>("cudnn packed weight gradient", precision),
-          ImplementationOf<Conv>("cudnn conv", precision),
-          ImplementationOf<ConvDataGrad>("cudnn data gradient", precision),
-          ImplementationOf<ConvWeightGrad>("cudnn weight gradient", precision)};
+std::vector<Implementation> ConvKernels(Precision precision, bool is_preferred) {
+  return {ImplementationOf<cuda::PackedConv>("cudnn packed conv", precision, is_preferred),
+          ImplementationOf<cuda::PackedWeightGrad>("cudnn packed weight gradient", precision,
+                                                   is_preferred),
+          ImplementationOf<Conv>("cudnn conv", precision, true),
+          ImplementationOf<ConvDataGrad>("cudnn data gradient", precision, true),
+          ImplementationOf<ConvWeightGrad>("cudnn weight gradient", precision, true)};
 }
 
 std::string Version() { return Str(cudnnGetVersion()); }
