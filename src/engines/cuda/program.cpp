@@ -7,6 +7,7 @@
 
 #include "engines/cuda/kernels.h"
 #include "engines/cuda/mailbox.h"
+#include "ops/group.h"
 
 namespace doppio::cuda {
 namespace {

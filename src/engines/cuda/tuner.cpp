@@ -113,9 +113,14 @@ Tuner::Tuner(std::vector<Implementation> candidates, const std::string& setting)
   for (const Implementation& candidate : candidates_)
     all += Str(candidate.name, candidate.variants);
   file_ /= Str("gpu-", std::hex, Hash(all), ".txt");
-  // Damage can only cost time: whatever a line names is a kernel that accepts or declines the op.
-  std::ifstream lines(file_);
-  for (std::string line; std::getline(lines, line);) {
+  ReadNewChoices();
+}
+
+// Damage can only cost time: whatever a line names is a kernel that accepts or declines the op.
+void Tuner::ReadNewChoices() {
+  std::ifstream lines(file_, std::ios::binary);
+  lines.seekg(bytes_read_);
+  for (std::string line; std::getline(lines, line) && !lines.eof(); bytes_read_ = lines.tellg()) {
     uint64_t key = 0;
     Choice choice{};
     std::istringstream(line) >> key >> choice.candidate >> choice.variant;
@@ -136,6 +141,7 @@ std::optional<Task> Tuner::Select(const Op& op, bool may_time) {
     if (!kernel) return std::nullopt;
     return Task{&op, candidate.name, std::move(*kernel)};
   };
+  if (may_time && !choices_.contains(*key)) ReadNewChoices();  // Another run may have timed it.
   std::optional<Task> known = make();
   if (known || !may_time) return known;
   if (const std::optional<Choice> fastest = Time(op)) Remember(*key, *fastest);

@@ -25,11 +25,13 @@ class Tuner {
     int variant;
   };
 
+  void ReadNewChoices();
   std::optional<Choice> Time(const Op& op) const;
   void Remember(uint64_t key, Choice choice);
 
   std::vector<Implementation> candidates_;
   std::filesystem::path file_;  // Lines of "key candidate variant". Empty if there is no home.
+  std::streamoff bytes_read_ = 0;
   std::unordered_map<uint64_t, Choice> choices_;
 };
 
