@@ -83,6 +83,13 @@ TEST(Passes, LeaveNoElementwiseOpOfAResidualBlockInTraining) {
                                          {"Update", 1}}));
 }
 
+TEST(Passes, SumNothingForABiasThatBatchNormTakesOut) {
+  const std::string biased =
+      LayerText("Convolution", "x", "a", "convolution_param { kernel_size: 1 num_output: 8 }");
+  EXPECT_EQ(Training(kStart + biased + Norm("a") + End("a")),
+            Training(kStart + Conv("x", "a") + Norm("a") + End("a")));
+}
+
 TEST(Passes, ConcatCostsNothingEitherWay) {
   EXPECT_EQ(Training(kInception), (Counts{{"Random", 1},
                                           {"Conv", 2},

@@ -87,12 +87,15 @@ class Rules {
       const auto gate = Partial(epilogue.activation, 0, {}, y, g);
       g = Apply(graph_, gate->f, gate->x);
     }
+    gradients_.Accumulate(epilogue.residual, g);
+    // BatchNorm takes a bias out again, so the sum would be of rounding errors alone.
+    const auto* normalized = ProducerAs<NormalizeGrad>(g);
+    if (normalized != nullptr && normalized->sum != nullptr) return g;
     Flow(epilogue.bias, [&] {
       const Shape by_channel = Shape(y->shape.size(), 1).With(1, y->channels());
       Value sums = ApplyOver(graph_, fn::Identity{}, {g}, y->shape, by_channel);
       return Reshaped(graph_, sums, epilogue.bias->shape);
     });
-    gradients_.Accumulate(epilogue.residual, g);
     return g;
   }
 
