@@ -56,9 +56,13 @@ def unet(b: Builder, x: str) -> str:
     return b.global_pool(b.conv(x, 21, 1))
 
 
+OTHER_NETS = {
+    "densenet": Net(densenet, (3, 199, 199), 6, 96),
+    "inverted": Net(inverted_residuals, (3, 161, 209), 12, 150),
+    "unet": Net(unet, (3, 296, 376), 1, 12),
+}
+
 if __name__ == "__main__":
     NETS.clear()
-    NETS["densenet"] = Net(densenet, (3, 199, 199), 6, 96)
-    NETS["inverted"] = Net(inverted_residuals, (3, 161, 209), 12, 150)
-    NETS["unet"] = Net(unet, (3, 296, 376), 1, 12)
+    NETS.update(OTHER_NETS)
     sys.exit(compare.main())

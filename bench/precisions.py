@@ -1,10 +1,10 @@
 """Compares tf32, fp16 and bf16 with fp32 on a GPU, and exits with 1 if one is out of bounds.
 
-    PYTHONPATH=build/python:../shared/bench python3 bench/precisions.py step
+    PYTHONPATH=build/python:../shared/bench python3 bench/precisions.py step [NET...]
     PYTHONPATH=build/python:../shared/bench python3 bench/precisions.py train data/fashion_mnist
 
-`step` compares one training step of each benchmark net. `train` compares the accuracy of a net with
-BatchNorm, as the mean of three seeds.
+`step` compares one training step of each benchmark net, and needs PyTorch. `train` compares the
+accuracy of a net with BatchNorm, as the mean of three seeds.
 """
 
 import os
@@ -13,13 +13,17 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from nets import NETS, Builder
+import torch
+from nets import NETS, Builder, Net
 from numpy.typing import NDArray
+from torch_net import TorchNet
 
 import caffe
 
-# The relative errors allowed in the loss, and in the norm of the gradient.
-BOUNDS = {"tf32": (0.005, 0.02), "fp16": (0.005, 0.02), "bf16": (0.02, 0.05)}
+# The relative errors allowed in the loss, in the gradient's length, and in the gradient.
+BOUNDS = {"tf32": (0.005, 0.02, 0.03), "fp16": (0.005, 0.02, 0.03), "bf16": (0.02, 0.05, 0.08)}
+# A deep, untrained net with BatchNorm magnifies any rounding. It may err this many times PyTorch.
+MARGIN = 1.25
 POINTS = 0.5
 
 
@@ -39,25 +43,49 @@ def loss_and_gradient(net: str, precision: str) -> tuple[float, NDArray[np.float
     return float(solver.net.blobs[solver.net.outputs[0]].data), np.concatenate(steps) / rate
 
 
-def compare_steps() -> bool:
+def pytorch_errors(net: Net) -> dict[str, float]:
+    """How far PyTorch's gradient is from its own in fp32, with the same kind of weights."""
+    text = net.prototxt(net.gpu_batch, train=True)
+    module = TorchNet(text, net.image, train=True).to("cuda", memory_format=torch.channels_last)
+    for name, values in module.named_parameters():
+        if values.dim() > 1:
+            torch.nn.init.kaiming_normal_(values)
+        elif name.endswith("bias"):
+            torch.nn.init.zeros_(values)
+    images = torch.empty(net.gpu_batch, *net.image, device="cuda").uniform_(-1, 1)
+
+    def gradient(precision: str) -> torch.Tensor:
+        torch.backends.cudnn.allow_tf32 = precision == "tf32"
+        narrow = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision)
+        with torch.autocast("cuda", narrow, enabled=narrow is not None):
+            loss = -module(images).flatten(1).float().log_softmax(1)[:, 1].mean()
+        parts = torch.autograd.grad(256 * loss, list(module.parameters()))  # Scaled for fp16.
+        return torch.cat([part.flatten() for part in parts])
+
+    truth = gradient("fp32")
+    return {name: float((gradient(name) - truth).norm() / truth.norm()) for name in BOUNDS}
+
+
+def compare_steps(names: list[str]) -> bool:
     caffe.set_deterministic(True)  # No time goes on tuning.
     agrees = True
-    for name, net in NETS.items():
-        text = net.prototxt(net.gpu_batch, train=True)
+    for name in names or NETS:
+        text = NETS[name].prototxt(NETS[name].gpu_batch, train=True)
         true_loss, truth = loss_and_gradient(text, "fp32")
+        peer = pytorch_errors(NETS[name]) if "BatchNorm" in text else {}
+        torch.cuda.empty_cache()
         for precision, bounds in BOUNDS.items():
             loss, gradient = loss_and_gradient(text, precision)
-            true_norm, norm, apart = (
+            true_length, length, apart = (
                 np.sqrt(np.square(x).sum(dtype=np.float64))
                 for x in (truth, gradient, gradient - truth)
             )
-            errors = abs(loss / true_loss - 1), abs(norm / true_norm - 1)
-            agrees &= all(np.less_equal(errors, bounds))
-            print(
-                f"{name:14}{precision}: loss {errors[0]:.3%}, gradient's norm {errors[1]:.3%}, "
-                f"gradient {apart / true_norm:.2%}",
-                flush=True,
-            )
+            errors = abs(loss / true_loss - 1), abs(length / true_length - 1), apart / true_length
+            limits = *bounds[:2], MARGIN * peer[precision] if peer else bounds[2]
+            agrees &= all(np.less_equal(errors, limits))
+            row = "{:14}{}: loss {:.3%}, gradient's length {:.3%}, gradient {:.2%}"
+            beside = f" (PyTorch: {peer[precision]:.2%})" if peer else ""
+            print(row.format(name, precision, *errors) + beside, flush=True)
     return agrees
 
 
@@ -102,14 +130,15 @@ def compare_training(data: Path) -> bool:
 
 
 def main() -> None:
-    if (*sys.argv[1:2], len(sys.argv)) not in (("step", 2), ("train", 3)):
+    mode, *rest = sys.argv[1:] or [""]
+    if not (mode == "step" and set(rest) <= set(NETS) or mode == "train" and len(rest) == 1):
         sys.exit(__doc__)
     data = Path(sys.argv[-1]).absolute()
     caffe.init_log(2)
     caffe.set_mode_gpu()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        agrees = compare_steps() if sys.argv[1] == "step" else compare_training(data)
+        agrees = compare_steps(rest) if mode == "step" else compare_training(data)
     sys.exit(0 if agrees else "A precision is out of its bounds")
 
 

@@ -46,7 +46,7 @@ class Bench {
   }
 
   std::vector<float> Run(Engine& engine, Value result) {
-    engine.Rewrite(graph, Engine::Moment::kBeforeLayout);
+    engine.Rewrite(graph, Engine::Moment::kBeforeLayout, false);
     for (const Op* op : graph.ops()) {
       for (const auto& [slot, access, role] : op->operands()) {
         if ((*slot)->data != nullptr) continue;

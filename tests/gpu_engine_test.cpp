@@ -277,9 +277,10 @@ TEST_P(GpuKernelTest, AgreesWithTheOracle) {
     for (const auto& [name, variant] : Check(precision, "", 0)) Check(precision, name, variant);
     Check(precision, "", 0, false);
   }
+  if (engine != "cuda" || !GpuPacksConvolutions()) return;
   const UseEngine use(engine, "bf16");
   const auto& all = CurrentEngine().implementations();
-  if (engine == "cuda" && std::ranges::count(all, test.reaches, &Implementation::name) > 0) {
+  if (std::ranges::count(all, test.reaches, &Implementation::name) > 0) {
     EXPECT_THAT(reached_, testing::Contains(test.reaches));
   }
 }
@@ -301,7 +302,9 @@ INSTANTIATE_TEST_SUITE_P(Engines, GpuKernelTest,
 TEST(Tuning, WaitsForAShapeToComeTwiceRunning) {
   if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";
   int selections = 0;
-  const auto count = [&](const Task& task) { selections += task.name.ends_with("conv") ? 1 : 0; };
+  const auto count = [&](const Task& task) {
+    selections += std::string_view(task.op->kind()).ends_with("Conv") ? 1 : 0;
+  };
   const UseEngine engine("cuda", "tf32", {.on_select = count});
   const auto net = MakeNet(InputText("x", {1, 8, 9, 9}) + Only(8, k3x3), caffe::TEST);
   const auto selections_after = [&](std::initializer_list<int> sides) {

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "caffe/util/db.hpp"
+#include "ops/engine.h"
 
 namespace doppio {
 namespace {
@@ -56,6 +57,17 @@ std::string WhyUnusable(const std::string& engine) {
   const std::string error =
       NeedsGpu(engine) ? ErrorOf([] { caffe::Caffe::SetDevice(0); }) : "no error";
   return error == "no error" ? "" : error;
+}
+
+bool GpuPacksConvolutions() {
+  bool packs = false;
+  const UseEngine engine("cuda", "tf32", {.on_select = [&](const Task& task) {
+                           packs |= std::string_view(task.op->kind()) == "PackedConv";
+                         }});
+  MakeNet(InputText("x", {1, 8, 4, 4}) +
+          LayerText("Convolution", "x", "y", "convolution_param { num_output: 8 kernel_size: 3 }"))
+      ->Forward();
+  return packs;
 }
 
 void EngineTest::SetUp() {

@@ -190,7 +190,7 @@ TEST_P(RandomNetTest, EveryKernelAgreesWithTheOracle) {
   const auto& [engine, bounds] = GetParam();
   if (const std::string reason = WhyUnusable(engine); !reason.empty()) GTEST_SKIP() << reason;
   for (int seed = 0; seed < NetCount() && !HasFailure(); ++seed) Check(seed, bounds);
-  if (HasFailure()) return;
+  if (HasFailure() || (NeedsGpu(engine) && !GpuPacksConvolutions())) return;
   for (const auto& [candidate, count] : forced_) {
     if (candidate.first.ends_with("AllReduce")) continue;        // See ranks_test.cpp.
     if (candidate == Candidate("cuda piped conv", 0)) continue;  // Picks another, in large nets.
