@@ -269,12 +269,13 @@ TEST_P(DatabaseTest, AnLmdbWithAnyBytesChangedIsReadOrRefused) {
   records[7] = records[299] = std::string(5000, 'x');  // On pages of their own.
   Make(records);
   const std::string sound = Load("db/data.mdb");
+  const size_t pages = sound.find_last_not_of('\0') / 4096 + 1;  // On Windows, zeros follow.
   std::mt19937 random(1);
   int refused = 0;
   for (int trial = 0; trial < 500; ++trial) {
     std::string bytes = sound;
     for (int i = 0; i < 3; ++i) {
-      const size_t page = random() % (bytes.size() / 4096) * 4096;  // Offsets are at its ends.
+      const size_t page = random() % pages * 4096;  // Offsets are at its ends.
       bytes[page + (4096 - 200 + random() % 400) % 4096] = static_cast<char>(random());
     }
     Save("db/data.mdb", bytes);
