@@ -30,7 +30,7 @@ if(CMAKE_CROSSCOMPILING_EMULATOR)
          CONTENT "#!/bin/sh\nexec '${emulator}' '$<TARGET_FILE:${tool}>' \"$@\"\n"
          FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
   endforeach()
-  target_compile_definitions(test_support PRIVATE DOPPIO_EMULATED="${PROJECT_BINARY_DIR}/emulated")
+  target_compile_definitions(test_support PUBLIC DOPPIO_EMULATED="${PROJECT_BINARY_DIR}/emulated")
 endif()
 
 add_custom_target(tests DEPENDS programs)

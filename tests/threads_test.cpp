@@ -98,6 +98,9 @@ TEST_F(Threads, SleepWhenIdle) {
 }
 
 TEST_F(Threads, StartAgainInTheChildOfAFork) {
+#ifdef DOPPIO_EMULATED
+  GTEST_SKIP() << "qemu 7.2 itself can abort when a forked child starts a thread";
+#endif
   OnEveryThread([](int /*thread*/) {});
   const auto child = [] {
     alarm(60);

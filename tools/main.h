@@ -5,6 +5,7 @@
 #include <glog/logging.h>
 
 #include <csignal>
+#include <cstdio>
 #include <exception>
 #include <iostream>
 #include <new>
@@ -38,6 +39,7 @@ inline void PrintHelp() {
 
 // Parses the flags, starts the log, and returns run's status, or 1 after logging what it throws.
 inline int Main(int argc, char** argv, const char* usage, int (*run)(const Arguments&)) {
+  std::setvbuf(stderr, nullptr, _IONBF, 0);  // Windows would hold back a redirected log.
   ProgressBar::Prepare();
   gflags::SetUsageMessage(usage);
   gflags::SetVersionString("1.0.0");  // The Caffe whose files and flags these programs take.

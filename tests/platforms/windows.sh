@@ -32,7 +32,7 @@ sed "s|models/lenet|$name|; s/\(max_iter\|test_interval\): .*/\1: 600/" \
 
 set -m # Or the shell would have the job ignore SIGINT, which Wine turns into Ctrl-C.
 "$tools/caffe" train --solver=$name/solver.prototxt 2> stopped.log &
-until grep -q 'Iteration 0 (' stopped.log; do sleep 0.1 && kill -0 $!; done
+until grep -qs 'Iteration 0 (' stopped.log; do sleep 0.1 && kill -0 $!; done
 kill -INT $!
 wait $!
 grep 'stopped early' stopped.log
