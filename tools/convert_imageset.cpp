@@ -123,6 +123,8 @@ int Run(const Arguments& arguments) {
   const std::string& path = arguments.back();
   if (arguments.size() == 2 && !std::filesystem::is_directory(root))
     throw caffe::Error("\"" + root + "\" is not a folder\n" + gflags::ProgramUsage());
+  if (arguments.size() == 3 && std::filesystem::is_directory(source))
+    throw caffe::Error("\"" + source + "\" is a folder, not a list\n" + gflags::ProgramUsage());
   if (std::min(FLAGS_resize_width, FLAGS_resize_height) < 0 ||
       (FLAGS_resize_width > 0) != (FLAGS_resize_height > 0)) {
     throw caffe::Error("give both --resize_width and --resize_height, above 0, or neither");

@@ -156,6 +156,11 @@ void Gather(const fs::path& folder, const std::string& name, int label,
   }
 }
 
+// An LMDB or LevelDB, which may well be made beside the class folders that it is made from.
+bool IsDatabase(const fs::path& folder) {
+  return fs::exists(folder / "data.mdb") || fs::is_regular_file(folder / "CURRENT");
+}
+
 std::vector<ListedImage> ReadFolders(const std::string& folder,
                                      std::vector<std::string>& classes) try {
   std::vector<ListedImage> images;
@@ -166,6 +171,7 @@ std::vector<ListedImage> ReadFolders(const std::string& folder,
       if (IsImageName(name)) others.push_back(name);
       continue;
     }
+    if (IsDatabase(entry.path())) continue;
     Require(name.find_first_of("\r\n") == std::string::npos, "the class folder ", Quoted(name),
             " of ", Quoted(folder), " has a line break in its name; rename it");
     const size_t before = images.size();
@@ -226,6 +232,10 @@ std::vector<std::string> ImagesUnder(const std::string& folder) {
   std::vector<ListedImage> images;
   std::vector<std::string> others;
   doppio::Gather(folder, "", 0, images, others);
+  LOG_IF(WARNING, !others.empty())
+      << "Leaving out " << others.size() << " files of " << doppio::Quoted(folder)
+      << " that lack the extension of a known image format, such as "
+      << doppio::Quoted(others[0].substr(1));
   std::vector<std::string> paths(images.size());
   std::ranges::transform(images, paths.begin(), &ListedImage::path);
   return paths;
