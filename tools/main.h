@@ -4,6 +4,7 @@
 #include <gflags/gflags.h>
 #include <glog/logging.h>
 
+#include <algorithm>
 #include <csignal>
 #include <exception>
 #include <iostream>
@@ -43,7 +44,12 @@ inline int Main(int argc, char** argv, const char* usage, int (*run)(const Argum
   gflags::SetVersionString("1.0.0");  // The Caffe whose files and flags these programs take.
   gflags::SetCommandLineOptionWithMode("alsologtostderr", "1", gflags::SET_FLAGS_DEFAULT);
   gflags::SetCommandLineOptionWithMode("log_year_in_prefix", "0", gflags::SET_FLAGS_DEFAULT);
+  // gflags would put the words after "--" in front of the others.
+  char **const end = argv + argc, **const dashes = std::find(argv, end, std::string("--"));
+  argc = static_cast<int>(dashes - argv);
   gflags::ParseCommandLineNonHelpFlags(&argc, &argv, /*remove_flags=*/true);
+  Arguments arguments(argv + 1, argv + argc);
+  if (dashes != end) arguments.insert(arguments.end(), dashes + 1, end);
   if (gflags::GetCommandLineFlagInfoOrDie("help").current_value == "true") {
     PrintHelp();
     return 0;
@@ -54,7 +60,7 @@ inline int Main(int argc, char** argv, const char* usage, int (*run)(const Argum
   std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails like one to a full disk.
 #endif
   try {
-    return run({argv + 1, argv + argc});
+    return run(arguments);
   } catch (const std::bad_alloc&) {
     LOG(ERROR) << "out of memory";
   } catch (const std::exception& error) {
