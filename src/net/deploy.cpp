@@ -77,6 +77,37 @@ void MakeInput(LayerParameter& layer, const caffe::NetState& state, const Shape&
     layer.mutable_input_param()->add_shape()->mutable_dim()->Add(shape.begin(), shape.end());
 }
 
+// Gives an Input the shape that was asked for, and has its preprocessing lead there: a square crop
+// keeps its share of the image, and otherwise the whole image is stretched.
+void SetItemShape(LayerParameter& input, const Shape& item, const std::string& place) {
+  auto& shapes = *input.mutable_input_param()->mutable_shape();
+  auto& sizes = *(shapes.empty() ? *shapes.Add() : shapes[0]).mutable_dim();
+  const bool takes_images =
+      sizes.size() == 4 || input.has_data_param() || input.has_image_data_param();
+  Require(!takes_images || item.rank() == 3, place, "the shape ", item, " does not fit layer ",
+          Quoted(input.name()), "; give --shape=CHANNELS,HEIGHT,WIDTH, without the batch");
+  sizes.Resize(1, 1);
+  sizes.Add(item.begin(), item.end());
+  if (!takes_images || input.transform_param().has_mean_file()) return;
+
+  const int64_t crop = input.transform_param().crop_size();
+  const auto scaled = [&](int64_t size) {
+    return crop > 0 && item[1] == item[2] ? size * item[1] / crop : 0;
+  };
+  if (crop > 0) {
+    caffe::TransformationParameter& transform = *input.mutable_transform_param();
+    transform.set_resize(scaled(transform.resize()));
+    transform.set_crop_size(scaled(crop));
+    if (transform.resize() == 0) transform.clear_resize();
+    if (transform.crop_size() == 0) transform.clear_random_resized_crop();
+  }
+  if (input.has_image_data_param()) {
+    caffe::ImageDataParameter& list = *input.mutable_image_data_param();
+    list.set_new_height(scaled(list.new_height()));
+    list.set_new_width(scaled(list.new_width()));
+  }
+}
+
 // Where no source is left, as in a file for TRAIN alone or with stages, the last ones serve anyway.
 void EnsureSource(caffe::NetParameter& net) {
   std::optional<std::string> last;
@@ -164,23 +195,21 @@ shared_ptr<Net<float>> Deploy(const string& file, const DeployOptions& options) 
   doppio::Require(std::ranges::all_of(given, [](int64_t size) { return size > 0; }), "the shape ",
                   given, " must have sizes of at least 1");
   bool drops = options.losses == DeployOptions::kDrop, is_for_training = false;
-  if (options.losses != DeployOptions::kKeep) doppio::EnsureSource(net.param);
+  doppio::EnsureSource(net.param);
   vector<bool> stays;
   for (LayerParameter& layer : *net.param.mutable_layer()) {
     stays.push_back(doppio::Stays(layer, state));
     if (!stays.back()) continue;
+    const string place = net.Place(static_cast<int>(stays.size()) - 1);
     if (doppio::IsDataLayer(layer)) {
       drops = is_for_training = options.losses != DeployOptions::kKeep;
-      doppio::MakeInput(layer, state, given, net.Place(static_cast<int>(stays.size()) - 1));
+      doppio::MakeInput(layer, state, given, place);
     }
     // Training files often ask for the batch's statistics in both phases.
     if (is_for_training && layer.has_batch_norm_param())
       layer.mutable_batch_norm_param()->clear_use_global_stats();
     if (layer.type() != "Input" || given.empty()) continue;
-    auto& shapes = *layer.mutable_input_param()->mutable_shape();
-    auto& sizes = *(shapes.empty() ? *shapes.Add() : shapes[0]).mutable_dim();
-    sizes.Resize(1, 1);
-    sizes.Add(given.begin(), given.end());
+    doppio::SetItemShape(layer, given, place);
     given.clear();
   }
   if (drops) doppio::DropLosses(net, stays);
