@@ -11,11 +11,12 @@ namespace caffe {
 
 using doppio::ImageSize;
 
-ImageFeeder::ImageFeeder(const LayerParameter& settings, const Blob<float>& input)
+ImageFeeder::ImageFeeder(const LayerParameter& settings, const Blob<float>& input, bool rgb)
     : channels_(input.channels()),
       height_(settings.image_data_param().new_height()),
       width_(settings.image_data_param().new_width()),
       crops_any_size_(settings.image_data_param().has_source()),
+      rgb_(rgb && channels_ == 3),
       cut_(settings.transform_param()) {
   cut_.clear_mirror();
   const bool resizes = cut_.resize() > 0 || cut_.has_random_resized_crop();
@@ -64,6 +65,9 @@ FedImage ImageFeeder::Load(const string& path, Datum& datum) const {
     const doppio::HostArray& pixels = batch[doppio::kPixels];
     const ImageSize size{static_cast<int>(pixels.shape[2]), static_cast<int>(pixels.shape[3])};
     StorePlanes(doppio::Pixels::Planes(channels_, size, pixels.bytes.data()), datum);
+    char* planes = datum.mutable_data()->data();
+    const int64_t plane = int64_t{size.height} * size.width;
+    if (rgb_) std::swap_ranges(planes, planes + plane, planes + 2 * plane);
     return {height, width, ""};
   } catch (const Error& error) {
     doppio::Fail(doppio::Quoted(path), ": ", error.what());

@@ -45,6 +45,7 @@ caffe::LayerParameter InputSettings(const Net& net) {
   caffe::TransformationParameter& transform = *settings.mutable_transform_param();
   if (!is_told && RegionDetector::Fits(net)) {
     for (const float mean : RegionDetector::kMean) transform.add_mean_value(mean);
+    if (FLAGS_rgb) std::ranges::reverse(*transform.mutable_mean_value());
     return settings;
   }
   if (!FLAGS_mean.empty()) {
@@ -62,33 +63,32 @@ caffe::LayerParameter InputSettings(const Net& net) {
                 "\" does not exist; give its place, or the mean's values, with --mean");
   }
   if (scales) transform.set_scale(static_cast<float>(FLAGS_scale));
-  if (FLAGS_rgb) {
-    std::ranges::reverse(*transform.mutable_mean_value());
-    std::ranges::reverse(*transform.mutable_std_value());
-  }
   LOG_IF(WARNING, !is_told && !settings.has_data_param() && !settings.has_image_data_param())
       << FLAGS_model << " has no transform_param, so the net gets pixels of 0 to 255. If it was "
       << "trained with a mean or scale, give its training file instead, or --mean and --scale";
   return settings;
 }
 
-// The blob that --blob names; else the boxes of a detector, the last Softmax, or the last output.
+// That which writes --blob; else the boxes of a detector, the last Softmax, or the last output.
 int ScoresLayer(const Net& net) {
   int best = -1, best_merit = 0;
   for (int i = 0; i < std::ssize(net.layers()); ++i) {
     if (net.top_vecs()[i].empty()) continue;
     const string type = net.layers()[i]->type();
-    const bool counts = FLAGS_blob.empty()
-                            ? std::ranges::count(net.output_blobs(), net.top_vecs()[i][0]) > 0
-                            : net.blob_names()[net.top_ids(i)[0]] == FLAGS_blob;
+    const bool counts =
+        FLAGS_blob.empty()
+            ? std::ranges::count(net.output_blobs(), net.top_vecs()[i][0]) > 0
+            : std::ranges::count(net.layers()[i]->layer_param().top(), FLAGS_blob) > 0;
     const int merit = !FLAGS_blob.empty()         ? 0
                       : type == "DetectionOutput" ? 2
                       : type == "Softmax"         ? 1
                                                   : 0;
     if (counts && merit >= best_merit) std::tie(best, best_merit) = std::pair(i, merit);
   }
-  if (best < 0)
-    throw Error("the net has no blob \"" + FLAGS_blob + "\"; caffe summary lists its layers");
+  if (best < 0) {
+    throw Error(FLAGS_model + " has no blob \"" + FLAGS_blob +
+                "\"; give --blob a layer's top, such as \"" + net.blob_names().back() + "\"");
+  }
   return best;
 }
 
@@ -162,7 +162,8 @@ vector<Finding> Boxes(const Blob& detections, int row, const caffe::FedImage& im
 void Draw(const string& image, const vector<Finding>& findings, const Report& report,
           std::set<fs::path>& taken) {
   const fs::path name = fs::path(image).filename();
-  const string extension = name.extension() == ".png" ? ".png" : ".jpg";
+  const string extension =
+      name.extension() == ".png" || name.extension() == ".PNG" ? ".png" : ".jpg";
   fs::path output = FLAGS_draw / name.stem().concat(extension);
   for (int number = 2; !taken.insert(fs::weakly_canonical(output)).second; ++number)
     output = FLAGS_draw / name.stem().concat("-" + to_string(number) + extension);
@@ -174,16 +175,7 @@ void Draw(const string& image, const vector<Finding>& findings, const Report& re
   caffe::DrawBoxes(image, boxes, output.string());
 }
 
-void SwapRedAndBlue(Blob& input) {
-  float* values = input.mutable_cpu_data();
-  for (int row = 0; row < input.num() && input.channels() == 3; ++row) {
-    std::swap_ranges(values + input.offset(row, 0), values + input.offset(row, 1),
-                     values + input.offset(row, 2));
-  }
-}
-
 void Forward(Net& net) {
-  if (FLAGS_rgb) SwapRedAndBlue(*net.input_blobs()[0]);
   for (const Blob* output : net.Forward()) {
     if (!std::isfinite(output->asum_data()))
       throw Error("the net gives NaN or infinity; check the weights, and the mean and scale");
@@ -202,18 +194,19 @@ Finder PlainFinder(Net& net, const caffe::LayerParameter& settings, int64_t imag
   const int last = ScoresLayer(net);
   const caffe::LayerParameter& param = net.layers()[last]->layer_param();
   const bool detects = param.type() == "DetectionOutput";
-  const Blob& scores = *net.top_vecs()[last][0];
+  const string& name = FLAGS_blob.empty() ? param.top(0) : FLAGS_blob;
+  const Blob& scores = *net.blob_by_name(name);
   Blob& input = *net.input_blobs()[0];
   ChooseBatch(net, detects ? *net.bottom_vecs()[last][0] : scores, static_cast<int>(images));
   const int classes = detects ? static_cast<int>(param.detection_output_param().num_classes())
                               : scores.count() / input.num();
   if (!detects && std::ranges::count(scores.shape(), classes) == 0) {
     throw Error(
-        "blob \"" + param.top(0) + "\" has shape " + ShapeText(scores) +
+        "blob \"" + name + "\" has shape " + ShapeText(scores) +
         ", which is not one score for each class; choose another with --blob, or use Python");
   }
-  const auto run = [&net, &input,
-                    feeder = caffe::ImageFeeder(settings, input)](const vector<string>& paths) {
+  const auto run = [&net, &input, feeder = caffe::ImageFeeder(settings, input, FLAGS_rgb)](
+                       const vector<string>& paths) {
     vector<caffe::FedImage> fed = feeder.Feed(paths, input);
     Forward(net);
     return fed;
@@ -286,6 +279,9 @@ void Classify(const vector<string>& files_and_folders) {
   if (FLAGS_format != "text" && FLAGS_format != "csv" && FLAGS_format != "json")
     throw Error("--format=" + FLAGS_format + " is not text, csv or json");
   if (FLAGS_top < 1) throw Error("--top must be at least 1");
+  if (FLAGS_threshold > 1) throw Error("--threshold is a score from 0 to 1, such as 0.5");
+  if (fs::exists(FLAGS_draw) && !fs::is_directory(FLAGS_draw))
+    throw Error("--draw=" + FLAGS_draw + " is a file; name a folder for the drawn images");
   const vector<string> images = FindImages(files_and_folders);
   const std::shared_ptr<Net> net = OpenNetFor(images[0]);
   const caffe::LayerParameter settings = InputSettings(*net);

@@ -11,6 +11,7 @@
 DECLARE_string(model);
 DECLARE_string(weights);
 DECLARE_string(draw);
+DECLARE_bool(rgb);
 
 namespace doppio {
 
@@ -22,6 +23,9 @@ void Summarize(caffe::Phase phase);
 
 // The net as an SVG picture, from its inputs down.
 std::string DrawNet(const caffe::Net<float>& net);
+
+// For JSON and XML, which must be UTF-8: each byte that is not becomes text such as \xE9.
+std::string AsUtf8(const std::string& bytes);
 
 // "64 x 3 x 224 x 224"
 std::string ShapeText(const caffe::Blob<float>& blob);

@@ -33,7 +33,7 @@ struct Box {
 string Escaped(const string& text) {
   const std::map<char, string> entities{{'<', "&lt;"}, {'>', "&gt;"}, {'&', "&amp;"}};
   string result;
-  for (const char c : text)
+  for (const char c : AsUtf8(text))
     result += entities.contains(c) ? entities.at(c) : string(1, c >= 0 && c < ' ' ? ' ' : c);
   return result;
 }

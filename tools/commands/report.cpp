@@ -5,10 +5,11 @@
 
 #include <iomanip>
 #include <iostream>
+#include <locale>
 #include <sstream>
 #include <utility>
 
-#include "caffe/error.hpp"
+#include "commands.h"
 
 namespace doppio {
 namespace {
@@ -28,14 +29,29 @@ string CsvText(const string& text) {
 
 string JsonText(const string& text) {
   google::protobuf::Value value;
-  value.set_string_value(text);
+  value.set_string_value(AsUtf8(text));
   string json;
   if (!google::protobuf::util::MessageToJsonString(value, &json).ok())
-    throw Error("\"" + text + "\" is not UTF-8, so it cannot be written as JSON");
+    throw Error("cannot write \"" + text + "\" as JSON");
   return json;
 }
 
 }  // namespace
+
+string AsUtf8(const string& bytes) {
+  const auto& utf8 =
+      std::use_facet<std::codecvt<char16_t, char8_t, std::mbstate_t>>(std::locale::classic());
+  const auto* at = reinterpret_cast<const char8_t*>(bytes.data());
+  std::ostringstream text;
+  for (const char8_t* end = at + bytes.size(); at < end;) {
+    std::mbstate_t state{};
+    const int valid = utf8.length(state, at, end, bytes.size());
+    text.write(reinterpret_cast<const char*>(at), valid);
+    at += valid;
+    if (at < end) text << "\\x" << std::hex << std::uppercase << int{*at++};
+  }
+  return text.str();
+}
 
 Report::Report(string format, vector<string> names, bool has_boxes)
     : format_(std::move(format)), names_(std::move(names)), has_boxes_(has_boxes) {

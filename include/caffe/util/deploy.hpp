@@ -33,7 +33,8 @@ struct FedImage {
 // Prepares image files as a data layer with these settings would in TEST, but for the mirror.
 class ImageFeeder {
  public:
-  ImageFeeder(const LayerParameter& settings, const Blob<float>& input);
+  // With `rgb`, the net and the settings' means and deviations are in R, G, B order.
+  ImageFeeder(const LayerParameter& settings, const Blob<float>& input, bool rgb = false);
 
   // Into the first rows of the input, on all cores.
   vector<FedImage> Feed(const vector<string>& paths, Blob<float>& input) const;
@@ -43,7 +44,7 @@ class ImageFeeder {
 
   int channels_;
   int height_, width_;  // That every image is first stretched to, or 0.
-  bool crops_any_size_;
+  bool crops_any_size_, rgb_;
   TransformationParameter cut_;
   shared_ptr<DataTransformer<float>> transformer_;  // Does what is left after cut_.
 };
