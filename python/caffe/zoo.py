@@ -133,6 +133,8 @@ def get(name: Path, folder: Path | None = None) -> pathlib.Path:
         ) from None
 
     target = pathlib.Path(folder or config["architecture"])
+    if target.is_file():
+        raise Error(f"{target} is a file; name a folder with --output")
     weights, names = _fetch(source, "model.safetensors"), _class_names(source, config, classes)
     files = {DEPLOY: text.encode()}
     if names:

@@ -39,10 +39,12 @@ void CheckSettings(const caffe::TransformationParameter& param) {
       !param.has_mean_file(),
       "random_resized_crop cannot use a mean_file; use mean_value, which compute_image_mean logs");
   Require(0 < box.min_area() && box.min_area() <= box.max_area() && box.max_area() <= 1,
-          "random_resized_crop needs 0 < min_area <= max_area <= 1");
+          "random_resized_crop needs 0 < min_area <= max_area <= 1, but they are ", box.min_area(),
+          " and ", box.max_area());
   Require(0 < box.min_aspect() && box.min_aspect() <= box.max_aspect() &&
               std::isfinite(box.max_aspect()),
-          "random_resized_crop needs 0 < min_aspect <= max_aspect");
+          "random_resized_crop needs 0 < min_aspect <= max_aspect, but they are ", box.min_aspect(),
+          " and ", box.max_aspect());
 }
 
 }  // namespace

@@ -43,6 +43,7 @@ bool Holds(const std::string& bytes) {
     Require(!found, path, " should hold ", wanted, ", but ", what);
   };
   refuse_if(bytes.empty(), "is empty; copy or download it again");
+  refuse_if(path.ends_with(".onnx"), "is an ONNX model, which Doppio writes but does not read");
   refuse_if(Holds<caffe::SolverState>(bytes), "is a solver state, which goes with --snapshot");
   refuse_if(
       Holds<caffe::StoredWeights>(bytes) && wanted == kWholeNet,

@@ -22,6 +22,15 @@ class _Parser(argparse.ArgumentParser):
         raise Error(f"{message}\n{self.format_usage().rstrip()}")
 
 
+def _explain(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        text = error.object[max(error.start - 20, 0) : error.end + 20]
+        return f"the text {text!r} is not UTF-8; save the file that has it as UTF-8"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
 def names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(__path__)]
 
@@ -44,8 +53,8 @@ def main(words: Sequence[str]) -> int:
         advice = f"install it: {sys.executable} -m pip install {_PACKAGES.get(module, module)}"
         is_explained = "PYTHONPATH" in str(error)  # That of a Python layer.
         print(f"caffe {name}: {error}", *[advice] * (not is_explained), sep="; ", file=sys.stderr)
-    except (Error, OSError) as error:
-        print(f"caffe {name}: {error}", file=sys.stderr)
+    except (Error, OSError, UnicodeDecodeError) as error:
+        print(f"caffe {name}: {_explain(error)}", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     except SystemExit:  # After --help.

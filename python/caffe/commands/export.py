@@ -9,7 +9,10 @@ from ..net import deploy
 
 
 def _sizes(text: str) -> list[int]:
-    return [int(size) for size in text.split(",")]
+    try:
+        return [int(size) for size in text.split(",")]
+    except ValueError:
+        raise Error(f"--shape={text} is not sizes; write, say, 3,224,224") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +29,10 @@ def run(args: argparse.Namespace) -> None:
     from ..export import to_onnx
 
     files = [file for file in args.weights.split(",") if file]
-    if any(args.output.resolve() == Path(file).resolve() for file in (args.model, *files)):
-        raise Error(f"--output={args.output} would replace an input; name a .onnx file")
+    if args.output.is_file() and args.output.resolve().suffix.lower() != ".onnx":
+        raise Error(
+            f"--output={args.output} would replace a file of another kind; name a .onnx file"
+        )
     if not args.output.parent.is_dir() or args.output.is_dir():
         raise Error(f"cannot write {args.output}: name a file in a folder that exists")
     stages = [stage for stage in args.stage.split(",") if stage]

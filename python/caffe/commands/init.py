@@ -22,9 +22,9 @@ NET, SOLVER, TRAIN_LIST, TEST_LIST = "train_val.prototxt", "solver.prototxt", "t
 
 
 def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise ValueError
-    return number
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,7 +99,7 @@ def _readable(data: Path, images: Images) -> Images:
 def _adapt(path: Path, classes: int, size: int | None) -> Any:
     """The pretrained net with a new last layer, which a new name keeps from the old weights."""
     try:
-        net = text_format.Parse(path.read_text("utf-8-sig"), caffe_pb2.NetParameter())
+        net = text_format.Parse(path.read_text("utf-8-sig", "replace"), caffe_pb2.NetParameter())
         first, *_, head, last = net.layer
         shape = first.input_param.shape[0].dim
         kinds = first.type, head.type, last.type, len(shape)
@@ -205,6 +205,10 @@ def run(args: argparse.Namespace) -> None:
         source = Path(args.model)
         if not (source / zoo.DEPLOY).is_file():
             source = zoo.get(args.model, Path(scratch, "zoo"))
+        elif not (source / zoo.WEIGHTS).is_file():
+            raise Error(
+                f"--from={source} has no {zoo.WEIGHTS}; copy the weights there by that name"
+            )
         net = _adapt(source / zoo.DEPLOY, len(classes), args.size)
         files = {
             NET: _training_text(net, data, output, (batch, test_batch)).encode(),
