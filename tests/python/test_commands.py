@@ -144,6 +144,61 @@ def test_classify_takes_a_deploy_files_preprocessing_from_flags():
     net.blobs["data"].data = ((pixels - [1, 20, 90]) * 0.5).transpose(2, 0, 1)
     got = scores("--mean=1,20,90", "--scale=0.5", "--rgb", "a.png")
     assert_allclose(got, net.forward()["fc"][:1], rtol=1e-4)
+    mean = np.broadcast_to(np.reshape([1.0, 20, 90], (3, 1, 1)), (1, 3, 4, 5))
+    Path("mean").write_bytes(caffe.io.array_to_blobproto(mean).SerializeToString())
+    assert_allclose(scores("--mean=mean", "--scale=0.5", "--rgb", "a.png"), got, rtol=1e-4)
+
+
+POOL = """layer { type: "Pooling" bottom: "data" top: "means"
+                  pooling_param { pool: AVE global_pooling: true } }"""
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        input_layer([1, 3, 4, 4], "transform_param { resize: 8 crop_size: 4 }"),
+        data_layer("ImageData", FOLDER % "new_height: 8 new_width: 8", "crop_size: 4"),
+    ],
+)
+@pytest.mark.parametrize(("shape", "mean"), [("3,16,16", 200), ("3,32,16", 50)])
+def test_another_shape_keeps_the_crops_share_or_stretches(layer, shape, mean):
+    Path("images/a").mkdir(parents=True)
+    Image.fromarray(np.pad(np.full((16, 16), 200, np.uint8), 8)).save("images/a/0.png")
+    write_net(layer + POOL)
+    assert_allclose(scores(f"--shape={shape}", "images"), [[mean] * 3], atol=0.5)
+
+
+def test_classify_takes_any_top_of_a_layer():
+    Image.new("RGB", (4, 4), (1, 2, 3)).save("a.png")
+    cut = (
+        'layer { type: "Slice" bottom: "means" top: "b" top: "gr" slice_param { slice_point: 1 } }'
+    )
+    write_net(input_layer([1, 3, 4, 4]) + POOL + cut)
+    assert_allclose(scores("--blob=gr", "a.png"), [[2, 1]])
+
+
+def test_classify_accounts_for_every_file_whatever_its_name():
+    write_net(input_layer([1, 3, 4, 4]) + HEAD)
+    Path("odd").mkdir()
+    for name in (
+        "-a.png",
+        os.fsdecode(b"odd/caf\xe9 \xf0\x9f.png"),
+        'odd/日本"😀\n.png',
+        "odd/b.gif",
+    ):
+        Image.new("RGB", (4, 4)).save(name)
+    done = classify("--format=json", "odd", "--", "-a.png")
+    names = [row["image"] for row in json.loads(done.stdout)]
+    assert names == [r"odd/caf\xE9 \xF0\x9F.png", 'odd/日本"😀\n.png', "-a.png"]
+    assert "b.gif" in done.stderr
+
+
+@pytest.mark.parametrize("backend", ["lmdb", "leveldb"])
+def test_a_database_among_class_folders_is_no_class(images, backend):
+    for name in ("images/a_db", "images/b_db"):
+        run(f"--backend={backend}", "images", name, program="convert_imageset")
+        assert Path(name, "labels.txt").read_text().splitlines() == sorted(CLASSES)
+    assert "not a list" in run("list", "images", "db", program="convert_imageset", status=1).stderr
 
 
 def test_classify_writes_csv_and_goes_on_after_a_bad_image(images):
@@ -216,6 +271,7 @@ def test_a_file_for_training_alone_is_deployed_with_its_stored_statistics():
     norm = """layer { name: "norm" type: "BatchNorm" bottom: "data" top: "data"
                       batch_norm_param { use_global_stats: false eps: 0 } }"""
     Path("train").write_text(data_layer("Data", source, "crop_size: 2") + norm + HEAD + LOSSES)
+    assert "6 x 3 x 2 x 2" in run("summary", "--model=train").stdout
     net = caffe.deploy("train")
     assert (net.inputs, net.outputs) == (["data"], ["prob"])
     for blob, value in zip(net.params["norm"], (1, 4, 1)):
@@ -234,6 +290,10 @@ def test_a_file_for_training_alone_is_deployed_with_its_stored_statistics():
         (["--blob=data", "images"], "not one score for each class"),
         (["--labels=two", "images"], "names 2 classes, but the net has 3"),
         (["--draw=out", "images"], "for a detector"),
+        (["--draw=two", "images"], "name a folder"),
+        (["--threshold=50", "images"], "from 0 to 1"),
+        (["--weights=net.onnx", "images"], "is an ONNX model"),
+        (["--shape=1,3,4,4", "images"], "without the batch"),
         (["--mean=gone", "images"], "does not exist"),
         (["--mean=1,2", "images"], "mean_value is given 2 times"),
         (["--shape=2,4,6", "images"], "1 or 3 channels"),
@@ -242,6 +302,7 @@ def test_a_file_for_training_alone_is_deployed_with_its_stored_statistics():
 def test_classify_explains_mistakes(images, words, message):
     write_net(input_layer([1, 3, 4, 4]) + HEAD)
     Path("empty").mkdir()
+    Path("net.onnx").write_bytes(b"\x08\x08\x12\x06doppio")
     Path("two").write_text("a\nb\n")
     assert message in classify(*words, status=1).stderr
 
@@ -302,6 +363,13 @@ def test_summary_shows_the_plan_and_draws():
     )
 
 
+def test_a_name_that_is_not_utf_8_is_drawn_but_not_exported():
+    Path("net").write_bytes(b'name: "caf\xe9"' + (input_layer([1, 3, 4, 4]) + POOL).encode())
+    run("summary", "--model=net", "--draw=n.svg")
+    assert ElementTree.parse("n.svg").findtext("{*}title") == r"caf\xE9"
+    assert r"caf\xe9' is not UTF-8" in run("export", "--model=net", "--output=n", status=1).stderr
+
+
 def test_export_of_a_training_file():
     onnxruntime = pytest.importorskip("onnxruntime")
     net = write_net(input_layer([5, 3, 8, 8]) + HEAD)
@@ -319,7 +387,9 @@ def test_export_of_a_training_file():
     assert_allclose(
         session.run(["prob"], {"data": x})[0], odds / odds.sum(1, keepdims=True), rtol=1e-4
     )
-    assert "would replace an input" in run(*flags, "--output=net.caffemodel", status=1).stderr
+    for other in ("net.caffemodel", "net.prototxt"):
+        assert "would replace" in run(*flags, f"--output={other}", status=1).stderr
+    assert "is not sizes" in run(*flags, "--output=net.onnx", "--shape=3x8x8", status=1).stderr
     assert "needs --weights" in run(*flags[:2], "--output=n.onnx", status=1).stderr
 
 
@@ -370,6 +440,7 @@ def test_zoo_takes_a_folder():
 
     shutil.copy("net.caffemodel", "out/weights.caffemodel")
     assert "is in the way" in run("zoo", "get", "mine", "--output=out", status=1).stderr
+    assert "name a folder" in run("zoo", "get", "mine", "--output=net.prototxt", status=1).stderr
     del tensors["fc.bias"]
     save_file(tensors, "mine/model.safetensors")
     assert "has no fc.bias" in run("zoo", "get", "mine", status=1).stderr

@@ -178,7 +178,7 @@ def test_labels_may_be_several_or_fractions():
     ("transform", "advice"),
     [
         ("random_resized_crop {}", "needs a crop_size"),
-        ("crop_size: 4 random_resized_crop { min_area: 8 }", "min_area <= max_area"),
+        ("crop_size: 4 random_resized_crop { min_area: 8 }", "max_area <= 1, but they are 8 and 1"),
         ("crop_size: 4 random_resized_crop { min_aspect: 0 }", "0 < min_aspect"),
         ("color_jitter { contrast: 40 }", "from 0 to 1"),
         ("std_value: 0", "above 0"),

@@ -79,6 +79,13 @@ def test_init_numbers_a_validation_folder_as_the_training_one():
     assert sorted(os.listdir()) == ["data", "finetune", "tiny"]
 
 
+def test_init_explains_mistakes():
+    write_classes("data", 4)
+    assert "at least 1" in run("init", "--data=data", "--epochs=0.5", status=1)
+    os.remove("tiny/weights.caffemodel")
+    assert "tiny has no weights.caffemodel" in run("init", "--data=data", "--from=tiny", status=1)
+
+
 def write_solver(iterations):
     """The loss is w, which falls by 1 a step."""
     Path("solver").write_text(
@@ -116,6 +123,7 @@ def test_metrics_hold_the_curves_of_the_log_through_a_resume():
     run("plot", "m.csv", "log", "--output=curves.svg")
     texts = {text.strip() for text in ElementTree.parse("curves.svg").getroot().itertext()}
     assert {'=$a,"b$', "loss", "m.csv: test", "log: train"} <= texts
+    assert "plot: gone: No such file" in run("plot", "gone", status=1)
     assert "has no values" in run("plot", "solver", status=1)
 
 
