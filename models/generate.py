@@ -146,6 +146,7 @@ class Data:
     transform: dict[str, Any]
     training: dict[str, Any] = field(default_factory=dict)
     testing: dict[str, Any] = field(default_factory=dict)
+    records: dict[str, Any] = field(default_factory=dict)
 
 
 def imagenet(size: int) -> Data:
@@ -162,6 +163,7 @@ CIFAR10 = Data(
     32,
     {"mean_value": [125, 123, 114], "scale": 0.016, "crop_size": 32},
     {"mirror": True, "pad": 4},
+    records={"rgb": True},
 )
 
 # The layers, data, batch size, epochs, rate and weight decay.
@@ -181,7 +183,8 @@ TEST_BATCH = 50
 def write(name: str, folder: Path) -> None:
     layers, data, batch, epochs, rate, decay = MODELS[name]
     deploy, train = Writer(), Writer()
-    deploy.input([1, 3, data.size, data.size], data.transform | data.testing)
+    shape = [1, 3, data.size, data.size]
+    deploy.input(shape, data.transform | data.testing, data_param=data.records or None)
     layers(deploy)
     deploy.layer("Softmax", "prob")
 
@@ -194,7 +197,7 @@ def write(name: str, folder: Path) -> None:
             ["data", "label"],
             include={"phase": Name(phase.upper())},
             transform_param=data.transform | extra,
-            data_param=source | {"shuffle": phase == "train" or None},
+            data_param=source | data.records | {"shuffle": phase == "train" or None},
         )
     layers(train)
     scores = [train.top, "label"]

@@ -52,10 +52,10 @@ class Writer:
         self.top = top if isinstance(top, str) else name
         return self.top
 
-    def input(self, shape: list[int], transform: dict[str, Any]) -> None:
+    def input(self, shape: list[int], transform: dict[str, Any], **rest: Any) -> None:
         """Nets ignore an Input's transform_param. It is there for classify, and for the reader."""
         param = {"shape": {"dim": shape}}
-        self.layer("Input", "data", [], input_param=param, transform_param=transform)
+        self.layer("Input", "data", [], input_param=param, transform_param=transform, **rest)
 
     def in_place(self, kind: str, name: str, **rest: Any) -> str:
         return self.layer(kind, name, top=self.top, **rest)

@@ -16,7 +16,7 @@ ImageFeeder::ImageFeeder(const LayerParameter& settings, const Blob<float>& inpu
       height_(settings.image_data_param().new_height()),
       width_(settings.image_data_param().new_width()),
       crops_any_size_(settings.image_data_param().has_source()),
-      rgb_(rgb && channels_ == 3),
+      rgb_((rgb || settings.data_param().rgb()) && channels_ == 3),
       cut_(settings.transform_param()) {
   cut_.clear_mirror();
   const bool resizes = cut_.resize() > 0 || cut_.has_random_resized_crop();

@@ -147,6 +147,8 @@ def test_classify_takes_a_deploy_files_preprocessing_from_flags():
     mean = np.broadcast_to(np.reshape([1.0, 20, 90], (3, 1, 1)), (1, 3, 4, 5))
     Path("mean").write_bytes(caffe.io.array_to_blobproto(mean).SerializeToString())
     assert_allclose(scores("--mean=mean", "--scale=0.5", "--rgb", "a.png"), got, rtol=1e-4)
+    Path("rgb").write_text(input_layer([10, 3, 4, 5], "data_param { rgb: true }") + HEAD)
+    assert_allclose(scores("--mean=mean", "--scale=0.5", "a.png", model="rgb"), got, rtol=1e-4)
 
 
 POOL = """layer { type: "Pooling" bottom: "data" top: "means"

@@ -33,7 +33,7 @@ struct FedImage {
 // Prepares image files as a data layer with these settings would in TEST, but for the mirror.
 class ImageFeeder {
  public:
-  // With `rgb`, the net and the settings' means and deviations are in R, G, B order.
+  // With `rgb`, here or in data_param, the net and its means and deviations are in R, G, B order.
   ImageFeeder(const LayerParameter& settings, const Blob<float>& input, bool rgb = false);
 
   // Into the first rows of the input, on all cores.
