@@ -64,6 +64,10 @@ std::string DidYouMean(std::string_view word, const std::vector<std::string>& kn
   return nearest != nullptr ? Str("; did you mean ", Quoted(*nearest), "?") : "";
 }
 
+std::string ChooseOneOf(std::string_view word, const std::vector<std::string>& known) {
+  return "; choose one of " + Joined(known) + DidYouMean(word, known);
+}
+
 std::string ByteSize(double bytes) {
   constexpr std::array kUnits{"bytes", "KiB", "MiB", "GiB", "TiB"};
   size_t unit = 0;

@@ -27,6 +27,16 @@ void Require(bool holds, const Parts&... parts) {
   if (!holds) Fail(parts...);
 }
 
+// Runs `work`, and puts `place` before any error.
+template <class Work>
+void WithPlace(const std::string& place, const Work& work) {
+  try {
+    work();
+  } catch (const caffe::Error& error) {
+    Fail(place, error.what());
+  }
+}
+
 // The text in double quotes, with quotes and control characters escaped.
 std::string Quoted(std::string_view text);
 
@@ -35,6 +45,17 @@ std::string Joined(const std::vector<std::string>& words, std::string_view separ
 
 // `; did you mean "Pooling"?` for the nearest known word, or nothing if none is near.
 std::string DidYouMean(std::string_view word, const std::vector<std::string>& known);
+
+// "; choose one of a, b, c", and then the same.
+std::string ChooseOneOf(std::string_view word, const std::vector<std::string>& known);
+
+template <class Map>
+std::vector<std::string> KeysOf(const Map& map) {
+  std::vector<std::string> keys;
+  keys.reserve(map.size());
+  for (const auto& entry : map) keys.push_back(entry.first);
+  return keys;
+}
 
 // "1.5 GiB"
 std::string ByteSize(double bytes);

@@ -34,11 +34,7 @@ const LayerType* FindLayerType(const std::string& name) {
   return found != AllLayerTypes().end() ? &found->second : nullptr;
 }
 
-std::vector<std::string> LayerTypeNames() {
-  std::vector<std::string> names;
-  for (const auto& [name, type] : AllLayerTypes()) names.push_back(name);
-  return names;
-}
+std::vector<std::string> LayerTypeNames() { return KeysOf(AllLayerTypes()); }
 
 Value Iota(Graph& graph, int64_t count, float first, int axis, int rank) {
   std::vector<float> values(count);

@@ -47,8 +47,7 @@ struct Node {
   bool IsFixed(int bottom) const;  // See LayerType::fixed_bottoms.
   void SetFeeds(const Batch& batch, Device* device);
 
-  // Runs `work`, and puts the place before any error.
-  void Guard(const std::function<void()>& work) const;
+  void Guard(const std::function<void()>& work) const { WithPlace(place, work); }
 };
 
 struct NamedBlob {

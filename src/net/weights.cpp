@@ -65,11 +65,7 @@ int LoadWeights(Model& model, const caffe::NetParameter& weights, const std::str
         Require(HasShape(stored.blobs(i), ShapeOf(*blobs[i])), "blob ", i, " has shape ",
                 ShapeOf(*blobs[i]), ", but ", ShapeOf(stored.blobs(i)), " in ", source,
                 "; check num_output and the input's size, or rename the layer to start it afresh");
-        try {
-          RequireAllValues(stored.blobs(i));
-        } catch (const caffe::Error& error) {
-          Fail(source, ": ", error.what());
-        }
+        WithPlace(source + ": ", [&] { RequireAllValues(stored.blobs(i)); });
         loads.emplace_back(blobs[i].get(), &stored.blobs(i));
       }
     });

@@ -57,10 +57,7 @@ std::map<Slot, std::vector<Slot>> FindReaders(const std::vector<PlacedLayer>& la
     for (int bottom = 0; bottom < param.bottom_size(); ++bottom) {
       const std::string& name = param.bottom(bottom);
       if (!latest.contains(name)) {
-        std::vector<std::string> names;
-        names.reserve(latest.size());
-        for (const auto& [known, writer] : latest) names.push_back(known);
-        const std::string nearest = DidYouMean(name, names);
+        const std::string nearest = DidYouMean(name, KeysOf(latest));
         Fail(
             layers[index].Place(), "bottom ", Quoted(name), " is not the top of any earlier layer",
             nearest.empty() ? "; check the order of the layers, and their include rules" : nearest);
@@ -157,14 +154,6 @@ bool Stays(const LayerParameter& layer, const caffe::NetState& state) {
 std::string DescribeBadIndex(const Fault& fault) {
   return Str("the label or index ", fault.value, " is out of range: it must be from 0 to ",
              fault.bound - 1, "; number the classes from 0, raise num_output, or set ignore_label");
-}
-
-void Node::Guard(const std::function<void()>& work) const {
-  try {
-    work();
-  } catch (const caffe::Error& error) {
-    Fail(place, error.what());
-  }
 }
 
 void Node::SetFeeds(const Batch& batch, Device* device) {

@@ -47,13 +47,10 @@ const std::map<std::string, double (*)(const Param&, int, int&)> kPolicies{
 RateSchedule::RateSchedule(const SolverDefinition& definition) : param_(definition.param) {
   const std::string& policy = param_.lr_policy();
   const std::string place = definition.Place("lr_policy");
-  std::vector<std::string> names;
-  names.reserve(kPolicies.size());
-  for (const auto& [name, factor] : kPolicies) names.push_back(name);
   Require(
       kPolicies.contains(policy), place,
       param_.has_lr_policy() ? "there is no lr_policy " + Quoted(policy) : "lr_policy is missing",
-      "; choose one of ", Joined(names), DidYouMean(policy, names));
+      ChooseOneOf(policy, KeysOf(kPolicies)));
   factor_ = kPolicies.at(policy);
   Require(policy != "step" || param_.stepsize() > 0, place,
           "lr_policy \"step\" needs a stepsize of at least 1");

@@ -63,7 +63,7 @@ UpdateRule RuleOf(const SolverDefinition& solver) {
                                        "AdaDelta", "Adam",     "AdamW"};
   const auto type = std::ranges::find(types, p.type());
   Require(type != types.end(), solver.Place("type"), "there is no solver type ", Quoted(p.type()),
-          "; choose one of ", Joined(types), DidYouMean(p.type(), types));
+          ChooseOneOf(p.type(), types));
   const std::string& decay = p.regularization_type();
   Require(decay == "L1" || decay == "L2", solver.Place("regularization_type"),
           "there is no regularization_type ", Quoted(decay), "; choose \"L1\" or \"L2\"");
@@ -142,8 +142,8 @@ void CheckTestNets(const SolverDefinition& solver, caffe::Net<float>& net,
   }
   const std::string& name = solver.param.keep_best();
   Require(std::ranges::count(outputs, name) > 0, solver.Place("keep_best"),
-          "the first test net has no output ", Quoted(name), " of one value; choose one of ",
-          Joined(outputs), DidYouMean(name, outputs));
+          "the first test net has no output ", Quoted(name), " of one value",
+          ChooseOneOf(name, outputs));
 }
 
 std::string SnapshotPrefixOf(const SolverDefinition& solver) {

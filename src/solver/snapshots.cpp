@@ -82,13 +82,11 @@ void Trainer::CheckSnapshotsPossible() const {
   Require(is_hdf5 || bytes < 0.999 * INT32_MAX, place, "a snapshot of this net would take ",
           ByteSize(bytes),
           ", and a binary proto file holds under 2 GiB; set snapshot_format: HDF5");
-  try {
+  WithPlace(place + "snapshots could not be saved: ", [&] {
     const std::string last = SnapshotPath(Str("_iter_", param().max_iter(), ".solverstate"));
     RequireWritable(last);
     if (is_hdf5) CreateHdf5(last);
-  } catch (const caffe::Error& error) {
-    Fail(place, "snapshots could not be saved: ", error.what());
-  }
+  });
 }
 
 template <class Message>
@@ -156,7 +154,7 @@ void Trainer::Rescue() {
 
 void Trainer::Restore(const std::string& state_file) {
   const caffe::SolverState state = ReadSolverState(state_file);
-  try {
+  WithPlace(state_file + ": ", [&] {
     Require(state.history_size() == std::ssize(optimizer_.history), "it has ", state.history_size(),
             " histories, but this net and solver type need ", optimizer_.history.size(),
             "; to start another net or type from these weights, use --weights");
@@ -174,9 +172,7 @@ void Trainer::Restore(const std::string& state_file) {
                 std::ranges::none_of(state.progress(), is_negative),
             "it has a negative count; the file is damaged");
     if (state.has_learned_net()) net->CopyTrainedLayersFrom(WeightsOf(state, state_file));
-  } catch (const caffe::Error& error) {
-    Fail(state_file, ": ", error.what());
-  }
+  });
   has_weights_ = true;
   is_in_step_ = false;
   best_score_ = state.has_best_score() ? std::optional(state.best_score()) : std::nullopt;
