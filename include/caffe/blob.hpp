@@ -85,8 +85,8 @@ class Blob {
 
   void FromProto(const BlobProto& proto, bool reshape = true);
   void ToProto(BlobProto* proto, bool write_diff = false) const;
-  void ShareData(const Blob& other);
-  void ShareDiff(const Blob& other);
+  void ShareData(const Blob& other) { Share(other, kData); }
+  void ShareDiff(const Blob& other) { Share(other, kDiff); }
 
   // For Doppio's own use. A Net computes a blob only when it is first asked for, in `refresh`.
   const shared_ptr<doppio::Storage>& storage(Part part) const { return parts_[part]; }

@@ -172,16 +172,6 @@ void Blob<Dtype>::Share(const Blob& other, Part part) {
   parts_[part] = other.parts_[part];
 }
 
-template <typename Dtype>
-void Blob<Dtype>::ShareData(const Blob& other) {
-  Share(other, kData);
-}
-
-template <typename Dtype>
-void Blob<Dtype>::ShareDiff(const Blob& other) {
-  Share(other, kDiff);
-}
-
 template class Blob<float>;
 
 }  // namespace caffe

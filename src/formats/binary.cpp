@@ -1,5 +1,5 @@
 // Weights, solver states and single blobs.
-#include <fstream>
+#include <ostream>
 
 #include "core/error.h"
 #include "formats/disk.h"
@@ -109,14 +109,6 @@ void WriteBinary(const google::protobuf::Message& message, const std::string& pa
   WriteFile(path, [&](std::ostream& file) {
     if (!message.SerializePartialToOstream(&file)) FailToWrite(path);
   });
-}
-
-void RequireWritable(const std::string& path) {
-  const Draft draft(path);
-  std::error_code ignored;
-  Require(!std::filesystem::is_directory(path, ignored), "cannot write ", Quoted(path),
-          ": it is a folder");
-  if (!std::ofstream(draft.path())) FailToWrite(path);
 }
 
 }  // namespace doppio

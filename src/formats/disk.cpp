@@ -151,4 +151,12 @@ void WriteFile(const std::string& path, const std::function<void(std::ostream&)>
   draft.Publish();
 }
 
+void RequireWritable(const std::string& path) {
+  const Draft draft(path);
+  std::error_code ignored;
+  Require(!std::filesystem::is_directory(path, ignored), "cannot write ", Quoted(path),
+          ": it is a folder");
+  if (!std::ofstream(draft.path())) FailToWrite(path);
+}
+
 }  // namespace doppio

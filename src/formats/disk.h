@@ -54,4 +54,7 @@ class Draft {
 // The file appears under its name whole or not at all.
 void WriteFile(const std::string& path, const std::function<void(std::ostream&)>& write);
 
+// Fails unless a file could be written at `path` now. Leaves nothing behind.
+void RequireWritable(const std::string& path);
+
 }  // namespace doppio

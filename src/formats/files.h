@@ -49,7 +49,4 @@ void ReadBinary(const std::string& path, google::protobuf::Message& message);
 // The file appears under its name whole or not at all.
 void WriteBinary(const google::protobuf::Message& message, const std::string& path);
 
-// Fails unless a file could be written at `path` now. Leaves nothing behind.
-void RequireWritable(const std::string& path);
-
 }  // namespace doppio

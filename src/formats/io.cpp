@@ -7,7 +7,6 @@
 #include "formats/disk.h"
 #include "formats/files.h"
 #include "formats/text.h"
-#include "formats/upgrade.h"
 
 namespace caffe {
 namespace {

@@ -216,8 +216,6 @@ void UpgradeInputs(NetDefinition& net, int line) {
   param.clear_input_dim();
 }
 
-}  // namespace
-
 void UpgradeLayers(NetDefinition& net) {
   if (net.param.layers().empty()) return;
   Require(net.param.layer().empty(), net.Place(0),
@@ -230,6 +228,8 @@ void UpgradeLayers(NetDefinition& net) {
   }
   net.param.clear_layers();
 }
+
+}  // namespace
 
 void UpgradeNet(NetDefinition& net, int input_line) {
   UpgradeLayers(net);

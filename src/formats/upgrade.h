@@ -5,10 +5,8 @@
 
 namespace doppio {
 
-// Turns V0 and V1 `layers` into `layer`, which is all that weights need. Keeps `lines` in step.
-void UpgradeLayers(NetDefinition& net);
-
-// Also turns net-level inputs, written at `input_line`, into a layer, and freezes BatchNorm's sums.
+// Turns V0 and V1 `layers` into `layer`, and net-level inputs, written at `input_line`, into a
+// layer. Freezes BatchNorm's sums. Keeps `lines` in step.
 void UpgradeNet(NetDefinition& net, int input_line);
 
 }  // namespace doppio

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "core/error.h"
+#include "formats/disk.h"
 #include "net/network.h"
 
 namespace doppio {
@@ -11,8 +12,7 @@ namespace {
 
 NetDefinition ReadNetAt(const SolverDefinition& solver, const std::string& field,
                         const std::string& path) {
-  std::error_code ignored;
-  Require(std::filesystem::exists(path, ignored), solver.Place(field), field, ": ", Quoted(path),
+  Require(Exists(path), solver.Place(field), field, ": ", Quoted(path),
           " does not exist; paths count from the working directory, not from the solver's folder");
   return ReadNet(path);
 }

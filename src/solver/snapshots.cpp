@@ -3,6 +3,7 @@
 #include <cmath>
 #include <filesystem>
 
+#include "formats/disk.h"
 #include "formats/hdf5.h"
 #include "net/loss_scale.h"
 #include "net/weights.h"
