@@ -132,8 +132,7 @@ void LowerAxpy(LayerBuilder& layer) {
   Require(a->items() == planes[0] && a->channels() == planes[1] && a->count() == planes.Count(),
           layer.Describe(0), " must have one value for each item and channel of ",
           layer.Describe(1));
-  Require(b->shape == x->shape, layer.Describe(2), " differs from ", layer.Describe(1),
-          "; their shapes must be equal");
+  layer.RequireSameShape(2, 1);
   // For one item it is a scale by channel, which can do the sum and a ReLU in the same pass.
   const bool is_single = x->items() == 1;
   a = Reshaped(layer.graph, a, is_single ? Shape{x->channels()} : x->shape.Sub(0, 2));

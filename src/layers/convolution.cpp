@@ -66,8 +66,7 @@ void LowerConvolution(LayerBuilder& layer) {
   const int64_t outputs = is_depthwise ? channels : param.num_output();
   const int64_t groups = is_depthwise ? channels : param.group();
   Require(outputs > 0, "num_output is missing or 0; set it in convolution_param");
-  Require(groups > 0 && channels % groups == 0, layer.Describe(0), " has ", channels,
-          " channels, which group: ", groups, " does not divide; choose a divisor");
+  layer.RequireGroups(channels, groups);
   Require(outputs % groups == 0, "group: ", groups, " does not divide num_output: ", outputs,
           "; choose a divisor");
   Require(layer.tops.size() == layer.bottoms.size(), "it needs one top for each bottom");

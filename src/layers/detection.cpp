@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/blob_proto.h"
 #include "layers/layer.h"
 
 namespace doppio {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/storage.h"
 #include "core/threads.h"
 
 namespace doppio {
@@ -105,6 +106,14 @@ Value Filler::Lower(LayerBuilder& layer) const {
   if (!rows.empty()) rows[0] = shape[0];
   return Apply(graph, fn::Ratio{},
                {values, ApplyOver(graph, fn::Identity{}, {values}, shape, rows)});
+}
+
+void FillOnDemand(Blob& blob, const Shape& shape, const caffe::FillerParameter& filler,
+                  uint64_t seed) {
+  SetShape(blob, shape);
+  blob.storage(Blob::kData)->Reset([values = Filler(filler, shape), seed](void* to) {
+    values.Fill(seed, static_cast<float*>(to));
+  });
 }
 
 caffe::FillerParameter ConstantFiller(float value) {

@@ -1,7 +1,6 @@
 // Caffe's fillers: the first values of a parameter, and those of DummyData.
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "layers/layer.h"
@@ -23,6 +22,10 @@ struct Filler {
   bool rows_sum_to_one = false;      // Each slice of axis 0.
   std::vector<float> pattern{0.0F};  // Repeated, where there is no distribution.
 };
+
+// Gives a blob its shape now, and its values when they are first asked for.
+void FillOnDemand(Blob& blob, const Shape& shape, const caffe::FillerParameter& filler,
+                  uint64_t seed);
 
 caffe::FillerParameter ConstantFiller(float value);
 

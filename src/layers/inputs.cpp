@@ -1,5 +1,4 @@
 // Layers whose tops come from the program, a parameter or a filler.
-#include "core/blob_proto.h"
 #include "layers/fillers.h"
 
 namespace doppio {

@@ -20,13 +20,18 @@ const std::map<std::string, LayerType>& AllLayerTypes() {
   return types;
 }
 
+// "2", "at least 2" or "at most 2", for a count that is out of the range.
+std::string BoundMissed(int64_t count, int least, int most) {
+  if (least == most) return Str(least);
+  return count < least ? Str("at least ", least) : Str("at most ", most);
+}
+
 }  // namespace
 
 void LayerType::Range::Check(const char* what, int64_t count) const {
   if (count >= least && count <= most) return;
-  const char* bound = count < least ? "at least " : "at most ";
   Fail("it has ", count, " ", what, count == 1 ? "" : "s", ", but takes ",
-       least == most ? "" : bound, count < least ? least : most);
+       BoundMissed(count, least, most));
 }
 
 const LayerType* FindLayerType(const std::string& name) {
@@ -40,6 +45,10 @@ Value Iota(Graph& graph, int64_t count, float first, int axis, int rank) {
   std::vector<float> values(count);
   std::iota(values.begin(), values.end(), first);
   return graph.Constant(Shape(rank, 1).With(axis, count), values);
+}
+
+Value Filled(Graph& graph, const Shape& shape, float value) {
+  return ApplyOver(graph, fn::Identity{}, {Scalar(graph, value, shape.rank())}, shape, shape);
 }
 
 Value Transposed(Graph& graph, Value x, const std::vector<int>& order) {
@@ -71,14 +80,18 @@ int LayerBuilder::Axis(int64_t axis, const char* field, int bottom) const {
 void LayerBuilder::RequireRank(int least, int most, int bottom) const {
   const int rank = bottoms[bottom]->rank();
   if (rank >= least && rank <= most) return;
-  const char* bound = rank < least ? "at least " : "at most ";
-  Fail(Describe(bottom), " must have ", least == most ? "" : bound, rank < least ? least : most,
+  Fail(Describe(bottom), " must have ", BoundMissed(rank, least, most),
        " axes; put a Reshape layer before this one");
 }
 
-void LayerBuilder::RequireSameShape(int bottom) const {
-  if (bottoms[bottom]->shape == bottoms[0]->shape) return;
-  Fail(Describe(bottom), " differs from ", Describe(0), "; their shapes must be equal");
+void LayerBuilder::RequireSameShape(int bottom, int as) const {
+  if (bottoms[bottom]->shape == bottoms[as]->shape) return;
+  Fail(Describe(bottom), " differs from ", Describe(as), "; their shapes must be equal");
+}
+
+void LayerBuilder::RequireGroups(int64_t channels, int64_t groups) const {
+  Require(groups > 0 && channels % groups == 0, Describe(0), " has ", channels,
+          " channels, which group: ", groups, " does not divide; choose a divisor");
 }
 
 Value LayerBuilder::Draw(const Shape& shape, const Distribution& distribution) {

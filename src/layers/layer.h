@@ -40,7 +40,9 @@ class LayerBuilder {
   // An axis of a bottom, counted from the front. `field` is where it was written.
   int Axis(int64_t axis, const char* field = "axis", int bottom = 0) const;
   void RequireRank(int least, int most, int bottom = 0) const;
-  void RequireSameShape(int bottom) const;  // As bottom 0.
+  void RequireSameShape(int bottom, int as = 0) const;
+  // That `groups` divides the channels of bottom 0.
+  void RequireGroups(int64_t channels, int64_t groups) const;
 
   // Fresh random values at each pass.
   Value Draw(const Shape& shape, const Distribution& distribution);
@@ -120,6 +122,7 @@ std::vector<std::string> LayerTypeNames();
 // 0, 1, ... plus `first`, along `axis` of `rank`.
 Value Iota(Graph& graph, int64_t count, float first, int axis, int rank);
 
+Value Filled(Graph& graph, const Shape& shape, float value);
 Value Rectified(Graph& graph, Value x, float slope);
 Value Transposed(Graph& graph, Value x, const std::vector<int>& order);
 
@@ -133,6 +136,12 @@ inline bool IsLoss(const std::string& type) {
 // Whether a BatchNorm is NVCaffe's, with five blobs.
 inline bool HasOwnScale(const caffe::BatchNormParameter& param) {
   return param.scale_bias() || param.has_scale_filler() || param.has_bias_filler();
+}
+
+// Whether a BatchNorm uses its stored statistics, and not those of the batch.
+inline bool IsFrozen(const caffe::LayerParameter& layer) {
+  const caffe::BatchNormParameter& param = layer.batch_norm_param();
+  return param.has_use_global_stats() ? param.use_global_stats() : layer.phase() == caffe::TEST;
 }
 
 // One table for each family.

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cfloat>
 
-#include "core/blob_proto.h"
 #include "formats/files.h"
 #include "layers/layer.h"
 

@@ -35,8 +35,7 @@ void SetNormalizedTop(LayerBuilder& layer, const Normalization& norm) {
 
 // NVCaffe's has a scale and shift, and its first blobs are the mean and variance themselves. The
 // third here grows from 0 to 1 in training, so that the first batches count in full.
-void LowerScaledBatchNorm(LayerBuilder& layer, Normalization norm, const RunningMoments& stored,
-                          bool is_frozen) {
+void LowerScaledBatchNorm(LayerBuilder& layer, Normalization norm, const RunningMoments& stored) {
   const caffe::BatchNormParameter& param = layer.param.batch_norm_param();
   Graph& graph = layer.graph;
   const Shape by_channel{norm.x->channels()};
@@ -46,7 +45,7 @@ void LowerScaledBatchNorm(LayerBuilder& layer, Normalization norm, const Running
   norm.eps = Max(norm.eps, 1e-5F);
   norm.mean = stored.mean_sum;
   norm.variance = stored.variance_sum;
-  if (!is_frozen) {
+  if (!IsFrozen(layer.param)) {
     Measure(layer, norm);
     Value share = Scalar(graph, 1 - stored.fraction, 1);
     Value weight = Apply(graph, fn::Affine{stored.fraction, 1 - stored.fraction}, {stored.weight});
@@ -68,10 +67,8 @@ void LowerBatchNorm(LayerBuilder& layer) {
       layer.Statistic("sum of means", by_channel), layer.Statistic("sum of variances", by_channel),
       layer.Statistic("weight of the sums", {1}), param.moving_average_fraction()};
   Normalization norm{.x = x, .eps = param.eps()};
-  const bool is_frozen =
-      param.has_use_global_stats() ? param.use_global_stats() : !layer.training();
-  if (HasOwnScale(param)) return LowerScaledBatchNorm(layer, norm, running, is_frozen);
-  if (is_frozen) {
+  if (HasOwnScale(param)) return LowerScaledBatchNorm(layer, norm, running);
+  if (IsFrozen(layer.param)) {
     norm.mean = Apply(graph, fn::Ratio{}, {running.mean_sum, running.weight});
     norm.variance = Apply(graph, fn::Ratio{}, {running.variance_sum, running.weight});
   } else {

@@ -113,9 +113,7 @@ void LowerPooling(LayerBuilder& layer) {
                         param.round_mode() == Param::CEIL && param.ceil_mode());
   Value y = PoolBottom(layer, param.pool(), pooling);
   if (!param.avg_include_pad() && param.pool() == Param::AVE && has_pad) {
-    const Shape plane = Shape{1, 1} + AtLeast2d(input);
-    Value ones = ApplyOver(layer.graph, fn::Identity{}, {Scalar(layer.graph, 1, plane.rank())},
-                           plane, plane);
+    Value ones = Filled(layer.graph, Shape{1, 1} + AtLeast2d(input), 1);
     Value real_share =
         Pooled(layer.graph, ones, PoolMethod::kAverage, pooling.window, y->shape.Sub(2));
     y = Apply(layer.graph, fn::Ratio{}, {y, real_share});

@@ -35,10 +35,9 @@ void LowerUpsample(LayerBuilder& layer) {
   const int64_t scale = param.has_scale() ? param.scale() : 1;
   Require(scale > 0, "scale: 0 must be at least 1");
   Value x = layer.bottoms[0];
-  const Shape square{scale, scale}, filters = Shape{x->channels(), 1} + square;
+  const Shape square{scale, scale};
   const Window window = MakeWindow(x->shape.Sub(2), square, square, {0, 0}, {1, 1});
-  Value ones =
-      ApplyOver(layer.graph, fn::Identity{}, {Scalar(layer.graph, 1, 4)}, filters, filters);
+  Value ones = Filled(layer.graph, Shape{x->channels(), 1} + square, 1);
   layer.tops[0] =
       layer.graph.NewTensor({x->shape[0], x->shape[1], x->shape[2] * scale, x->shape[3] * scale});
   layer.graph.Add(ConvDataGrad{window, static_cast<int>(x->channels()), x, ones, layer.tops[0]});

@@ -146,8 +146,7 @@ void LowerShuffleChannel(LayerBuilder& layer) {
   layer.RequireRank(2, kMaxAxes);
   Value x = layer.bottoms[0];
   const int64_t groups = layer.param.shuffle_channel_param().group();
-  Require(groups > 0 && x->channels() % groups == 0, layer.Describe(0), " has ", x->channels(),
-          " channels, which group: ", groups, " does not divide; choose a divisor");
+  layer.RequireGroups(x->channels(), groups);
   // Pixel by pixel, which is how images are laid out.
   const auto turned = [&](Value y, const Shape& shape) {
     return Transposed(graph, Reshaped(graph, y, shape), {0, 2, 1});

@@ -36,12 +36,8 @@ class Lowering::Builder final : public LayerBuilder {
   Value WrittenTop(int top, const Shape& shape, const caffe::FillerParameter& filler) override {
     const int blob = node_.tops[top];
     if (setting_up_) {
-      NamedBlob& named = model_.blobs[blob];
-      named.is_written = true;
-      SetShape(*named.blob, shape);
-      named.blob->storage(Blob::kData)->Reset([values = Filler(filler, shape)](void* to) {
-        values.Fill(0, static_cast<float*>(to));
-      });
+      model_.blobs[blob].is_written = true;
+      FillOnDemand(*model_.blobs[blob].blob, shape, filler, /*seed=*/0);
     }
     return lowering_.ReadBlob(blob, Blob::kData, lowering_.sources_.shape(blob));
   }
@@ -233,7 +229,7 @@ bool Lowering::TakesSeed(int blob, int writer) const {
 void Lowering::AddLoss(Value top, float weight, bool takes_seed) {
   if (weight == 0) return;
   if (!pass_.replays) loss_ = Plus(graph_, loss_, Total(graph_, {fn::Identity{}, weight}, {top}));
-  if (!takes_seed) AddSeed(top, [this, top, weight] { return Filled(top->shape, weight); });
+  if (!takes_seed) AddSeed(top, [this, top, weight] { return Filled(graph_, top->shape, weight); });
 }
 
 // The Tap keeps fusion from doing away with the value.
@@ -242,10 +238,6 @@ void Lowering::AddSeed(Value value, std::function<Value()> make) {
   goal_.seeds.emplace_back(Tapped(graph_, value, true), [this, make = std::move(make)] {
     return Scaled(graph_, model_, make());
   });
-}
-
-Value Lowering::Filled(const Shape& shape, float value) {
-  return ApplyOver(graph_, fn::Identity{}, {Scalar(graph_, value, shape.rank())}, shape, shape);
 }
 
 void Lowering::EndForward() {
@@ -271,14 +263,14 @@ void Lowering::EndForward() {
   if (pass_.follows && pass_.precedes && loss_ == nullptr) return;
   if (pass_.follows) loss_ = Plus(graph_, loss_, Unshared(graph_.Bind(model_.partial_loss, {})));
   if (pass_.precedes)
-    return Export(graph_, loss_ != nullptr ? loss_ : Filled({}, 0), model_.partial_loss);
+    return Export(graph_, loss_ != nullptr ? loss_ : Filled(graph_, {}, 0), model_.partial_loss);
   graph_.Add(Tick{loss_, clock_, pass_.requires_finite});
 }
 
 void Lowering::EndBackward(const Gradients& gradients) {
   for (const auto& [value, on_gradient] : watches_) {
     Value gradient = Unscaled(graph_, model_, gradients.Of(value));
-    on_gradient(gradient != nullptr ? gradient : Filled(value->shape, 0));
+    on_gradient(gradient != nullptr ? gradient : Filled(graph_, value->shape, 0));
   }
   for (const auto& [index, value] : params_) {
     Value gradient = gradients.Of(value);

@@ -78,7 +78,6 @@ class Lowering {
   bool TakesSeed(int blob, int writer) const;
   void AddLoss(Value top, float weight, bool takes_seed);
   void AddSeed(Value value, std::function<Value()> make);
-  Value Filled(const Shape& shape, float value);
   void EndForward();
   void EndBackward(const Gradients& gradients);
   std::map<int, Value> GradientsToApply(const Gradients& gradients);

@@ -29,10 +29,7 @@ void Model::AddParam(int node, const char* role, const Shape& shape,
   const caffe::LayerParameter& param = nodes[node].param();
   const auto index = static_cast<int>(nodes[node].learnables.size());
   Blob& blob = *nodes[node].layer->blobs().emplace_back(std::make_shared<Blob>());
-  SetShape(blob, shape);
-  blob.storage(Blob::kData)->Reset([values = Filler(filler, shape), seed = NextSeed()](void* to) {
-    values.Fill(seed, static_cast<float*>(to));
-  });
+  FillOnDemand(blob, shape, filler, NextSeed());
   if (!AdoptParam(node, role, is_statistic)) return;
   learnables.back().starts_at_zero = filler.type() == "constant" && filler.value() == 0;
   if (index < param.blobs_size()) blob.FromProto(param.blobs(index), /*reshape=*/false);

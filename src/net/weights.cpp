@@ -146,10 +146,7 @@ void WarnOfMissingWeights(const Model& model, bool were_loaded) {
       unfilled.push_back(param.name());
     }
     const auto& blobs = node.layer->blobs();
-    const caffe::BatchNormParameter& norm = param.batch_norm_param();
-    const bool is_frozen =
-        norm.has_use_global_stats() ? norm.use_global_stats() : param.phase() == caffe::TEST;
-    if (param.type() == "BatchNorm" && blobs.size() == 3 && is_frozen &&
+    if (param.type() == "BatchNorm" && blobs.size() == 3 && IsFrozen(param) &&
         *blobs[2]->cpu_data() == 0) {
       unmeasured.push_back(param.name());
     }
