@@ -1,146 +1,10 @@
 #include "net/lowering.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "layers/fillers.h"
 #include "net/loss_scale.h"
-#include "ops/group.h"
 
 namespace doppio {
-
-// Serves one layer's lowering function from its Node.
-class Lowering::Builder final : public LayerBuilder {
- public:
-  Builder(Lowering& lowering, int index, bool setting_up)
-      : LayerBuilder(lowering.graph_, lowering.model_.nodes[index].param(), index, lowering.clock_),
-        lowering_(lowering),
-        model_(lowering.model_),
-        node_(model_.nodes[index]),
-        index_(index),
-        setting_up_(setting_up) {
-    tops.resize(node_.tops.size());
-    replaying = lowering.pass_.replays;
-  }
-
-  Value Param(const char* name, const Shape& shape, const caffe::FillerParameter& filler) override {
-    return NextParam(name, shape, filler, false);
-  }
-  Value Statistic(const char* name, const Shape& shape,
-                  const caffe::FillerParameter& filler) override {
-    return NextParam(name, shape, filler, true);
-  }
-
-  int BlobCount() const override { return static_cast<int>(node_.learnables.size()); }
-
-  Value WrittenTop(int top, const Shape& shape, const caffe::FillerParameter& filler) override {
-    const int blob = node_.tops[top];
-    if (setting_up_) {
-      model_.blobs[blob].is_written = true;
-      FillOnDemand(*model_.blobs[blob].blob, shape, filler, /*seed=*/0);
-    }
-    return lowering_.ReadBlob(blob, Blob::kData, lowering_.sources_.shape(blob));
-  }
-
-  std::vector<Value> Feed(const std::function<std::unique_ptr<Source>()>& open) override {
-    if (setting_up_) {
-      node_.source = open();
-      node_.SetFeeds(node_.source->Read(0, model_.OrderOf(index_)), nullptr);
-    }
-    return Feeds();
-  }
-
-  std::vector<Value> FeedFrom(HostFeed make, const std::vector<Shape>& shapes) override {
-    if (setting_up_) {
-      node_.host_feed = make;
-      Batch zeros;
-      for (const Shape& shape : shapes)
-        zeros.push_back(ArrayOf(shape, std::vector<float>(shape.Count())));
-      node_.SetFeeds(zeros, nullptr);
-    }
-    return Feeds();
-  }
-
-  void Drain(const std::vector<Value>& values, Sink sink) override {
-    if (replaying) return;
-    if (setting_up_) node_.sink = std::move(sink);
-    node_.drained.resize(values.size());
-    for (size_t i = 0; i < values.size(); ++i) {
-      node_.drained[i].shape = values[i]->shape;
-      Export(graph, values[i], node_.drained[i].storage);
-    }
-  }
-
-  Value Carried(const Shape& shape) override {
-    if (setting_up_) node_.carried.emplace_back();
-    StoredArray& state = node_.carried[carried_++];
-    state.shape = shape;
-    state.storage->Reserve(shape.Count() * sizeof(float));
-    return lowering_.Unshared(Bind(state));
-  }
-
-  void Carry(int state, Value next) override {
-    if (!replaying) Export(graph, next, node_.carried[state].storage);
-  }
-
-  void CheckLabels(Value labels, const IndexRule& rule, int classes) override {
-    if (!setting_up_ || !labels->storage) return;
-    Clock clock;
-    for (const Node& node : model_.nodes) {
-      if (!node.source || node.feeds.size() <= kLabels ||
-          node.feeds[kLabels].storage != labels->storage)
-        continue;
-      for (const float label : node.source->known_labels.values) {
-        Require(label == std::trunc(label), "the label ", label, " of layer ",
-                Quoted(node.param().name()),
-                " is not a whole number; number the classes from 0, or use a loss such as "
-                "EuclideanLoss");
-        rule.Read(label, classes, clock);
-      }
-    }
-    if (clock.failed()) Fail(DescribeBadIndex(clock.fault));
-  }
-
-  caffe::Layer<float>& Object() override {
-    return model_.standalone != nullptr ? *model_.standalone : *node_.layer;
-  }
-
-  void Warn(const std::string& text) override {
-    if (setting_up_) LOG(WARNING) << node_.place << text;
-  }
-
- private:
-  std::any& Memo() override { return node_.memo; }
-
-  Value Bind(const StoredArray& array) {
-    return graph.Bind(lowering_.sources_.storage(array.storage), array.shape, array.type);
-  }
-
-  std::vector<Value> Feeds() {
-    std::vector<Value> values;
-    for (const StoredArray& array : node_.feeds) values.push_back(Bind(array));
-    return values;
-  }
-
-  Value NextParam(const char* name, const Shape& shape, const caffe::FillerParameter& filler,
-                  bool is_statistic) {
-    if (setting_up_) model_.AddParam(index_, name, shape, filler, is_statistic);
-    const int number = params_++;
-    const Shape actual = ShapeOf(*node_.layer->blobs()[number]);
-    Require(actual == shape, "its bottoms now call for ", name, " of shape ", shape,
-            ", but it has ", actual, "; keep the input's size as it was when the net was made");
-    Value value = lowering_.ParamValue(node_.learnables[number]);
-    lowering_.AddProbe({index_, false, Str("param blob ", number, " data")}, value);
-    return Reshaped(graph, value, shape);
-  }
-
-  Lowering& lowering_;
-  Model& model_;
-  Node& node_;
-  int index_;
-  bool setting_up_;
-  int params_ = 0, carried_ = 0;
-};
 
 Lowering::Sources Lowering::Sources::Of(const Model& model) {
   return {[](const std::shared_ptr<Storage>& storage) { return storage; },
@@ -157,32 +21,9 @@ Lowering::Lowering(Model& model, LayerRange range, Pass pass, Sources sources, b
     graph_.AppendAs(Stage::kForward, {index});
     model.nodes[index].Guard([&] { LowerNode(index, setting_up); });
   }
-  if (range.begin < range.end) EndForward();
+  if (!range.empty()) EndForward();
   for (const auto& [blob, value] : blobs_) shapes_[blob] = value->shape;
   goal_.finish = [this](const Gradients& gradients) { EndBackward(gradients); };
-}
-
-std::vector<Value> Lowering::LowerBuiltin(int index, bool setting_up) {
-  const Node& node = model_.nodes[index];
-  const size_t first_tensor = graph_.tensors().size();
-  Builder builder(*this, index, setting_up);
-  for (size_t i = 0; i < node.bottoms.size(); ++i) {
-    const int blob = node.bottoms[i];
-    if (!blobs_.contains(blob)) SetTop(blob, ReadBlob(blob, Blob::kData, sources_.shape(blob)));
-    Value value = blobs_[blob];
-    if (pass_.backward && !node.flows[i]) value = Tapped(graph_, value, false);
-    if (pass_.backward && node.flows[i] && pass_.probes) {
-      const Probe probe{index, true, Str("bottom blob ", model_.blobs[blob].name, " diff")};
-      value = Watched(value, [this, probe](Value gradient) { AddProbe(probe, gradient); });
-    }
-    builder.bottoms.push_back(value);
-  }
-
-  node.type->lower(builder);
-  for (size_t i = first_tensor; i < graph_.tensors().size(); ++i) {
-    RequireValidShape(graph_.tensors()[i].shape);
-  }
-  return builder.tops;
 }
 
 // An opaque layer is the first of its range, and has run before the plan does.
@@ -291,60 +132,6 @@ void Lowering::EndBackward(const Gradients& gradients) {
   if (pass_.optimizer != nullptr) AddUpdates(gradients);
 }
 
-// Of each parameter that learns, and has one. Among ranks it is their mean, which its diff holds.
-std::map<int, Value> Lowering::GradientsToApply(const Gradients& gradients) {
-  std::map<int, Value> found;
-  std::vector<AllReduce::Entry> means;
-  for (int index = 0; index < std::ssize(model_.learnables); ++index) {
-    const Learnable& learnable = model_.learnables[index];
-    if (learnable.rate_factor() == 0) continue;
-    const auto diff = [&] {
-      return graph_.Bind(learnable.blob->storage(Blob::kDiff), ShapeOf(*learnable.blob));
-    };
-    Value gradient = range_.begin == range_.end ? diff() : gradients.Of(ParamValue(index));
-    if (gradient != nullptr && model_.group)
-      gradient = means.emplace_back(AllReduce::Entry{gradient, diff()}).y;
-    found[index] = gradient;
-  }
-  if (model_.group) AverageGradients(graph_, *model_.group, means, pass_.optimizer->bucket_values);
-  return found;
-}
-
-void Lowering::AddUpdates(const Gradients& gradients) {
-  const std::map<int, Value> to_apply = GradientsToApply(gradients);
-  const Optimizer& optimizer = *pass_.optimizer;
-  std::vector<Update::Entry> entries;
-  Value sum_of_squares = nullptr;
-  for (int index = 0; index < std::ssize(model_.learnables); ++index) {
-    const Learnable& learnable = model_.learnables[index];
-    if (!IsUpdated(learnable)) continue;
-    Update::Entry& entry = entries.emplace_back(Update::Entry{ParamValue(index)});
-    const auto bind = [&](const Blob& blob, Blob::Part part) {
-      return graph_.Bind(blob.storage(part), entry.weights->shape);
-    };
-    if (optimizer.keeps_steps) entry.step = bind(*learnable.blob, Blob::kDiff);
-    entry.rate_factor = learnable.rate_factor();
-    entry.decay = optimizer.weight_decay * learnable.decay_mult.value_or(1);
-    for (int k = 0; k < optimizer.rule.histories(); ++k) {
-      entry.history[k] =
-          bind(*optimizer.history[k * model_.learnables.size() + index], Blob::kData);
-    }
-    if (entry.rate_factor == 0) continue;
-    entry.gradient = to_apply.at(index);
-    if (range_.begin != range_.end) entry.gradient = Unscaled(graph_, model_, entry.gradient);
-    if (entry.gradient != nullptr && (optimizer.rule.clip_norm >= 0 || ScalesLoss(model_))) {
-      sum_of_squares = Plus(graph_, sum_of_squares, Total(graph_, fn::Square{}, {entry.gradient}));
-    }
-  }
-  if (sum_of_squares != nullptr) {
-    sum_of_squares = AdjustLossScale(graph_, model_, sum_of_squares);
-    Export(graph_, sum_of_squares, optimizer.sum_of_squares);
-  }
-  for (const Update::Entry& entry : entries) {
-    graph_.Add(Update{optimizer.rule, clock_, sum_of_squares, {entry}});
-  }
-}
-
 bool Lowering::Exports(Blob::Part part, int blob) const {
   return std::ranges::binary_search(pass_.exports[part], blob);
 }
@@ -381,16 +168,6 @@ Value Lowering::ParamValue(int index) {
   const bool forced = model_.settings.force_backward() && !learnable.is_statistic;
   if (learnable.rate_factor() != 0 || forced) goal_.wanted.push_back(value);
   return value;
-}
-
-// A frozen blob never moves, but under most rules its history still follows its weight decay.
-bool Lowering::IsUpdated(const Learnable& learnable) const {
-  const Optimizer* optimizer = pass_.optimizer;
-  if (optimizer == nullptr) return false;
-  const UpdateRule::Kind kind = optimizer->rule.kind;
-  const bool rate_in_history = kind == UpdateRule::kSgd || kind == UpdateRule::kNesterov;
-  return learnable.rate_factor() != 0 ||
-         (!rate_in_history && optimizer->weight_decay * learnable.decay_mult.value_or(1) != 0);
 }
 
 void Lowering::AddProbe(Probe probe, Value value) {

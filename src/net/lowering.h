@@ -42,6 +42,7 @@ struct Probe {
 
 struct LayerRange {
   int begin = 0, end = 0;
+  bool empty() const { return begin == end; }
   bool contains(int node) const { return begin <= node && node < end; }
 };
 
@@ -70,9 +71,10 @@ class Lowering {
   const std::vector<Probe>& probes() const { return probes_; }
 
  private:
+  // In builder.cpp.
   class Builder;
-
   std::vector<Value> LowerBuiltin(int index, bool setting_up);
+
   void LowerNode(int index, bool setting_up);
   Value SetTop(int blob, Value value);
   bool TakesSeed(int blob, int writer) const;
@@ -80,6 +82,9 @@ class Lowering {
   void AddSeed(Value value, std::function<Value()> make);
   void EndForward();
   void EndBackward(const Gradients& gradients);
+
+  // In optimizer.cpp.
+  bool IsUpdated(const Learnable& learnable) const;
   std::map<int, Value> GradientsToApply(const Gradients& gradients);
   void AddUpdates(const Gradients& gradients);
 
@@ -88,7 +93,6 @@ class Lowering {
   Value Unshared(Value value);
   Value Watched(Value value, std::function<void(Value)> on_gradient);
   Value ParamValue(int index);
-  bool IsUpdated(const Learnable& learnable) const;
   void AddProbe(Probe probe, Value value);
 
   Model& model_;

@@ -24,8 +24,7 @@ Segment::Segment(Model& model, LayerRange range) : model_(model), range_(range) 
     blobs.insert(node.tops.begin(), node.tops.end());
     learnables.insert(node.learnables.begin(), node.learnables.end());
   }
-  for (int i = 0; range.begin == range.end && i < std::ssize(model.learnables); ++i)
-    learnables.insert(i);
+  for (int i = 0; range.empty() && i < std::ssize(model.learnables); ++i) learnables.insert(i);
   blobs_.assign(blobs.begin(), blobs.end());
   learnables_.assign(learnables.begin(), learnables.end());
 }

@@ -1,0 +1,72 @@
+// The ops that an Optimizer adds to a backward pass.
+#include "net/loss_scale.h"
+#include "net/lowering.h"
+#include "ops/group.h"
+
+namespace doppio {
+
+// A frozen blob never moves, but under most rules its history still follows its weight decay.
+bool Lowering::IsUpdated(const Learnable& learnable) const {
+  const Optimizer* optimizer = pass_.optimizer;
+  if (optimizer == nullptr) return false;
+  const UpdateRule::Kind kind = optimizer->rule.kind;
+  const bool rate_in_history = kind == UpdateRule::kSgd || kind == UpdateRule::kNesterov;
+  return learnable.rate_factor() != 0 ||
+         (!rate_in_history && optimizer->weight_decay * learnable.decay_mult.value_or(1) != 0);
+}
+
+// Of each parameter that learns, and has one. Among ranks it is their mean, which its diff holds.
+std::map<int, Value> Lowering::GradientsToApply(const Gradients& gradients) {
+  std::map<int, Value> found;
+  std::vector<AllReduce::Entry> means;
+  for (int index = 0; index < std::ssize(model_.learnables); ++index) {
+    const Learnable& learnable = model_.learnables[index];
+    if (learnable.rate_factor() == 0) continue;
+    const auto diff = [&] {
+      return graph_.Bind(learnable.blob->storage(Blob::kDiff), ShapeOf(*learnable.blob));
+    };
+    Value gradient = range_.empty() ? diff() : gradients.Of(ParamValue(index));
+    if (gradient != nullptr && model_.group)
+      gradient = means.emplace_back(AllReduce::Entry{gradient, diff()}).y;
+    found[index] = gradient;
+  }
+  if (model_.group) AverageGradients(graph_, *model_.group, means, pass_.optimizer->bucket_values);
+  return found;
+}
+
+void Lowering::AddUpdates(const Gradients& gradients) {
+  const std::map<int, Value> to_apply = GradientsToApply(gradients);
+  const Optimizer& optimizer = *pass_.optimizer;
+  std::vector<Update::Entry> entries;
+  Value sum_of_squares = nullptr;
+  for (int index = 0; index < std::ssize(model_.learnables); ++index) {
+    const Learnable& learnable = model_.learnables[index];
+    if (!IsUpdated(learnable)) continue;
+    Update::Entry& entry = entries.emplace_back(Update::Entry{ParamValue(index)});
+    const auto bind = [&](const Blob& blob, Blob::Part part) {
+      return graph_.Bind(blob.storage(part), entry.weights->shape);
+    };
+    if (optimizer.keeps_steps) entry.step = bind(*learnable.blob, Blob::kDiff);
+    entry.rate_factor = learnable.rate_factor();
+    entry.decay = optimizer.weight_decay * learnable.decay_mult.value_or(1);
+    for (int k = 0; k < optimizer.rule.histories(); ++k) {
+      entry.history[k] =
+          bind(*optimizer.history[k * model_.learnables.size() + index], Blob::kData);
+    }
+    if (entry.rate_factor == 0) continue;
+    entry.gradient = to_apply.at(index);
+    if (!range_.empty()) entry.gradient = Unscaled(graph_, model_, entry.gradient);
+    if (entry.gradient != nullptr && (optimizer.rule.clip_norm >= 0 || ScalesLoss(model_))) {
+      sum_of_squares = Plus(graph_, sum_of_squares, Total(graph_, fn::Square{}, {entry.gradient}));
+    }
+  }
+  if (sum_of_squares != nullptr) {
+    sum_of_squares = AdjustLossScale(graph_, model_, sum_of_squares);
+    Export(graph_, sum_of_squares, optimizer.sum_of_squares);
+  }
+  for (const Update::Entry& entry : entries) {
+    graph_.Add(Update{optimizer.rule, clock_, sum_of_squares, {entry}});
+  }
+}
+
+}  // namespace doppio
