@@ -16,14 +16,6 @@ void MergeMultiplier(const char* field, bool given, float value, std::optional<f
 
 }  // namespace
 
-bool Node::IsFixed(int bottom) const {
-  if (is_opaque()) return false;
-  const auto count = static_cast<int>(bottoms.size());
-  return std::ranges::any_of(type->fixed_bottoms, [&](int fixed) {
-    return (fixed < 0 ? count + fixed : fixed) == bottom;
-  });
-}
-
 void Model::AddParam(int node, const char* role, const Shape& shape,
                      const caffe::FillerParameter& filler, bool is_statistic) {
   const caffe::LayerParameter& param = nodes[node].param();

@@ -2,9 +2,7 @@
 #include <algorithm>
 
 #include "caffe/layers/memory_data_layer.hpp"
-#include "core/courier.h"
 #include "net/model.h"
-#include "ops/group.h"
 
 namespace doppio {
 namespace {
@@ -149,37 +147,6 @@ bool Stays(const LayerParameter& layer, const caffe::NetState& state) {
   const auto holds = [&](const caffe::NetStateRule& rule) { return Holds(rule, state); };
   return layer.include().empty() ? std::ranges::none_of(layer.exclude(), holds)
                                  : std::ranges::any_of(layer.include(), holds);
-}
-
-std::string DescribeBadIndex(const Fault& fault) {
-  return Str("the label or index ", fault.value, " is out of range: it must be from 0 to ",
-             fault.bound - 1, "; number the classes from 0, raise num_output, or set ignore_label");
-}
-
-void Node::SetFeeds(const Batch& batch, Device* device) {
-  feeds.resize(batch.size());
-  const bool is_there = device != nullptr && batch.device == device;
-  std::vector<void*> addresses;
-  for (size_t i = 0; i < batch.size(); ++i) {
-    feeds[i].shape = batch[i].shape;
-    feeds[i].type = batch[i].type;
-    Storage& storage = *feeds[i].storage;
-    storage.Reserve(batch[i].bytes.size());
-    if (is_there) {
-      addresses.push_back(storage.Overwrite(device));
-    } else {
-      storage.Assign(batch[i].bytes.data(), batch[i].bytes.size(), device);
-    }
-  }
-  if (is_there) batch.courier->Deliver(addresses);
-}
-
-Order Model::OrderOf(int node) const {
-  return {seed + node + 1, group ? group->rank : 0, group ? group->size : 1};
-}
-
-uint64_t Model::ClockSeed() const {
-  return seed + (group ? static_cast<uint64_t>(group->rank) << 32 : 0);
 }
 
 Model::Model(NetDefinition definition, caffe::Layer<float>* standalone) : standalone(standalone) {

@@ -1,0 +1,64 @@
+// What a Network can tell of its passes: faults, debug_info and the time of each op.
+#include <algorithm>
+#include <cmath>
+
+#include "net/network.h"
+
+namespace doppio {
+namespace {
+
+float ValueOf(const Probe& probe) { return *static_cast<const float*>(probe.value->Read(nullptr)); }
+
+}  // namespace
+
+const Clock& Network::ReadClock() {
+  if (!PeekClock().failed()) return PeekClock();
+  const Fault fault = std::exchange(ModifyClock().fault, {});
+  if (fault.kind == Fault::kBadIndex)
+    Fail(model_.nodes[fault.layer].place, DescribeBadIndex(fault));
+  Fail(FirstNotFinite(fault.pass), "the loss is ", fault.value,
+       "; lower base_lr, set clip_gradients, or check the data");
+}
+
+// The weights have not changed since that pass, so running it again shows where it went wrong.
+std::string Network::FirstNotFinite(int64_t pass) {
+  SetProgress(model_.seed, pass);
+  Run(all(), {}, false, true);
+  for (auto& [begin, segment] : segments_) {
+    for (const Probe& probe : segment.Probes()) {
+      if (std::isfinite(ValueOf(probe))) continue;
+      return Str(model_.nodes[probe.node].place, "its ", probe.what,
+                 " is the first to hold NaN or infinity; ");
+    }
+  }
+  return "";
+}
+
+void Network::LogProbes(bool forward, bool backward) {
+  std::vector<Probe> probes;
+  for (auto& [begin, segment] : segments_)
+    std::ranges::move(segment.Probes(), std::back_inserter(probes));
+  // Forward through the layers, and then back.
+  std::ranges::stable_sort(probes, {}, [](const Probe& probe) {
+    return std::pair(probe.backward, probe.backward ? -probe.node : probe.node);
+  });
+  for (const Probe& probe : probes) {
+    LOG_IF(INFO, probe.backward ? backward : forward)
+        << (probe.backward ? "    [Backward] Layer " : "    [Forward] Layer ")
+        << model_.nodes[probe.node].param().name() << ", " << probe.what << ": " << ValueOf(probe);
+  }
+}
+
+std::vector<Network::OpTime> Network::Profile() {
+  std::vector<OpTime> times;
+  for (auto& [begin, segment] : segments_) {
+    for (const auto& [task, milliseconds] : segment.Profile()) {
+      times.push_back(
+          {task->op->layers, task->name, task->op->stage == Stage::kBackward, milliseconds});
+    }
+  }
+  if (!segments_.empty()) ++passes_;
+  return times;
+}
+
+}  // namespace doppio
