@@ -68,47 +68,43 @@ std::string WeightsOf(const caffe::SolverState& state, const std::string& state_
 }  // namespace
 
 std::string Trainer::SnapshotPath(const std::string& ending) const {
-  const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
-  return Str(SnapshotPrefixOf(definition_), ending, is_hdf5 ? ".h5" : "");
+  return Str(SnapshotPrefixOf(definition_), ending, saves_hdf5() ? ".h5" : "");
 }
 
 void Trainer::CheckSnapshotsPossible() const {
   const std::string place = definition_.Place("snapshot_prefix");
-  const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
   double model_bytes = 0, state_bytes = 0;
   for (const auto& blob : net->params())
     model_bytes += blob->count() * (param().snapshot_diff() ? 8.0 : 4.0);
   for (const auto& blob : optimizer_.history) state_bytes += blob->count() * 4.0;
   const double bytes = std::max(model_bytes, state_bytes);
-  Require(is_hdf5 || bytes < 0.999 * INT32_MAX, place, "a snapshot of this net would take ",
+  Require(saves_hdf5() || bytes < 0.999 * INT32_MAX, place, "a snapshot of this net would take ",
           ByteSize(bytes),
           ", and a binary proto file holds under 2 GiB; set snapshot_format: HDF5");
   WithPlace(place + "snapshots could not be saved: ", [&] {
     const std::string last = SnapshotPath(Str("_iter_", param().max_iter(), ".solverstate"));
     RequireWritable(last);
-    if (is_hdf5) CreateHdf5(last);
+    if (saves_hdf5()) CreateHdf5(last);
   });
 }
 
 template <class Message>
 void Trainer::Save(const char* what, const Message& message, const std::string& path) const {
-  const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
-  LOG(INFO) << "Snapshotting " << what << (is_hdf5 ? "to HDF5 file " : "to binary proto file ")
+  LOG(INFO) << "Snapshotting " << what << (saves_hdf5() ? "to HDF5 file " : "to binary proto file ")
             << path;
-  is_hdf5 ? WriteHdf5(message, path) : WriteBinary(message, path);
+  saves_hdf5() ? WriteHdf5(message, path) : WriteBinary(message, path);
 }
 
 void Trainer::SaveWeightsAs(const std::string& path) const {
-  const Model& model = net->network().model();
-  for (const Learnable& learnable : model.learnables) {
+  for (const Learnable& learnable : model().learnables) {
     const float* values = learnable.blob->cpu_data();
     Require(std::all_of(values, values + learnable.blob->count(),
                         [](float x) { return std::isfinite(x); }),
-            model.nodes[learnable.owner].place, "there is NaN or infinity in its ", learnable.role,
+            model().nodes[learnable.owner].place, "there is NaN or infinity in its ",
+            learnable.role,
             ", so no snapshot is written; lower base_lr, set clip_gradients, or check the data");
   }
-  const bool is_hdf5 = param().snapshot_format() == caffe::SolverParameter::HDF5;
-  Save("", SaveWeights(model, param().snapshot_diff(), is_hdf5), path);
+  Save("", SaveWeights(model(), param().snapshot_diff(), saves_hdf5()), path);
 }
 
 // The best value of a loss is its least, and that of any other output its greatest.
@@ -136,7 +132,7 @@ void Trainer::Snapshot() {
   if (best_score_) state.set_best_score(*best_score_);
   state.set_iter(iteration_);
   state.set_current_step(rates_.step);
-  if (const auto& scale = net->network().model().loss_scale)
+  if (const auto& scale = model().loss_scale)
     state.set_loss_scale(*static_cast<const float*>(scale->Read(nullptr)));
   for (const auto& blob : optimizer_.history) blob->ToProto(state.add_history());
   for (const auto& test : test_nets) SaveProgress(test->network(), *state.add_progress());
@@ -179,7 +175,7 @@ void Trainer::Restore(const std::string& state_file) {
   best_score_ = state.has_best_score() ? std::optional(state.best_score()) : std::nullopt;
   iteration_ = state.iter();
   rates_.step = state.current_step();
-  if (state.loss_scale() > 0) SetLossScale(net->network().model(), state.loss_scale());
+  if (state.loss_scale() > 0) SetLossScale(model(), state.loss_scale());
   for (int i = 0; i < state.history_size(); ++i)
     optimizer_.history[i]->FromProto(state.history(i), false);
   for (int i = 0; i < state.progress_size() && i <= std::ssize(test_nets); ++i) {

@@ -45,18 +45,17 @@ Trainer::Trainer(SolverDefinition definition)
 void Trainer::LoadWeights(const std::string& file) {
   LOG(INFO) << "Finetuning from " << file;
   const caffe::NetParameter weights = ReadWeights(file);
-  Model& model = net->network().model();
-  int matched = doppio::LoadWeights(model, weights, file);
+  int matched = doppio::LoadWeights(model(), weights, file);
   for (const auto& test : test_nets)
     matched += doppio::LoadWeights(test->network().model(), weights, file);
-  if (matched == 0 && !model.learnables.empty()) RefuseWeights(model, weights, file);
+  if (matched == 0 && !model().learnables.empty()) RefuseWeights(model(), weights, file);
   has_weights_ = true;
 }
 
 void Trainer::Join(const caffe::Ranks& ranks) {
   Require(!has_started_ && group() == nullptr,
           "a solver can join other ranks only once, and before its first step");
-  net->network().model().group = ranks.Connect();
+  model().group = ranks.Connect();
 }
 
 // Every rank takes the first's weights and seed.
@@ -68,8 +67,8 @@ void Trainer::StartTogether() {
   Require(own == first, "rank ", group()->rank, " is at iteration ", own[0], " with ", own[1],
           " weights, but the first is at ", first[0], " with ", first[1],
           "; give all the same files");
-  network.SetProgress(FromFirstRank(*group(), network.model().seed), network.passes());
-  for (const Learnable& learnable : network.model().learnables)
+  network.SetProgress(FromFirstRank(*group(), model().seed), network.passes());
+  for (const Learnable& learnable : model().learnables)
     Broadcast(*group(), *learnable.blob->storage(Blob::kData));
 }
 
@@ -106,12 +105,9 @@ void Trainer::Solve() {
 
 // Iterations are started in runs, and the host waits for the device only at the end of each.
 void Trainer::Step(int iterations, bool keeps_steps) {
-  if (!std::exchange(has_started_, true))
-    WarnOfMissingWeights(net->network().model(), has_weights_);
-  if (Model& model = net->network().model();
-      !model.loss_scale && CurrentEngine().traits().precision == Precision::kFp16) {
-    SetLossScale(model, kFirstLossScale);
-  }
+  if (!std::exchange(has_started_, true)) WarnOfMissingWeights(model(), has_weights_);
+  if (!model().loss_scale && CurrentEngine().traits().precision == Precision::kFp16)
+    SetLossScale(model(), kFirstLossScale);
   keeps_steps_ = keeps_steps || param().snapshot_diff();
   if (group() != nullptr && !std::exchange(is_in_step_, true)) StartTogether();
   stop_heard_ = stop_requested_ = false;
@@ -162,7 +158,7 @@ void Trainer::RunUntil(int end, int stop) {
     network.ReadClock();
     if (failure) std::rethrow_exception(failure);
   } catch (...) {
-    network.SetProgress(network.model().seed, first_pass + passes);
+    network.SetProgress(model().seed, first_pass + passes);
     throw;
   }
 }
@@ -250,33 +246,6 @@ void Trainer::FinishIteration(double loss) {
   ++iteration_;
 }
 
-double Trainer::Smoothed(double loss) {
-  recent_losses_.push_back(loss);
-  if (std::ssize(recent_losses_) > param().average_loss()) recent_losses_.pop_front();
-  return std::accumulate(recent_losses_.begin(), recent_losses_.end(), 0.0) /
-         static_cast<double>(recent_losses_.size());
-}
-
-void Trainer::Display(double loss, float rate) {
-  if (param().debug_info()) net->network().LogProbes(true, true);
-  const auto now = std::chrono::steady_clock::now();
-  const double seconds =
-      std::chrono::duration<double>(now - std::exchange(displayed_time_, now)).count();
-  const int iterations = iteration_ - std::exchange(displayed_iteration_, iteration_);
-  LOG(INFO) << "Iteration " << iteration_ << " (" << iterations / seconds << " iter/s, " << seconds
-            << "s/" << param().display() << " iters), loss = " << loss;
-  caffe::OutputMeans outputs(*net);
-  outputs.Add();
-  int number = 0;
-  for (const std::string& line : outputs.Lines())
-    LOG(INFO) << "    Train net output #" << number++ << ": " << line;
-  caffe::SolverReport values{.iteration = iteration_, .values = {{"loss", loss}, {"lr", rate}}};
-  for (const auto& value : outputs.Values()) {
-    if (value.first != "loss") values.values.push_back(value);
-  }
-  report(values);
-}
-
 void Trainer::HearRequest() {
   const caffe::SolverAction::Enum request = action ? action() : caffe::SolverAction::NONE;
   if (request == caffe::SolverAction::STOP) stop_heard_ = true;
@@ -288,47 +257,6 @@ void Trainer::Agree() {
   if (group() != nullptr) SetIfAnyRankHas(*group(), stop_heard_, snapshot_heard_);
   stop_requested_ = stop_heard_;
   if (std::exchange(snapshot_heard_, false)) snapshot_requested_ = true;
-}
-
-void Trainer::TestAll() {
-  if (!is_first_rank()) return;
-  std::vector<int64_t> passes;
-  for (const auto& test : test_nets) passes.push_back(test->network().passes());
-  for (int index = 0; index < std::ssize(test_nets) && !stop_heard_; ++index) Test(index);
-  // A run that resumes here tests again, and is to see the same batches.
-  for (size_t index = 0; stop_heard_ && index < test_nets.size(); ++index) {
-    Network& network = test_nets[index]->network();
-    network.SetProgress(network.model().seed, passes[index]);
-  }
-}
-
-void Trainer::Test(int index) {
-  LOG(INFO) << "Iteration " << iteration_ << ", Testing net (#" << index << ")";
-  Net& test = *test_nets[index];
-  test.ShareTrainedLayersWith(net.get());
-  caffe::OutputMeans outputs(test);
-  double loss = 0;
-  for (int batch = 0; batch < param().test_iter(index); ++batch) {
-    HearRequest();
-    if (stop_heard_) {
-      LOG(INFO) << "Test interrupted.";
-      return;
-    }
-    float batch_loss = 0;
-    test.Forward(&batch_loss);
-    report({iteration_, index, batch + 1});
-    loss += batch_loss / static_cast<double>(param().test_iter(index));
-    outputs.Add();
-  }
-  LOG_IF(INFO, param().test_compute_loss()) << "Test loss: " << loss;
-  int number = 0;
-  for (const std::string& line : outputs.Lines())
-    LOG(INFO) << "    Test net output #" << number++ << ": " << line;
-  const caffe::SolverReport result{iteration_, index, param().test_iter(index), outputs.Values()};
-  report(result);
-  for (const auto& [name, score] : result.values) {
-    if (index == 0 && name == param().keep_best()) KeepIfBest(score);
-  }
 }
 
 }  // namespace doppio

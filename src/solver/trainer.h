@@ -21,11 +21,8 @@ class Trainer {
   // With `keeps_steps`, each parameter's diff ends up holding its update.
   void Step(int iterations, bool keeps_steps);
 
-  void TestAll();
   void Join(const caffe::Ranks& ranks);
-
-  // In snapshots.cpp.
-  void CheckSnapshotsPossible() const;
+  void TestAll();
   void Snapshot();
   void Restore(const std::string& state_file);
 
@@ -39,7 +36,8 @@ class Trainer {
   std::vector<caffe::Solver<float>::Callback*> callbacks;
 
  private:
-  Group* group() const { return net->network().model().group.get(); }
+  Model& model() const { return net->network().model(); }
+  Group* group() const { return model().group.get(); }
   bool is_first_rank() const { return group() == nullptr || group()->rank == 0; }
   void LoadWeights(const std::string& file);
   void StartTogether();
@@ -52,11 +50,17 @@ class Trainer {
   void RunIteration(bool remembers);
   void CollectLosses();
   void FinishIteration(double loss);
-  double Smoothed(double loss);
-  void Display(double loss, float rate);
   void HearRequest();
   void Agree();
+
+  // In reports.cpp, with TestAll().
+  double Smoothed(double loss);
+  void Display(double loss, float rate);
   void Test(int index);
+
+  // In snapshots.cpp, with Snapshot() and Restore().
+  bool saves_hdf5() const { return param().snapshot_format() == caffe::SolverParameter::HDF5; }
+  void CheckSnapshotsPossible() const;
   void Rescue();
   void KeepIfBest(double score);
   std::string SnapshotPath(const std::string& ending) const;
