@@ -32,6 +32,7 @@ Implementations DirectImplementations();
 Implementations ElementwiseImplementations();
 Implementations MatMulImplementations();
 Implementations NormalizationImplementations();
+Implementations SoftmaxImplementations();
 Implementations WindowImplementations();
 Implementations WinogradImplementations();
 

@@ -20,8 +20,8 @@ Implementations AllImplementations() {
   Implementations all{Implement<PackWeights>("pack", pack), Implement<Frame>("frame", FrameKernel)};
   for (const Implementations& more :
        {DirectImplementations(), WinogradImplementations(), WindowImplementations(),
-        MatMulImplementations(), NormalizationImplementations(), ElementwiseImplementations(),
-        BlasImplementations()}) {
+        MatMulImplementations(), NormalizationImplementations(), SoftmaxImplementations(),
+        ElementwiseImplementations(), BlasImplementations()}) {
     all.insert(all.end(), more.begin(), more.end());
   }
   return all;
