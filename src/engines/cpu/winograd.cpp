@@ -142,19 +142,19 @@ int64_t FloatsOf(const Spectrum& spectrum, TileShape shape) {
   return shape.points() * spectrum.point_stride;
 }
 
+int64_t PackedFloats(int depth, int columns) {
+  return OddLines(int64_t{depth} * RoundUp(columns, Lanes()));
+}
+
 // For each point, a packed matrix of `depth` by `columns`. Calls fill(columns, spectrum) by panel.
 template <class Fill>
 void ForPanels(float* data, int depth, Range columns, const Fill& fill) {
-  const int64_t point_stride = OddLines(int64_t{depth} * RoundUp(columns.count, Lanes()));
+  const int64_t point_stride = PackedFloats(depth, columns.count);
   for (int first = 0; first < columns.count; first += PanelWidth()) {
     const int count = Min(PanelWidth(), columns.count - first);
     fill(Range{columns.first + first, count},
          Spectrum{data + int64_t{first} * depth, point_stride, RoundUp(count, Lanes())});
   }
-}
-
-int64_t PackedFloats(int depth, int columns) {
-  return OddLines(int64_t{depth} * RoundUp(columns, Lanes()));
 }
 
 // How a convolution is cut into tasks. A task transforms a block of one group's tiles, and takes it
