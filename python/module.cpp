@@ -1,57 +1,21 @@
 // caffe._caffe: the C++ API for the Python package, which gives it pycaffe's form.
-#include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <chrono>
 #include <list>
-#include <mutex>
 
-#include "caffe/caffe.hpp"
 #include "caffe/util/deploy.hpp"
+#include "python_layer.h"
 
 namespace {
 
-namespace nb = nanobind;
+using namespace doppio::python;
 using namespace nb::literals;
-using caffe::Caffe;
-using caffe::Error;
-using std::shared_ptr;
-using std::string;
-using std::vector;
-using Blob = caffe::Blob<float>;
-using Net = caffe::Net<float>;
-using Solver = caffe::Solver<float>;
 using Rows = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
-// What Python holds. A net and its blobs, or a solver and its nets, live as long as any one of
-// them is held, and serve one thread at a time.
-template <class T>
-struct Held {
-  shared_ptr<T> object;
-  shared_ptr<std::recursive_mutex> mutex = std::make_shared<std::recursive_mutex>();
-
-  template <class Part>
-  Held<Part> Hold(const shared_ptr<Part>& part) const {
-    return {{object, part.get()}, mutex};
-  }
-
-  T& Get() const {
-    if (!object) throw Error("this blob was a Python layer's bottom or top, and its net is gone");
-    return *object;
-  }
-
-  // Calls `work` with the object, while other Python threads run.
-  template <class Work, class... Arguments>
-  auto Run(Work work, Arguments&&... arguments) const {
-    const nb::gil_scoped_release release;
-    const std::lock_guard lock(*mutex);
-    return std::invoke(work, Get(), std::forward<Arguments>(arguments)...);
-  }
-};
+nb::bytes Bytes(const string& text) { return nb::bytes(text.data(), text.size()); }
 
 template <class T, class Result, class... Arguments>
 auto Method(Result (T::*method)(Arguments...)) {
@@ -156,83 +120,6 @@ void BindBlob(nb::module_& module) {
   }
 }
 
-// Python layers
-
-class PythonLayer : public caffe::Layer<float> {
- public:
-  explicit PythonLayer(const caffe::LayerParameter& param) : Layer(param) {}
-  ~PythonLayer() override {
-    const nb::gil_scoped_acquire acquire;
-    if (!acquire.is_valid()) {  // Python has ended.
-      for (nb::object* object : {&self_, &bottom_, &top_}) object->release();
-      return;
-    }
-    for (const nb::object* blobs : {&bottom_, &top_}) {
-      if (blobs->is_valid())
-        for (const nb::handle blob : *blobs) nb::inst_ptr<Held<Blob>>(blob)->object = nullptr;
-    }
-    self_ = bottom_ = top_ = {};
-  }
-
-  const nb::object& self() const { return self_; }
-
-  void LayerSetUp(const Blobs& bottom, const Blobs& top) override {
-    const nb::gil_scoped_acquire acquire;
-    bottom_ = Borrow(bottom);
-    top_ = Borrow(top);
-    vector<Held<Blob>> given;
-    for (const auto& blob : blobs_) given.push_back({blob});
-    const caffe::PythonParameter& param = layer_param_.python_param();
-    self_ = nb::module_::import_("caffe.layer")
-                .attr("create")(param.module(), param.layer(), param.param_str(),
-                                static_cast<int>(phase_), given);
-    Call("setup", bottom_, top_);
-    Call("reshape", bottom_, top_);
-    blobs_.clear();
-    for (const nb::handle blob : self_.attr("blobs"))
-      blobs_.push_back(nb::cast<Held<Blob>>(blob).object);
-    just_reshaped_ = true;
-  }
-
-  void Reshape(const Blobs& /*bottom*/, const Blobs& /*top*/) override {
-    if (!std::exchange(just_reshaped_, false)) Call("reshape", bottom_, top_);
-  }
-
- protected:
-  void Forward_cpu(const Blobs& /*bottom*/, const Blobs& /*top*/) override {
-    Call("forward", bottom_, top_);
-  }
-  void Backward_cpu(const Blobs& /*top*/, const vector<bool>& propagate_down,
-                    const Blobs& /*bottom*/) override {
-    Call("backward", top_, propagate_down, bottom_);
-  }
-
- private:
-  // The net owns these blobs, and the destructor takes them back.
-  static nb::object Borrow(const Blobs& blobs) {
-    vector<Held<Blob>> borrowed;
-    for (Blob* blob : blobs) borrowed.push_back({{blob, [](Blob*) {}}});
-    return nb::tuple(nb::cast(std::move(borrowed)));
-  }
-
-  template <class... Arguments>
-  void Call(const char* method, const Arguments&... arguments) {
-    const nb::gil_scoped_acquire acquire;
-    self_.attr(method)(arguments...);
-  }
-
-  nb::object self_, bottom_, top_;
-  bool just_reshaped_ = false;  // A layer may add its blobs in setup() or in the first reshape().
-};
-
-// Null if the built-in Proposal is to stand in.
-shared_ptr<PythonLayer> NewPythonLayer(const caffe::LayerParameter& param) {
-  const nb::gil_scoped_acquire acquire;
-  const nb::object is_built_in = nb::module_::import_("caffe.layer").attr("is_built_in");
-  if (nb::cast<bool>(is_built_in(param.python_param().module()))) return nullptr;
-  return std::make_shared<PythonLayer>(param);
-}
-
 // Nets
 
 vector<Held<Blob>> HoldAll(const Held<Net>& net, const vector<shared_ptr<Blob>>& blobs) {
@@ -246,8 +133,8 @@ vector<Held<Blob>> HoldAll(const Held<Net>& net, const vector<shared_ptr<Blob>>&
 nb::list Layers(const Held<Net>& self) {
   nb::list layers;
   for (const auto& layer : self.Get().layers()) {
-    const auto* python = dynamic_cast<const PythonLayer*>(layer.get());
-    layers.append(python != nullptr ? python->self()
+    const nb::object* python = PythonObjectOf(*layer);
+    layers.append(python != nullptr ? *python
                                     : nb::make_tuple(layer->type(), HoldAll(self, layer->blobs())));
   }
   return layers;
@@ -283,10 +170,8 @@ Held<Net> Deployed(const string& file, int level, const vector<string>& stages,
 
 nb::list LayerParams(const Held<Net>& self) {
   nb::list params;
-  for (const auto& layer : self.Get().layers()) {
-    const string bytes = layer->layer_param().SerializeAsString();
-    params.append(nb::bytes(bytes.data(), bytes.size()));
-  }
+  for (const auto& layer : self.Get().layers())
+    params.append(Bytes(layer->layer_param().SerializeAsString()));
   return params;
 }
 
@@ -400,11 +285,7 @@ void BindSolver(nb::module_& module) {
            })
       .def("iter", Getter(&Solver::iter))
       .def("type", Getter(&Solver::type))
-      .def("param",
-           [](Self self) {
-             const string bytes = self.Get().param().SerializeAsString();
-             return nb::bytes(bytes.data(), bytes.size());
-           })
+      .def("param", [](Self self) { return Bytes(self.Get().param().SerializeAsString()); })
       .def("step",
            [](Self self, int iterations) {
              Interruptible(self, [&](Solver& solver) { solver.Step(iterations); });
@@ -428,17 +309,16 @@ void BindSolver(nb::module_& module) {
 
 // The names of the classes; then each image's path and label, less a share that comes last.
 nb::list ReadClassFolders(const string& folder, std::optional<double> share, uint64_t seed) {
-  const auto bytes = [](const string& text) { return nb::bytes(text.data(), text.size()); };
   vector<string> classes;
   std::array<vector<caffe::ListedImage>, 2> parts{caffe::ReadImageList(folder, "", &classes)};
   if (share) parts[1] = caffe::SplitOff(parts[0], *share, seed);
   nb::list names, result;
-  for (const string& name : classes) names.append(bytes(name));
+  for (const string& name : classes) names.append(Bytes(name));
   result.append(names);
   for (const vector<caffe::ListedImage>& part : parts) {
     nb::list images;
     for (const caffe::ListedImage& image : part)
-      images.append(nb::make_tuple(bytes(image.name), image.label));
+      images.append(nb::make_tuple(Bytes(image.name), image.label));
     result.append(images);
   }
   return result;
@@ -481,11 +361,7 @@ NB_MODULE(_caffe, module) {      // NOLINT(performance-unnecessary-value-param)
       .def("read_class_folders", ReadClassFolders, "folder"_a, "share"_a.none(), "seed"_a)
       .def("can_read_image", CanReadImage, "path"_a)
       .def("has_nccl", caffe::Ranks::HasNccl)
-      .def("new_nccl_id",
-           [] {
-             const string id = caffe::Ranks::NewId();
-             return nb::bytes(id.data(), id.size());
-           })
+      .def("new_nccl_id", [] { return Bytes(caffe::Ranks::NewId()); })
       .def("load_plugin", caffe::LoadPlugin, "path"_a)
       .def("init_log", InitLog, "level"_a = 0, "stderr"_a = true)
       .def(
