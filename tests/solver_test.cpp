@@ -187,6 +187,14 @@ TEST_P(SolverTest, ActsOnRequestsAfterTheCurrentIteration) {
   EXPECT_THAT(Listing(), ElementsAre("run_iter_3.caffemodel", "run_iter_3.solverstate",
                                      "run_iter_9.caffemodel", "run_iter_9.solverstate"));
 }
+
+TEST_P(SolverTest, TakesTheLargestCountOfStepsAfterOthers) {
+  const auto solver = MakeSolver(kSlope, "base_lr: 1");
+  solver->Step(2);
+  solver->SetActionFunction([] { return caffe::SolverAction::STOP; });
+  solver->Step(INT_MAX);
+  EXPECT_EQ(solver->iter(), 3);
+}
 DOPPIO_ON_EVERY_ENGINE(SolverTest);
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "solver/trainer.h"
 
+#include <climits>
 #include <cmath>
 #include <numeric>
 
@@ -114,7 +115,7 @@ void Trainer::Step(int iterations, bool keeps_steps) {
   recent_losses_.clear();
   displayed_iteration_ = iteration_;
   displayed_time_ = std::chrono::steady_clock::now();
-  const int stop = iteration_ + iterations;
+  const int stop = iteration_ + std::min(iterations, INT_MAX - iteration_);
   while (iteration_ < stop && !stop_requested_) {
     if (TestsAt(iteration_)) {
       TestAll();
