@@ -49,8 +49,8 @@ void Network::LogProbes(bool forward, bool backward) {
   }
 }
 
-std::vector<Network::OpTime> Network::Profile() {
-  std::vector<OpTime> times;
+std::vector<caffe::NetTiming::Op> Network::Profile() {
+  std::vector<caffe::NetTiming::Op> times;
   for (auto& [begin, segment] : segments_) {
     for (const auto& [task, milliseconds] : segment.Profile()) {
       times.push_back(

@@ -1,6 +1,7 @@
 // What a caffe::Net is inside: a Model, and the segments that run it.
 #pragma once
 
+#include "caffe/util/benchmark.hpp"
 #include "net/segment.h"
 
 namespace doppio {
@@ -10,13 +11,6 @@ Engine& CurrentEngine();
 
 class Network {
  public:
-  struct OpTime {
-    std::vector<int> nodes;
-    std::string kernel;
-    bool backward;
-    double milliseconds;
-  };
-
   // Each is called with a layer's index. Any of them makes every layer a plan of its own.
   using Hooks = std::vector<std::function<void(int)>>;
   Hooks before_forward, after_forward, before_backward, after_backward;
@@ -60,7 +54,7 @@ class Network {
   // Logs debug_info's lines for the last pass.
   void LogProbes(bool forward, bool backward);
   // Runs the last pass again, timing each op.
-  std::vector<OpTime> Profile();
+  std::vector<caffe::NetTiming::Op> Profile();
 
  private:
   using Segments = std::map<int, Segment>;  // By their first layers.

@@ -100,12 +100,11 @@ NetTiming TimeNet(Net<float>& net, int iterations) {
 
   const int profiles = std::min(iterations, kMostProfiles);
   for (int round = 0; round < profiles; ++round) {
-    const vector<doppio::Network::OpTime> times = net.network().Profile();
-    timing.ops.resize(times.size());
-    for (size_t i = 0; i < times.size(); ++i) {
-      timing.ops[i] = {times[i].nodes, times[i].kernel, times[i].backward,
-                       timing.ops[i].time + times[i].milliseconds / profiles};
-    }
+    vector<NetTiming::Op> ops = net.network().Profile();
+    timing.ops.resize(ops.size());
+    for (size_t i = 0; i < ops.size(); ++i)
+      ops[i].time = timing.ops[i].time + ops[i].time / profiles;
+    timing.ops = std::move(ops);
   }
   return timing;
 }
