@@ -16,23 +16,12 @@ void MergeMultiplier(const char* field, bool given, float value, std::optional<f
 
 }  // namespace
 
-bool Node::IsFixed(int bottom) const {
-  if (is_opaque()) return false;
-  const auto count = static_cast<int>(bottoms.size());
-  return std::ranges::any_of(type->fixed_bottoms, [&](int fixed) {
-    return (fixed < 0 ? count + fixed : fixed) == bottom;
-  });
-}
-
 void Model::AddParam(int node, const char* role, const Shape& shape,
                      const caffe::FillerParameter& filler, bool is_statistic) {
   const caffe::LayerParameter& param = nodes[node].param();
   const auto index = static_cast<int>(nodes[node].learnables.size());
   Blob& blob = *nodes[node].layer->blobs().emplace_back(std::make_shared<Blob>());
-  SetShape(blob, shape);
-  blob.storage(Blob::kData)->Reset([values = Filler(filler, shape), seed = NextSeed()](void* to) {
-    values.Fill(seed, static_cast<float*>(to));
-  });
+  FillOnDemand(blob, shape, filler, NextSeed());
   if (!AdoptParam(node, role, is_statistic)) return;
   learnables.back().starts_at_zero = filler.type() == "constant" && filler.value() == 0;
   if (index < param.blobs_size()) blob.FromProto(param.blobs(index), /*reshape=*/false);

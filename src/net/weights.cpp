@@ -65,11 +65,7 @@ int LoadWeights(Model& model, const caffe::NetParameter& weights, const std::str
         Require(HasShape(stored.blobs(i), ShapeOf(*blobs[i])), "blob ", i, " has shape ",
                 ShapeOf(*blobs[i]), ", but ", ShapeOf(stored.blobs(i)), " in ", source,
                 "; check num_output and the input's size, or rename the layer to start it afresh");
-        try {
-          RequireAllValues(stored.blobs(i));
-        } catch (const caffe::Error& error) {
-          Fail(source, ": ", error.what());
-        }
+        WithPlace(source + ": ", [&] { RequireAllValues(stored.blobs(i)); });
         loads.emplace_back(blobs[i].get(), &stored.blobs(i));
       }
     });
@@ -150,10 +146,7 @@ void WarnOfMissingWeights(const Model& model, bool were_loaded) {
       unfilled.push_back(param.name());
     }
     const auto& blobs = node.layer->blobs();
-    const caffe::BatchNormParameter& norm = param.batch_norm_param();
-    const bool is_frozen =
-        norm.has_use_global_stats() ? norm.use_global_stats() : param.phase() == caffe::TEST;
-    if (param.type() == "BatchNorm" && blobs.size() == 3 && is_frozen &&
+    if (param.type() == "BatchNorm" && blobs.size() == 3 && IsFrozen(param) &&
         *blobs[2]->cpu_data() == 0) {
       unmeasured.push_back(param.name());
     }
