@@ -71,4 +71,7 @@ struct Tensor {
 // Each is written by one op. An optional operand that is absent is null.
 using Value = Tensor*;
 
+// The rows of a channels-last image are its pixels.
+inline int RowsOf(Value image) { return static_cast<int>(image->items() * image->pixels()); }
+
 }  // namespace doppio

@@ -25,7 +25,7 @@ MomentsOutput::MomentsOutput(const Moments& op)
       variance_sum(DataOf(op.running.variance_sum)),
       weight(DataOf(op.running.weight)),
       fraction(op.running.fraction) {
-  const auto values = static_cast<double>(op.x->items() * op.x->pixels());
+  const auto values = static_cast<double>(RowsOf(op.x));
   unbias = static_cast<float>(values > 1 ? values / (values - 1) : 1);
 }
 

@@ -105,9 +105,6 @@ std::vector<int> Multiples(int count, int64_t step);
 // Whether each is absent, or holds floats and is channels-last.
 bool AreImages(std::initializer_list<Value> values, const Epilogue& epilogue = {});
 
-// The rows of a channels-last image are its pixels.
-inline int RowsOf(Value image) { return Int(image->items() * image->pixels()); }
-
 inline Source SourceOf(Value value) {
   return value != nullptr ? Source{value->As(), value->pitch()} : Source{};
 }

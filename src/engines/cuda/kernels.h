@@ -41,7 +41,6 @@ Implementations PlainKernels();
 constexpr int kVectorBytes = 16;
 
 inline int VectorLanes(DType type) { return kVectorBytes / SizeOf(type); }
-inline int RowsOf(Value image) { return static_cast<int>(image->items() * image->pixels()); }
 
 // Whether an image is channels-last with each pixel at a multiple of `lanes` elements. Channels
 // that end within a vector are read to its end, and written so too if the rest is padding.

@@ -33,8 +33,6 @@ void StoreRows(const Backend& backend, const Context& context, const float* matr
       });
 }
 
-inline int64_t RowsOf(Value tensor) { return tensor->items() * tensor->pixels(); }
-
 // Float operands are used where they are; others go through scratch memory.
 struct MatMulScratch {
   float *a, *b, *y;
