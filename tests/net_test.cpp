@@ -226,6 +226,20 @@ TEST(Wiring, NamesSplitsAndOutputsAsCaffeDoes) {
   EXPECT_EQ(net->blob_by_name("none"), nullptr);
 }
 
+TEST(Wiring, ErrorsNameASplitBlobAsItsFileDoes) {
+  const auto error_with = [](const std::string& layer) {
+    return ErrorOf([&] {
+      MakeNet(InputText("x", {2, 3}) + InputText("label", {2}) +
+              LayerText("Accuracy", "x label", "accuracy") + layer);
+    });
+  };
+  EXPECT_THAT(error_with(LayerText("EuclideanLoss", "x label", "loss")),
+              HasSubstr("bottom \"x\" of shape [2, 3] and bottom \"label\" of shape [2]"));
+  EXPECT_THAT(
+      error_with(LayerText("SoftmaxWithLoss", "x label", "loss", "propagate_down: [true, true]")),
+      HasSubstr("no gradient for bottom \"label\","));
+}
+
 TEST(Weights, AFailedLoadChangesNothing) {
   const auto net = MakeNet(kChain);
   caffe::NetParameter weights;

@@ -134,14 +134,13 @@ int64_t CountPriors(const caffe::LayerParameter& layer, const std::vector<Shape>
   Require(param.num_classes() > 0, "num_classes is missing or 0; set it in detection_output_param");
   Require(
       shapes[2].rank() >= 3 && shapes[2][0] > 0 && shapes[2][1] == 2 && shapes[2].Count(2) % 4 == 0,
-      "bottom ", Quoted(layer.bottom(2)), " of shape ", shapes[2],
-      " must hold the priors, as [1, 2, 4 * priors]");
+      "its third bottom, of shape ", shapes[2], ", must hold the priors, as [1, 2, 4 * priors]");
   const int64_t priors = shapes[2].Count(2) / 4, classes = param.num_classes();
   for (const int i : {0, 1}) {
     const int64_t each = i == 1 ? classes : param.share_location() ? 4 : 4 * classes;
     Require(shapes[i].rank() > 1 && shapes[i][0] == shapes[0][0] &&
                 shapes[i].Count(1) == Shape{priors, each}.Count(),
-            "bottom ", Quoted(layer.bottom(i)), " of shape ", shapes[i], " must have ", each,
+            i == 0 ? "the offsets" : "the scores", ", of shape ", shapes[i], ", must have ", each,
             " values for each of the ", priors, " priors of an image; check num_classes");
   }
   return priors;
@@ -251,13 +250,13 @@ std::vector<std::pair<float, float>> AnchorSizes(const caffe::LayerParameter& la
   }
   for (const int i : {0, 1}) {
     const int64_t channels = (i == 0 ? 2 : 4) * std::ssize(sizes);
-    Require(shapes[i].rank() == 4 && shapes[i] == Shape{1, channels} + shapes[0].Sub(2), "bottom ",
-            Quoted(layer.bottom(i)), " of shape ", shapes[i], " must be one image of ", channels,
-            " channels for ", sizes.size(),
+    Require(shapes[i].rank() == 4 && shapes[i] == Shape{1, channels} + shapes[0].Sub(2),
+            i == 0 ? "the scores" : "the offsets", ", of shape ", shapes[i],
+            ", must be one image of ", channels, " channels for ", sizes.size(),
             " anchors, as large as the scores; check ratio and scale");
   }
-  Require(shapes[2].Count() >= 3, "bottom ", Quoted(layer.bottom(2)), " of shape ", shapes[2],
-          " must hold the image's height, width and scale");
+  Require(shapes[2].Count() >= 3, "its third bottom, of shape ", shapes[2],
+          ", must hold the image's height, width and scale");
   return sizes;
 }
 

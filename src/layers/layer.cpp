@@ -65,7 +65,7 @@ HostArray ArrayOf(const Shape& shape, const std::vector<float>& values) {
 }
 
 std::string LayerBuilder::Describe(int bottom) const {
-  return Str("bottom ", Quoted(param.bottom(bottom)), " of shape ", bottoms[bottom]->shape);
+  return Str("bottom ", Quoted(BottomName(bottom)), " of shape ", bottoms[bottom]->shape);
 }
 
 int LayerBuilder::Axis(int64_t axis, const char* field, int bottom) const {

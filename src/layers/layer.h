@@ -92,6 +92,7 @@ class LayerBuilder {
 
  private:
   virtual std::any& Memo() = 0;
+  virtual const std::string& BottomName(int bottom) const = 0;
 
   int index_;
   int draws_ = 0;

@@ -107,6 +107,7 @@ class Lowering::Builder final : public LayerBuilder {
 
  private:
   std::any& Memo() override { return node_.memo; }
+  const std::string& BottomName(int bottom) const override { return node_.bottom_names[bottom]; }
 
   Value Bind(const StoredArray& array) {
     return graph.Bind(lowering_.sources_.storage(array.storage), array.shape, array.type);

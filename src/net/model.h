@@ -26,6 +26,8 @@ struct Node {
   const LayerType* type = nullptr;  // Null for an opaque layer: one that runs its own code.
   std::string place;                // `train.prototxt:57: layer "conv2" (Convolution): `
 
+  // For messages: the names in the user's file, where param() has those of inserted Splits' tops.
+  std::vector<std::string> bottom_names;
   std::vector<int> bottoms, tops;  // In Model::blobs.
   std::vector<Blob*> bottom_blobs, top_blobs;
   std::vector<float> loss_weights;  // Of each top.

@@ -94,7 +94,7 @@ void Model::RouteGradients() {
       const bool flows = forced ? !is_fixed && node->layer->AllowForceBackward(bottom)
                                 : leads && node->flows[bottom];
       Require(!flows || !is_fixed, node->place, "it has no gradient for bottom ",
-              Quoted(node->param().bottom(bottom)),
+              Quoted(node->bottom_names[bottom]),
               ", but the layers before it need one; set propagate_down: false for that bottom, or "
               "lr_mult: 0 in those layers");
       gets[node->bottoms[bottom]] = node->flows[bottom] = flows;

@@ -12,6 +12,7 @@ using caffe::LayerParameter;
 struct PlacedLayer {
   LayerParameter param;
   std::string line;  // As NetDefinition::Place gives it.
+  std::vector<std::string> bottom_names{param.bottom().begin(), param.bottom().end()};
 
   std::string Place() const {
     return Str(line, "layer ", Quoted(param.name()), " (", param.type(), "): ");
@@ -156,6 +157,7 @@ Model::Model(NetDefinition definition, caffe::Layer<float>* standalone) : standa
     LayerParameter& param = placed.param;
     Node& node = nodes.emplace_back();
     node.place = placed.Place();
+    node.bottom_names = std::move(placed.bottom_names);
     if (!param.has_phase()) param.set_phase(definition.param.state().phase());
     node.Guard([&] { MakeLayer(node, param, standalone != nullptr); });
     for (const std::string& name : param.bottom()) {
