@@ -82,6 +82,7 @@ if(NOT CMAKE_CROSSCOMPILING)
 endif()
 
 choose(USE_CUDNN 1 "found cuDNN ${cudnn_version} at ${cudnn}")
-target_compile_definitions(GPU INTERFACE DOPPIO_CUDNN)
+# Not for nvcc, so that builds with and without cuDNN can share their kernels.
+target_compile_definitions(GPU INTERFACE $<$<COMPILE_LANGUAGE:CXX>:DOPPIO_CUDNN>)
 target_include_directories(GPU BEFORE INTERFACE ${cudnn_headers})  # CUDA's may have another.
 target_link_libraries(GPU INTERFACE ${cudnn})
