@@ -53,23 +53,26 @@ GET_NANOBIND = PYTHONPATH="$(BUILD_DIR)/nanobind" python3 -c "import nanobind" 2
   { echo "Installing nanobind in $(BUILD_DIR)"; \
     python3 -m pip install --quiet --retries 1 --target "$(BUILD_DIR)/nanobind" "nanobind>=3,<4"; }
 
-.PHONY: all pycaffe matcaffe install package packages configure quickstart test runtest test-arm \
-  test-windows test-debian sanitize fuzz clean
+.PHONY: all pycaffe matcaffe install package packages configure reconfigure quickstart test \
+  runtest test-arm test-windows test-debian sanitize fuzz clean
 .NOTPARALLEL:
 
 all: configure
 	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target $(TARGETS)
 
+# For the goals whose own packages may have been installed since CMake last looked.
+reconfigure: configure
+	@cmake "$(BUILD_DIR)" > /dev/null
+
 matcaffe: MORE_PACKAGES := octave-dev
-pycaffe matcaffe: configure
-	@cmake "$(BUILD_DIR)" > /dev/null  # To find what has just been installed.
+pycaffe matcaffe: reconfigure
 	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target $@
 
 install: all
 	@cmake --install "$(BUILD_DIR)" --prefix "$(PREFIX)"
 
 package: MORE_PACKAGES := dpkg-dev file
-package: all
+package: reconfigure all
 	@cd "$(BUILD_DIR)" && cpack
 
 packages:
