@@ -75,6 +75,11 @@ if(NOT protoc_version MATCHES "^(3\\.)?${minor}\\.${patch}$")
        "set PROTOC=/path/to/that/protoc, or install the two together:" ${commands})
 endif()
 
+# conda's libraries need its own libstdc++, which is newer than that of a system's compiler.
+if(EXISTS ${protobuf_headers}/../lib/libstdc++.so)
+  link_directories(${protobuf_headers}/../lib)
+endif()
+
 # Makes the target `name`, and sets `name`_FOUND to its first library's path if all is there.
 function(find_optional name)
   cmake_parse_arguments(arg "" "HEADER" "LIBRARIES;FOLDERS;HINTS" ${ARGN})
