@@ -8,8 +8,8 @@ namespace doppio::cuda {
 namespace {
 
 constexpr int kSide = 3, kTile = 64, kThreads = (kSide + 1) * kWarpgroup;
-constexpr int kChunkBytes = 8192;  // Of one step's pixels, in x or dy.
-constexpr int kHelpers = 2;        // Warps that each prepare half of a chunk of dy.
+constexpr int kChunkBytes = 8192;             // Of one step's pixels, in x or dy.
+[[maybe_unused]] constexpr int kHelpers = 2;  // Warps that each prepare half of a chunk of dy.
 
 // Floats have two panels of 32 channels.
 template <class T>
