@@ -13,7 +13,7 @@ set(CPACK_PACKAGE_NAME doppio)
 set(CPACK_PACKAGE_VENDOR Doppio)
 set(CPACK_PACKAGE_CONTACT Doppio)
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Deep learning framework that runs Caffe's files and programs")
-set(CPACK_PACKAGE_DESCRIPTION "The caffe program, its converters, libcaffe and the Python package.")
+set(CPACK_PACKAGE_DESCRIPTION "The caffe program, its converters, and libcaffe with its interfaces.")
 string(TOLOWER doppio-${PROJECT_VERSION}-${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR}
        CPACK_PACKAGE_FILE_NAME)
 set(CPACK_STRIP_FILES ON)

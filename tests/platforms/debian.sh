@@ -9,7 +9,8 @@ folder=$(realpath "$1")
 read -r mirror release < <(debian_mirrors | grep -v -e -security -e -updates -e -backports)
 rm -rf --one-file-system "$folder"/{builder,user}
 debootstrap --variant=minbase "$release" "$folder/builder" "$mirror" > "$folder/debootstrap.log"
-cp /etc/{hosts,resolv.conf} "$folder/builder/etc"
+# The way to the network is the host's, with any certificates that its owner has added.
+cp -RL --parents /etc/{hosts,resolv.conf} /usr/local/share/ca-certificates "$folder/builder"
 cp -a "$folder/builder" "$folder/user"
 
 # inside ROOT COMMANDS. Its mounts are its own, and go with it.
