@@ -35,5 +35,6 @@ find_program(CCACHE ccache)
 if(CCACHE AND CMAKE_HOST_UNIX)
   # The base folder lets build folders share objects.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+  # It takes -gencode for a -g, and would then tie each object to its folder.
+  set(CMAKE_CUDA_COMPILER_LAUNCHER env CCACHE_NOHASHDIR=1 ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()

@@ -148,4 +148,5 @@ macro(enable_cuda)
   set(ENV{LIBRARY_PATH} "${folder}:$ENV{LIBRARY_PATH}")  # A wheel's nvcc looks in lib64.
   enable_language(CUDA)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)  # Unknown to CMake before 3.25.2.
+  set(CMAKE_INCLUDE_SYSTEM_FLAG_CUDA "-isystem ")  # ccache cannot make -isystem=PATH relative.
 endmacro()
