@@ -11,7 +11,7 @@
 #include "core/threads.h"
 #include "engines/cpu/tiles.h"
 #include "engines/registry.h"
-#include "ops/views.h"
+#include "engines/views.h"
 
 namespace doppio {
 namespace {

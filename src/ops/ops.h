@@ -332,7 +332,7 @@ struct RunningMoments {
 };
 
 // The mean and biased variance of each channel, both [C], exact even where the mean is large.
-// See MomentsOutput in views.h for what is stored.
+// See MomentsOutput in engines/views.h for what is stored.
 struct Moments {
   static constexpr const char* kKind = "Moments";
   Value x = nullptr, mean = nullptr, variance = nullptr;
@@ -391,7 +391,7 @@ struct NormalizeSums {
 };
 
 // dx, from g as above. It has `sum` and `dot` exactly when the statistics are the batch's.
-// See ChannelNorm in views.h for the formula.
+// See ChannelNorm in engines/views.h for the formula.
 struct NormalizeGrad {
   static constexpr const char* kKind = "NormalizeGrad";
   Normalization norm;

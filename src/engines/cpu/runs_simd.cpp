@@ -1,7 +1,7 @@
 #include "engines/cpu/targets.h"
 // The rest is compiled for each target.
 #include "engines/cpu/runs.h"
-#include "ops/views.h"
+#include "engines/views.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engines/cpu/runs_simd.cpp"

@@ -9,8 +9,8 @@
 
 #include "core/threads.h"
 #include "engines/cpu/sink.h"
+#include "engines/views.h"
 #include "ops/engine.h"
-#include "ops/views.h"
 
 namespace doppio::cpu {
 

@@ -5,8 +5,8 @@
 
 #include "engines/cuda/gpu.h"
 #include "engines/cuda/ops.h"
+#include "engines/views.h"
 #include "ops/engine.h"
-#include "ops/views.h"
 
 namespace doppio {
 struct GemmProblem;

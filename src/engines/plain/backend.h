@@ -9,8 +9,8 @@
 // Any count may be 0.
 #pragma once
 
+#include "engines/views.h"
 #include "ops/engine.h"
-#include "ops/views.h"
 
 namespace doppio {
 

@@ -1,4 +1,4 @@
-#include "ops/views.h"
+#include "engines/views.h"
 
 #include <algorithm>
 
