@@ -57,4 +57,24 @@ GpuModule& Gpus() {
 #endif
 }
 
+GpuFindings ExamineGpus() {
+#ifdef CPU_ONLY
+  return {{{"GPU", "this build is CPU_ONLY; to use a GPU, build with CPU_ONLY=0"}}};
+#else
+  try {
+    return Gpus().Examine();
+  } catch (const caffe::Error& error) {
+    return {{{"GPU", "the engines do not load", error.what()}}};
+  }
+#endif
+}
+
+std::vector<std::string> GpuEngineNames() {
+#ifdef USE_CUDNN
+  return {"cuda", "cudnn"};
+#else
+  return {"cuda"};
+#endif
+}
+
 }  // namespace doppio

@@ -29,6 +29,9 @@ class GpuModule {
 
 // Loads the module at the first call.
 GpuModule& Gpus();
+// Gpus().Examine(), or else why there is no module.
+GpuFindings ExamineGpus();
+std::vector<std::string> GpuEngineNames();  // Those that the module has.
 
 std::unique_ptr<Engine> NewBlasEngine();
 std::unique_ptr<Engine> NewCpuEngine();

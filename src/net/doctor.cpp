@@ -112,18 +112,6 @@ Finding ExamineModule(const char* library, const char* module, const char* entry
   }
 }
 
-GpuFindings ExamineGpus() {
-#ifdef CPU_ONLY
-  return {{{"GPU", "this build is CPU_ONLY; to use a GPU, build with CPU_ONLY=0"}}};
-#else
-  try {
-    return Gpus().Examine();
-  } catch (const caffe::Error& error) {
-    return {{{"GPU", "the engines do not load", error.what()}}};
-  }
-#endif
-}
-
 }  // namespace
 }  // namespace doppio
 
@@ -153,10 +141,8 @@ bool caffe::Doctor(std::ostream& report) {
   doppio::Trial blas;
   for (const char* engine : {"blas", "cpu"}) print(doppio::CheckEngine(engine, -1, blas));
   for (const int gpu : gpus.usable) {
-    print(doppio::CheckEngine("cuda", gpu, blas));
-#ifdef USE_CUDNN
-    print(doppio::CheckEngine("cudnn", gpu, blas));
-#endif
+    for (const string& engine : doppio::GpuEngineNames())
+      print(doppio::CheckEngine(engine, gpu, blas));
   }
   report << (problems.empty() ? "\nNo problem was found.\n" : "\n");
   for (const string& problem : problems) report << "Problem: " << problem << "\n";
