@@ -11,12 +11,12 @@ namespace caffe {
 
 using doppio::ImageSize;
 
-ImageFeeder::ImageFeeder(const LayerParameter& settings, const Blob<float>& input, bool rgb)
+ImageFeeder::ImageFeeder(const LayerParameter& settings, const Blob<float>& input)
     : channels_(input.channels()),
       height_(settings.image_data_param().new_height()),
       width_(settings.image_data_param().new_width()),
       crops_any_size_(settings.image_data_param().has_source()),
-      rgb_((rgb || settings.data_param().rgb()) && channels_ == 3),
+      rgb_(settings.data_param().rgb() && channels_ == 3),
       cut_(settings.transform_param()) {
   cut_.clear_mirror();
   const bool resizes = cut_.resize() > 0 || cut_.has_random_resized_crop();

@@ -205,8 +205,8 @@ Finder PlainFinder(Net& net, const caffe::LayerParameter& settings, int64_t imag
         "blob \"" + name + "\" has shape " + ShapeText(scores) +
         ", which is not one score for each class; choose another with --blob, or use Python");
   }
-  const auto run = [&net, &input, feeder = caffe::ImageFeeder(settings, input, FLAGS_rgb)](
-                       const vector<string>& paths) {
+  const auto run = [&net, &input,
+                    feeder = caffe::ImageFeeder(settings, input)](const vector<string>& paths) {
     vector<caffe::FedImage> fed = feeder.Feed(paths, input);
     Forward(net);
     return fed;
@@ -284,7 +284,8 @@ void Classify(const vector<string>& files_and_folders) {
     throw Error("--draw=" + FLAGS_draw + " is a file; name a folder for the drawn images");
   const vector<string> images = FindImages(files_and_folders);
   const std::shared_ptr<Net> net = OpenNetFor(images[0]);
-  const caffe::LayerParameter settings = InputSettings(*net);
+  caffe::LayerParameter settings = InputSettings(*net);
+  if (FLAGS_rgb) settings.mutable_data_param()->set_rgb(true);
   const Finder finder = RegionDetector::Fits(*net)
                             ? RegionFinder(*net, settings)
                             : PlainFinder(*net, settings, std::ssize(images));

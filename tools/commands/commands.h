@@ -11,7 +11,6 @@
 DECLARE_string(model);
 DECLARE_string(weights);
 DECLARE_string(draw);
-DECLARE_bool(rgb);
 
 namespace doppio {
 

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "caffe/builtin_layers.hpp"
-#include "commands.h"
 
 namespace doppio {
 namespace {
@@ -56,9 +55,7 @@ RegionDetector::RegionDetector(caffe::Net<float>& net, caffe::LayerParameter set
 
 caffe::FedImage RegionDetector::Feed(const std::string& path) {
   constexpr double kShorterSide = 600, kLongestSide = 1000, kLeastSide = 64;
-  const auto feed = [&] {
-    return caffe::ImageFeeder(settings_, image_, FLAGS_rgb).Feed({path}, image_)[0];
-  };
+  const auto feed = [&] { return caffe::ImageFeeder(settings_, image_).Feed({path}, image_)[0]; };
   caffe::FedImage fed = feed();  // Only to learn its size.
   if (!fed.error.empty()) return fed;
   const auto [shorter, longer] = std::minmax(fed.height, fed.width);

@@ -33,8 +33,8 @@ struct FedImage {
 // Prepares image files as a data layer with these settings would in TEST, but for the mirror.
 class ImageFeeder {
  public:
-  // With `rgb`, here or in data_param, the net and its means and deviations are in R, G, B order.
-  ImageFeeder(const LayerParameter& settings, const Blob<float>& input, bool rgb = false);
+  // With `rgb` in data_param, the net and its means and deviations are in R, G, B order.
+  ImageFeeder(const LayerParameter& settings, const Blob<float>& input);
 
   // Into the first rows of the input, on all cores.
   vector<FedImage> Feed(const vector<string>& paths, Blob<float>& input) const;
