@@ -159,5 +159,18 @@ TEST(Passes, AChainNeedsMemoryForTwoTensorsOrInPlaceForOne) {
   }
 }
 
+TEST(Passes, OnlySmallTensorsRestBeforeTheirMemoryIsUsedAgain) {
+  for (const auto& [count, tensors] : {std::pair(1 << 8, 5), std::pair(1 << 26, 2)}) {
+    Graph graph;
+    std::vector<Task> tasks;
+    Value x = graph.NewTensor({count});
+    for (int i = 0; i < 10; ++i) {
+      Value y = graph.NewTensor({count});
+      tasks.push_back({&graph.Add(Map{fn::Abs{}, {std::exchange(x, y)}, y})});
+    }
+    EXPECT_EQ(PlanMemory(tasks, true, 3).arena_bytes, sizeof(float) * count * tensors);
+  }
+}
+
 }  // namespace
 }  // namespace doppio

@@ -9,6 +9,9 @@
 namespace doppio {
 namespace {
 
+// An op on a tensor this large fills a GPU alone, so it gains nothing from running beside others.
+constexpr size_t kMostRestingBytes = 32 << 20;
+
 size_t Padded(size_t bytes) { return RoundUp(std::max<size_t>(bytes, 1), Buffer::kAlignment); }
 
 // Offsets in an arena that grows at its end. Takes the smallest gap that fits, or if it
@@ -101,8 +104,11 @@ MemoryPlan Place(const std::vector<Task>& tasks, bool reuse, int delay, Allocato
   // The start and size of each block in use, by the last task during which it is.
   std::multimap<size_t, std::pair<size_t, size_t>> leases;
   std::unordered_map<Value, decltype(leases)::iterator> lease_of;
+  const auto hold = [&](std::pair<size_t, size_t> block, size_t last) {
+    return leases.insert({block.second < kMostRestingBytes ? last + delay : last, block});
+  };
   const auto lease = [&](size_t bytes, size_t last) {
-    return leases.insert({last + delay, {arena.Take(Padded(bytes)), Padded(bytes)}});
+    return hold({arena.Take(Padded(bytes)), Padded(bytes)}, last);
   };
   for (size_t index = 0; index < tasks.size(); ++index) {
     for (; reuse && !leases.empty() && leases.begin()->first < index;
@@ -120,8 +126,7 @@ MemoryPlan Place(const std::vector<Task>& tasks, bool reuse, int delay, Allocato
         continue;
       }
       if (Value donor = reuse ? Donor(task, index, root, lives) : nullptr) {
-        lease_of[root] =
-            leases.insert({life.last + delay, leases.extract(lease_of[donor]).mapped()});
+        lease_of[root] = hold(leases.extract(lease_of[donor]).mapped(), life.last);
       } else {
         lease_of[root] = lease(root->ExtentBytes(), life.last);
       }

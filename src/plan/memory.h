@@ -18,7 +18,8 @@ struct MemoryPlan {
   size_t arena_bytes = 0, kept_bytes = 0;
 };
 
-// With `reuse`, tensors whose lives are more than `delay` tasks apart share memory.
+// With `reuse`, tensors whose lives are more than `delay` tasks apart share memory. Very large ones
+// need not be apart at all.
 MemoryPlan PlanMemory(const std::vector<Task>& tasks, bool reuse, int delay);
 
 }  // namespace doppio
