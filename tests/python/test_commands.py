@@ -240,6 +240,9 @@ def test_classify_finds_and_draws_boxes():
     ]
     before, after = Image.open("red.png"), Image.open("red-2.png")
     assert before.getpixel((100, 75)) == after.getpixel((100, 60)) != after.getpixel((100, 75))
+    before.save("mixed.Png")
+    classify("--draw=out", "mixed.Png")
+    assert Image.open("out/mixed.png").format == "PNG"
 
 
 @pytest.mark.parametrize("offsets", [8, 12])
@@ -266,6 +269,19 @@ def test_classify_runs_faster_r_cnn(offsets):
     (box,) = json.loads(classify("--format=json", "a.png").stdout)[0]["boxes"]
     assert (box["class"], box["score"]) == (2, pytest.approx(124 - 122.7717, abs=1e-4))
     assert_allclose(box["box"], np.array([1.5, 4, 3.5, 5]) * 17 / 2, atol=0.051)
+
+    # In R, G, B the last class is blue, whose mean is another.
+    Image.new("RGB", (400, 300), (0, 0, 104)).save("a.png")
+    rest = Path("net.prototxt").read_text().split("\n", 3)[3]
+    inputs = """layer { type: "Input" top: "data" top: "im_info" data_param { rgb: true }
+                        input_param { shape { dim: [1, 3, 224, 224] } shape { dim: [1, 3] } } }"""
+    Path("rgb").write_text(inputs + rest)
+    for done in (
+        classify("--format=json", "--rgb", "a.png"),
+        classify("--format=json", "a.png", model="rgb"),
+    ):
+        (box,) = json.loads(done.stdout)[0]["boxes"]
+        assert (box["class"], box["score"]) == (2, pytest.approx(104 - 102.9801, abs=1e-4))
 
 
 def test_a_file_for_training_alone_is_deployed_with_its_stored_statistics():

@@ -1,6 +1,7 @@
 // caffe classify: the best classes of images, or a detector's boxes, as text, CSV or JSON.
 #include <google/protobuf/text_format.h>
 
+#include <cctype>
 #include <cmath>
 #include <filesystem>
 #include <iostream>
@@ -40,12 +41,14 @@ caffe::LayerParameter InputSettings(const Net& net) {
     if (!settings.has_type() && layer->layer_param().type() == "Input")
       settings = layer->layer_param();
   }
+  const bool knows_pixels = settings.has_data_param() || settings.has_image_data_param();
+  if (FLAGS_rgb) settings.mutable_data_param()->set_rgb(true);
   const bool scales = !gflags::GetCommandLineFlagInfoOrDie("scale").is_default;
   const bool is_told = settings.has_transform_param() || !FLAGS_mean.empty() || scales;
   caffe::TransformationParameter& transform = *settings.mutable_transform_param();
   if (!is_told && RegionDetector::Fits(net)) {
     for (const float mean : RegionDetector::kMean) transform.add_mean_value(mean);
-    if (FLAGS_rgb) std::ranges::reverse(*transform.mutable_mean_value());
+    if (settings.data_param().rgb()) std::ranges::reverse(*transform.mutable_mean_value());
     return settings;
   }
   if (!FLAGS_mean.empty()) {
@@ -63,7 +66,7 @@ caffe::LayerParameter InputSettings(const Net& net) {
                 "\" does not exist; give its place, or the mean's values, with --mean");
   }
   if (scales) transform.set_scale(static_cast<float>(FLAGS_scale));
-  LOG_IF(WARNING, !is_told && !settings.has_data_param() && !settings.has_image_data_param())
+  LOG_IF(WARNING, !is_told && !knows_pixels)
       << FLAGS_model << " has no transform_param, so the net gets pixels of 0 to 255. If it was "
       << "trained with a mean or scale, give its training file instead, or --mean and --scale";
   return settings;
@@ -162,8 +165,9 @@ vector<Finding> Boxes(const Blob& detections, int row, const caffe::FedImage& im
 void Draw(const string& image, const vector<Finding>& findings, const Report& report,
           std::set<fs::path>& taken) {
   const fs::path name = fs::path(image).filename();
-  const string extension =
-      name.extension() == ".png" || name.extension() == ".PNG" ? ".png" : ".jpg";
+  const bool is_png = std::ranges::equal(name.extension().string(), std::string_view(".png"), {},
+                                         [](unsigned char c) { return std::tolower(c); });
+  const string extension = is_png ? ".png" : ".jpg";
   fs::path output = FLAGS_draw / name.stem().concat(extension);
   for (int number = 2; !taken.insert(fs::weakly_canonical(output)).second; ++number)
     output = FLAGS_draw / name.stem().concat("-" + to_string(number) + extension);
@@ -284,8 +288,7 @@ void Classify(const vector<string>& files_and_folders) {
     throw Error("--draw=" + FLAGS_draw + " is a file; name a folder for the drawn images");
   const vector<string> images = FindImages(files_and_folders);
   const std::shared_ptr<Net> net = OpenNetFor(images[0]);
-  caffe::LayerParameter settings = InputSettings(*net);
-  if (FLAGS_rgb) settings.mutable_data_param()->set_rgb(true);
+  const caffe::LayerParameter settings = InputSettings(*net);
   const Finder finder = RegionDetector::Fits(*net)
                             ? RegionFinder(*net, settings)
                             : PlainFinder(*net, settings, std::ssize(images));
