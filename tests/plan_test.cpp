@@ -159,6 +159,19 @@ TEST(Passes, AChainNeedsMemoryForTwoTensorsOrInPlaceForOne) {
   }
 }
 
+// In the order that they come, the second would split the room that the last needs.
+TEST(Passes, TensorsOfManySizesLeaveNoGaps) {
+  constexpr int kUnit = 1 << 23;
+  Graph graph;
+  std::vector<Task> tasks;
+  Value x = graph.NewTensor({2 * kUnit});
+  for (const int units : {1, 3}) {
+    Value y = graph.NewTensor({units * kUnit});
+    tasks.push_back({&graph.Add(Copy{std::exchange(x, y), y})});
+  }
+  EXPECT_EQ(PlanMemory(tasks, true, 0).arena_bytes, sizeof(float) * kUnit * (1 + 3));
+}
+
 TEST(Passes, OnlySmallTensorsRestBeforeTheirMemoryIsUsedAgain) {
   for (const auto& [count, tensors] : {std::pair(1 << 8, 5), std::pair(1 << 26, 2)}) {
     Graph graph;

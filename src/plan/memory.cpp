@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "core/storage.h"
 
@@ -14,57 +13,56 @@ constexpr size_t kMostRestingBytes = 32 << 20;
 
 size_t Padded(size_t bytes) { return RoundUp(std::max<size_t>(bytes, 1), Buffer::kAlignment); }
 
-// Offsets in an arena that grows at its end. Takes the smallest gap that fits, or if it
-// keeps sizes, only one that was given back at just that size.
-class Allocator {
- public:
-  explicit Allocator(bool keeps_sizes) : keeps_sizes_(keeps_sizes) {}
-
-  size_t bytes() const { return end_; }
-
-  size_t Take(size_t bytes) {
-    auto gap = by_size_.lower_bound({bytes, 0});
-    if (gap == by_size_.end() || (keeps_sizes_ && gap->first != bytes)) {
-      size_t start = end_;
-      if (!keeps_sizes_ && !gaps_.empty() &&
-          gaps_.rbegin()->first + gaps_.rbegin()->second == end_) {
-        start = gaps_.rbegin()->first;
-        Remove(start);
-      }
-      end_ = start + bytes;
-      return start;
-    }
-    const auto [size, start] = *gap;
-    Remove(start);
-    if (size > bytes) Give(start + bytes, size - bytes);
-    return start;
-  }
-
-  void Give(size_t start, size_t bytes) {
-    if (!keeps_sizes_ && gaps_.contains(start + bytes)) bytes += Remove(start + bytes);
-    if (auto before = gaps_.lower_bound(start); !keeps_sizes_ && before != gaps_.begin()) {
-      --before;
-      if (before->first + before->second == start) {
-        start = before->first;
-        bytes += Remove(start);
-      }
-    }
-    gaps_[start] = bytes;
-    by_size_.insert({bytes, start});
-  }
-
- private:
-  size_t Remove(size_t start) {
-    const size_t bytes = gaps_.extract(start).mapped();
-    by_size_.erase({bytes, start});
-    return bytes;
-  }
-
-  bool keeps_sizes_;
-  std::map<size_t, size_t> gaps_;  // Start to size.
-  std::set<std::pair<size_t, size_t>> by_size_;
-  size_t end_ = 0;
+// Part of the arena, which is in use from one task to another.
+struct Block {
+  size_t bytes, first, last;
+  size_t start = 0;
 };
+
+// Each of these gives the blocks their starts, and returns the arena's size.
+
+// A block takes only the place of an earlier one of just its size.
+size_t PlaceBySize(std::vector<Block>& blocks) {
+  std::map<size_t, std::multimap<size_t, size_t>> places;  // By size, the last task and the start.
+  size_t end = 0;
+  for (Block& block : blocks) {
+    auto& alike = places[block.bytes];
+    const auto busy = alike.lower_bound(block.first);
+    block.start = busy != alike.begin() ? alike.extract(std::prev(busy)).mapped() : end;
+    end = std::max(end, block.start + block.bytes);
+    alike.emplace(block.last, block.start);
+  }
+  return end;
+}
+
+// Each takes the lowest place that is free for its time. The cost is the square of their number.
+size_t PlaceLargestFirst(std::vector<Block>& blocks) {
+  std::vector<Block*> waiting;
+  for (Block& block : blocks) waiting.push_back(&block);
+  std::ranges::stable_sort(waiting, std::greater(), &Block::bytes);
+  std::vector<Block> placed;  // By start.
+  size_t end = 0;
+  for (Block* block : waiting) {
+    block->start = 0;
+    for (const Block& other : placed) {
+      if (other.start >= block->start + block->bytes) break;
+      if (other.first <= block->last && block->first <= other.last)
+        block->start = std::max(block->start, other.start + other.bytes);
+    }
+    placed.insert(std::ranges::upper_bound(placed, block->start, {}, &Block::start), *block);
+    end = std::max(end, block->start + block->bytes);
+  }
+  return end;
+}
+
+// Tensors of one size are shared out among the cores alike, so their memory need not change caches.
+// That is worth up to 9% of a pass at batch 1, as long as the arena is small enough to stay there.
+// Very long graphs are unrolled ones, whose sizes repeat.
+size_t Place(std::vector<Block>& blocks) {
+  constexpr size_t kCacheBytes = 16 << 20, kMostCompared = 10'000;
+  const size_t bytes = PlaceBySize(blocks);
+  return bytes <= kCacheBytes || blocks.size() > kMostCompared ? bytes : PlaceLargestFirst(blocks);
+}
 
 struct Life {
   size_t last = 0;  // The last task to touch it.
@@ -91,7 +89,9 @@ Value Donor(const Task& task, size_t index, Value output,
   return fits && is_free ? input : nullptr;
 }
 
-MemoryPlan Place(const std::vector<Task>& tasks, bool reuse, int delay, Allocator arena) {
+}  // namespace
+
+MemoryPlan PlanMemory(const std::vector<Task>& tasks, bool reuse, int delay) {
   std::unordered_map<Value, Life> lives;
   for (size_t index = 0; index < tasks.size(); ++index) {
     for (const Operand& operand : tasks[index].op->operands()) {
@@ -101,52 +101,41 @@ MemoryPlan Place(const std::vector<Task>& tasks, bool reuse, int delay, Allocato
   }
 
   MemoryPlan plan;
-  // The start and size of each block in use, by the last task during which it is.
-  std::multimap<size_t, std::pair<size_t, size_t>> leases;
-  std::unordered_map<Value, decltype(leases)::iterator> lease_of;
-  const auto hold = [&](std::pair<size_t, size_t> block, size_t last) {
-    return leases.insert({block.second < kMostRestingBytes ? last + delay : last, block});
-  };
-  const auto lease = [&](size_t bytes, size_t last) {
-    return hold({arena.Take(Padded(bytes)), Padded(bytes)}, last);
-  };
+  std::vector<Block> blocks;
+  std::unordered_map<Value, size_t> block_of;
+  std::map<size_t, size_t> scratch_of;  // By task.
   for (size_t index = 0; index < tasks.size(); ++index) {
-    for (; reuse && !leases.empty() && leases.begin()->first < index;
-         leases.erase(leases.begin())) {
-      arena.Give(leases.begin()->second.first, leases.begin()->second.second);
-    }
     const Task& task = tasks[index];
+    const auto add = [&](size_t bytes) {
+      blocks.push_back({Padded(bytes), index, index});
+      return blocks.size() - 1;
+    };
     for (const Operand& operand : task.op->operands()) {
       Value root = operand.value()->Root();
       if (root->storage || plan.roots.contains(root)) continue;
       const Life& life = lives[root];
+      plan.roots[root] = {life.kept, plan.kept_bytes};
       if (life.kept) {
-        plan.roots[root] = {true, plan.kept_bytes};
         plan.kept_bytes += Padded(root->ExtentBytes());
         continue;
       }
-      if (Value donor = reuse ? Donor(task, index, root, lives) : nullptr) {
-        lease_of[root] = hold(leases.extract(lease_of[donor]).mapped(), life.last);
-      } else {
-        lease_of[root] = lease(root->ExtentBytes(), life.last);
-      }
-      plan.roots[root] = {false, lease_of[root]->second.first};
+      Value donor = reuse ? Donor(task, index, root, lives) : nullptr;
+      const size_t block = donor != nullptr ? block_of.at(donor) : add(root->ExtentBytes());
+      blocks[block].last = life.last;
+      block_of[root] = block;
     }
-    const size_t scratch = task.kernel.scratch_bytes;
-    plan.scratch.push_back(scratch > 0 ? lease(scratch, index)->second.first : 0);
+    if (task.kernel.scratch_bytes > 0) scratch_of[index] = add(task.kernel.scratch_bytes);
   }
-  plan.arena_bytes = arena.bytes();
+
+  for (Block& block : blocks) {
+    if (block.bytes < kMostRestingBytes) block.last += delay;
+    if (!reuse) block.last = tasks.size();
+  }
+  plan.arena_bytes = Place(blocks);
+  for (const auto& [root, block] : block_of) plan.roots[root].offset = blocks[block].start;
+  plan.scratch.resize(tasks.size());
+  for (const auto& [index, block] : scratch_of) plan.scratch[index] = blocks[block].start;
   return plan;
-}
-
-}  // namespace
-
-// Tensors of one size are shared out among the cores alike, so their memory need not change caches.
-// That is worth up to 9% of a pass at batch 1, as long as the arena is small enough to stay there.
-MemoryPlan PlanMemory(const std::vector<Task>& tasks, bool reuse, int delay) {
-  constexpr size_t kCacheBytes = 16 << 20;
-  MemoryPlan plan = Place(tasks, reuse, delay, Allocator(true));
-  return plan.arena_bytes <= kCacheBytes ? plan : Place(tasks, reuse, delay, Allocator(false));
 }
 
 }  // namespace doppio
