@@ -51,6 +51,19 @@ void GateBeforeCutting(Graph& graph, Op& op, Extract extract) {
   graph.Replace(op, extract, gate_ops);
 }
 
+// A maximum has its cell's sign, so the gradient can be gated before it is spread out.
+void GateBeforeUnpooling(Graph& graph, Op& op, PoolGrad grad) {
+  const Map* gate = IsPrivate(grad.dx) ? AsRelu(grad.dx->readers[0], 1) : nullptr;
+  const auto* pool = ProducerAs<Pool>(grad.argmax);
+  if (gate == nullptr || pool == nullptr || gate->x[0] != grad.dx || gate->x[1] != pool->x ||
+      !pool->epilogue.empty() || !grad.epilogue.empty() || gate->y->storage || pool->y->storage)
+    return;
+  graph.InsertBefore(op);
+  grad.dy = Apply(graph, gate->f, {grad.dy, pool->y});
+  Op* absorbed = std::exchange(grad.dx, gate->y)->readers[0];
+  graph.Replace(op, grad, {absorbed});
+}
+
 // Has the op that makes `input` do `map` too, by a change to its epilogue.
 template <class T, class Change>
 bool Extend(Graph& graph, Op& op, const Map& map, Value input, const Change& change) {
@@ -101,6 +114,8 @@ void JoinEpilogue(Graph& graph, Op& op, const Map& map) {
 void FuseEpilogues(Graph& graph) {
   graph.ForEach<Pool>([&](Op& op, const Pool& pool) { RectifyAfterPooling(graph, op, pool); });
   graph.ForEach<Extract>([&](Op& op, const Extract& cut) { GateBeforeCutting(graph, op, cut); });
+  graph.ForEach<PoolGrad>(
+      [&](Op& op, const PoolGrad& own) { GateBeforeUnpooling(graph, op, own); });
   graph.ForEach<Map>([&](Op& op, const Map& map) { JoinEpilogue(graph, op, map); });
 }
 
