@@ -67,6 +67,7 @@ const Case kCases[] = {
     {"Strided", {3, 64, 15, 14}, Only(128, k3x3 + " stride: 2")},
     {"StrideOverKernel", {3, 128, 14, 13}, Only(272, k1x1 + " stride: 2")},
     {"OddChannels", {7, 20, 12, 12}, Only(50, "kernel_size: 5")},
+    {"HalfASlice", {7, 52, 12, 12}, Only(24, k3x3), "cuda piped conv"},
     {"OnePixel", {1, 21, 3, 3}, Only(5, "kernel_size: 3")},
     {"TwoGroups", {4, 96, 13, 13}, Only(160, k3x3 + " group: 2")},
     {"MergedGroups", {4, 64, 9, 9}, Only(128, k3x3 + " group: 16")},
@@ -86,6 +87,10 @@ const Case kCases[] = {
      ConvText("x", "a", 20, "kernel_size: 3") + PoolText("a", "b", "kernel_size: 2 stride: 2") +
          ConvText("b", "c", 50, "kernel_size: 3") + PoolText("c", "d", "kernel_size: 2 stride: 2") +
          Dense("d", "y", 10)},
+    {"DeepAndPooled",
+     {7, 72, 62, 46},
+     ConvText("x", "a", 72, k3x3) + Relu("a") + PoolText("a", "y", "kernel_size: 2 stride: 2"),
+     "cuda piped conv"},
     {"RectifiedAndAveraged",
      {3, 32, 16, 19},
      ConvText("x", "a", 40, "kernel_size: 5 pad: 2") + Relu("a") +
@@ -125,6 +130,20 @@ const Case kCases[] = {
      {9, 150, 9, 7},
      Block(150, k3x3 + " group: 150 stride: 2", k3x3 + " group: 150", true) + kEnd,
      "cuda depthwise",
+     true},
+    {"LongNormalizedStrips",
+     {40, 66, 37, 30},
+     ConvText("x", "a", 66, k3x3 + " group: 66 bias_term: false") + Norm("a") + Relu("a") +
+         ConvText("a", "y", 66, k3x3 + " group: 66 stride: 2"),
+     "cuda depthwise gradient",
+     true},
+    {"NormalizedThenPooled",
+     {5, 20, 23, 22},
+     ConvText("x", "a", 44, k3x3 + " bias_term: false") + Norm("a") + Relu("a") +
+         PoolText("a", "p", k3x3 + " stride: 2") +
+         ConvText("p", "b", 24, k3x3 + " bias_term: false") + Norm("b") +
+         PoolText("b", "y", "kernel_size: 2 stride: 2"),
+     "cuda normalized pool gradient",
      true},
     {"Separable",
      {3, 3, 29, 34},

@@ -175,8 +175,10 @@ class Writer {
   }
 
   Image Separable(const Image& x) {
-    const Image y = Conv(x, {x.channels, Pick({3, 3, 5}), Pick({1, 2}), x.channels});
-    return Relu(Norm(Conv(Relu(Norm(y)), {Channels()})));
+    Image y = Conv(x, {x.channels, Pick({3, 3, 5}), Pick({1, 2}), x.channels});
+    y = Relu(Norm(y));
+    if (seed_ % 2 == 1) y = Conv(y, {x.channels, 3, 1, x.channels});
+    return Relu(Norm(Conv(y, {Channels()})));
   }
 
   Image Inception(const Image& x) {
@@ -238,7 +240,7 @@ class Writer {
                         x.width};
       x = Concat({x, Conv(Relu(Norm(apart)), {Pick({4, 8, 5}), 3})});
     }
-    return x;
+    return Pool(Relu(Norm(x)), Pick({2, 3}), 2);
   }
 
   Image Halves(const Image& x) {

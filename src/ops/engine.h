@@ -21,7 +21,10 @@ DType NarrowType(Precision precision);
 
 struct Context {
   void* scratch = nullptr;  // Aligned, with no particular contents.
-  void* stream = nullptr;   // On a GPU, where to launch.
+  // On a GPU: where to launch, whether to start at the batch's end, and with what priority.
+  void* stream = nullptr;
+  bool reverses = false;
+  int priority = 0;
 };
 
 struct Kernel {

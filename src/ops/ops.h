@@ -177,6 +177,8 @@ struct MatMul {
 // many there are, so the last windows may hang over the end by more or less than `pad`.
 struct WindowAxis {
   int kernel = 1, stride = 1, pad = 0, dilation = 1;
+
+  bool operator==(const WindowAxis&) const = default;
 };
 
 struct Window {
@@ -184,6 +186,7 @@ struct Window {
   int rank = 2;  // At least 2: layers add axes of size 1.
   WindowAxis axis[kMaxRank];
 
+  bool operator==(const Window&) const = default;
   DOPPIO_INLINE int64_t taps() const {
     int64_t count = 1;
     for (int i = 0; i < rank; ++i) count *= axis[i].kernel;
@@ -248,7 +251,7 @@ struct Pool {
   Window window;
   Value x = nullptr, y = nullptr;
   // Optional: each maximum's tap, counted row-major in the whole window, padding included. It has
-  // y's shape, is dense and channels-last, and holds bytes for up to 256 taps, else ints.
+  // y's shape, is channels-last, and holds bytes for up to 256 taps, else ints.
   Value argmax = nullptr;
   Epilogue epilogue;
 
@@ -449,7 +452,7 @@ struct SoftmaxLossGrad {
     for (Value* input : {&p, &divisor, &dy}) operands.Read(*input, Role::kPlain);
     operands.Read(labels, Role::kIndex);
     operands.Read(clock, Role::kOwn);
-    operands.Write(dx, Role::kPlain);
+    operands.Write(dx, Role::kProduct);
   }
 };
 

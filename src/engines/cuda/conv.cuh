@@ -12,8 +12,10 @@ class ConvLoader {
  public:
   static constexpr int kStageBytes = (kRows + kColumns) * kRowBytes;
 
-  __device__ ConvLoader(const ConvProblem& problem, uint32_t shared, const TilePlace& place)
+  __device__ ConvLoader(const ConvProblem& problem, const Direction& direction, uint32_t shared,
+                        const TilePlace& place)
       : p_(problem),
+        direction_(direction),
         x_(problem.x.At<T>(0, place.group * problem.group_inputs)),
         w_(problem.w.At<T>(place.first + row(), 0)),
         shared_(shared),
@@ -52,7 +54,7 @@ class ConvLoader {
   __device__ void LocateTile() {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      const int pixel = tile_ * kRows + row() + i * kRowsAtOnce;
+      const int pixel = p_.Turned<kRows>(direction_, tile_ * kRows) + row() + i * kRowsAtOnce;
       const Pixel at = p_.results.At(pixel);
       down_[i] = at.down * p_.down.stride + p_.down.start;
       across_[i] = at.across * p_.across.stride + p_.across.start;
@@ -108,6 +110,7 @@ class ConvLoader {
   }
 
   const ConvProblem& p_;
+  const Direction& direction_;
   const std::byte *x_, *w_;
   uint32_t shared_;
   int filters_left_, tile_, step_, slot_ = 0;
@@ -143,7 +146,7 @@ __global__ void __launch_bounds__(2 * kRows, 2)
   extern __shared__ __align__(1024) std::byte shared[];
   const TilePlace place(p, kColumns);
   const int walker = place.walker, first = place.first, end = place.end;
-  Loader loader(p, SharedAddress(shared), place);
+  Loader loader(p, view, SharedAddress(shared), place);
   AwaitEarlierKernels();
 #pragma unroll 1
   for (int i = 0; i < kStages - 1; ++i) loader.Next();
@@ -154,7 +157,7 @@ __global__ void __launch_bounds__(2 * kRows, 2)
   const int warp_row = threadIdx.x / kWarp * 16;
   unsigned count = 0;
   for (int pixel = walker * kRows; pixel < p.pixels; pixel += p.walkers * kRows) {
-    auto pending = finisher.Locate(p, pixel + warp_row);
+    auto pending = finisher.Locate(p, p.Turned<kRows>(view, pixel) + warp_row);
     if (kFetchesEarly) finisher.FetchFirst(pending);
     finisher.Prefetch(pending, kFetchesEarly);
     float tile[1][kColumns / 2] = {};

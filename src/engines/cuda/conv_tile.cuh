@@ -16,7 +16,8 @@ struct ConvProblem {
   Rows x, w;
   ConvAxis down, across;
   Plane input, results, output;
-  int pixels;  // Of results.
+  Divisor strips;  // An image's results may be this many planes side by side.
+  int pixels;      // Of results.
   int group_inputs, group_outputs, filter_width;
   // The product's depth is `chunks` vectors: for each tap, those of a group's inputs.
   Divisor tap_chunks, row_taps;
@@ -36,11 +37,23 @@ struct ConvProblem {
   }
   dim3 blocks() const { return walkers * column_tiles.value; }
 
+  // The first pixel of the tile that is visited where `pixel` would start one.
+  template <int kRows>
+  __device__ int Turned(Direction direction, int pixel) const {
+    return direction.reverses ? (pixels - 1U) / kRows * kRows - pixel : pixel;
+  }
+
+  __device__ Pixel ResultAt(int pixel) const {
+    Pixel at = results.At(pixel);
+    at.across += strips.Split(at.item) * results.width.value;
+    return at;
+  }
+
   // Negative if the result is not wanted.
   __device__ int OutputRow(int pixel) const {
     if (pixel >= pixels) return -1;
     if (is_direct) return pixel;
-    const Pixel at = results.At(pixel);
+    const Pixel at = ResultAt(pixel);
     const int row = at.down * down.spread + down.phase,
               column = at.across * across.spread + across.phase;
     return output.Has(row, column) ? output.Row(at.item, row, column) : -1;

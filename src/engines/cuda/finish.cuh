@@ -28,7 +28,7 @@ inline unsigned FeaturesOf(const Epilogue& epilogue, const Tally& tally = {}) {
          (tally.gradients ? kGradients : 0);
 }
 
-struct FinishView {
+struct FinishView : Direction {
   unsigned features;
   int channels;
   Rows y, residual, gate, x;  // Without y nothing is stored.
@@ -192,9 +192,9 @@ class Finisher {
                            shift = Table(kShiftRow, place.c, band);
     Each<R, V>([&](int r, int i) {
       const float d = x.at[r * B + band][i] - mean[i];
-      float g = y.at[r * B + band][i];
+      // Skipping the sums instead would make a branch of each value.
+      float g = (place.rows[r] < 0 ? Packet<T, V>{} : y.at[r * B + band])[i];
       if (!(fmaf(d, gain[i], shift[i]) > 0)) g *= view_.x_slope;
-      if (place.rows[r] < 0) return;
       sums[i] += g;
       sums[V + i] += g * d;
     });

@@ -14,15 +14,18 @@ bool IsPointwise(const Conv& conv) {
          conv.epilogue.residual == nullptr && conv.epilogue.activation.IsIdentity();
 }
 
-// It saves five passes over y. It adds two products of x by a square matrix, a third pass over x,
-// and ten small launches. The rates are for a microsecond on an H100.
-bool Pays(const Conv& conv, Precision precision) {
+// It saves five passes over y, or three if a depthwise layer would normalise y as it reads. It adds
+// two products of x by a square matrix, a third pass over x, and ten small launches. The rates are
+// for a microsecond on an H100.
+bool Pays(const Conv& conv, Value normalized, Precision precision) {
+  const auto* next = IsPrivate(normalized) ? normalized->readers[0]->As<Conv>() : nullptr;
+  const int passes = next != nullptr && IsDepthwise(next->window, next->groups, next->w) ? 3 : 5;
   constexpr double kBytes = 2.9e6, kTensorBytes = 5e8, kMultiplies = 2e7, kLaunches = 50;
   const double size = SizeOf(NarrowType(precision));
   const auto depth = static_cast<double>(conv.x->channels());
   const double x_bytes = size * static_cast<double>(conv.x->count());
   const double product = Max(x_bytes / kBytes, x_bytes * depth / kTensorBytes);
-  return 5 * size * static_cast<double>(conv.y->count()) / kBytes >
+  return passes * size * static_cast<double>(conv.y->count()) / kBytes >
          2 * product + x_bytes / kBytes + kLaunches +
              static_cast<double>(conv.w->count()) * depth / kMultiplies;
 }
@@ -53,7 +56,7 @@ void FoldBatchNorms(Graph& graph, Precision precision, bool eager) {
     Value y = normalize.norm.x;
     const auto* conv = ProducerAs<Conv>(y);
     if (conv != nullptr && normalize.HasBatchStatistics() && y->readers.size() == 2 &&
-        !y->storage && IsPointwise(*conv) && (eager || Pays(*conv, precision)))
+        !y->storage && IsPointwise(*conv) && (eager || Pays(*conv, normalize.y, precision)))
       Fold(graph, op, normalize, *conv);
   });
 }

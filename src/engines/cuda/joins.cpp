@@ -7,33 +7,6 @@
 namespace doppio::cuda {
 namespace {
 
-template <class T>
-bool JoinTallyTo(Graph& graph, Op& op, Value input, const Tally& tally) {
-  const T* producer = ProducerAs<T>(input);
-  if (producer == nullptr || !producer->tally.empty() || input->producer->stage != op.stage)
-    return false;
-  const Epilogue& epilogue = producer->epilogue;
-  if (tally.moments && (epilogue.residual != nullptr || epilogue.gate != nullptr)) return false;
-  if constexpr (std::is_same_v<T, PackedConv>) {
-    if (tally.gradients && producer->is_thin) return false;
-  }
-  T joined = *producer;
-  joined.tally = tally;
-  graph.Replace(*input->producer, joined, {&op});
-  return true;
-}
-
-// Whether its windows are 2 x 2 or 3 x 3 at stride 2, leave no pixel out, and each have one.
-bool SuitsTiles(const Pool& pool) {
-  const auto suits = [&](int i) {
-    const auto [kernel, stride, pad, dilation] = pool.window.axis[i];
-    const int64_t last = (pool.y->shape[2 + i] - 1) * stride - pad, size = pool.x->shape[2 + i];
-    return stride == 2 && (kernel == 2 || kernel == 3) && kernel == pool.window.axis[0].kernel &&
-           pad < kernel && last < size && last + kernel >= size;
-  };
-  return suits(0) && suits(1) && pool.epilogue.residual == nullptr && pool.epilogue.gate == nullptr;
-}
-
 // The convolution that makes x, if `op` could join it.
 const PackedConv* Joinable(const Op& op, Value x, Value y) {
   const auto* conv = ProducerAs<PackedConv>(x);
@@ -47,8 +20,9 @@ const PackedConv* Joinable(const Op& op, Value x, Value y) {
 
 void JoinDepthwise(Graph& graph, Op& op, const Depthwise& depthwise) {
   constexpr int kMostDepth = 128;  // Beyond, patches are too small for their halos.
-  const PackedConv* conv = Joinable(op, depthwise.x, depthwise.y);
-  if (conv == nullptr || !IsPrivate(depthwise.x) || depthwise.transposed ||
+  Value x = depthwise.source.x;
+  const PackedConv* conv = Joinable(op, x, depthwise.y);
+  if (conv == nullptr || !IsPrivate(x) || !depthwise.source.IsPlain() ||
       depthwise.window.taps() != 9 || !depthwise.tally.empty() ||
       depthwise.epilogue.residual != nullptr || depthwise.epilogue.gate != nullptr ||
       conv->w->shape.Count(1) > kMostDepth)
@@ -56,7 +30,7 @@ void JoinDepthwise(Graph& graph, Op& op, const Depthwise& depthwise) {
   PackedConv joined = *conv;
   joined.depthwise = depthwise;
   joined.stores_y = false;
-  if (FitsPatches(joined)) graph.Replace(op, joined, {depthwise.x->producer});
+  if (FitsPatches(joined)) graph.Replace(op, joined, {x->producer});
 }
 
 void JoinLrn(Graph& graph, Op& op, Pool pool) {
@@ -71,25 +45,28 @@ void JoinLrn(Graph& graph, Op& op, Pool pool) {
 
 // The patch kernel is the slower where the products bound it, or a few blocks' long depth.
 bool SuitsPatches(const PackedConv& conv) {
-  constexpr int64_t kShallow = 320, kFewMultiplies = 1 << 30, kLongBytes = 2048, kFewPixels = 2048;
-  const int64_t depth = conv.w->shape.Count(1);
-  const bool is_serial = depth * SizeOf(conv.w->type) > kLongBytes && RowsOf(conv.y) < kFewPixels;
+  constexpr int64_t kShallow = 320, kLongBytes = 2048, kFewPixels = 2048;
+  const int64_t depth = conv.w->shape.Count(1), size = SizeOf(conv.w->type);
+  const int64_t few_multiplies = size == 2 ? 1 << 30 : 1 << 28;
+  const bool is_serial = depth * size > kLongBytes && RowsOf(conv.y) < kFewPixels;
   return conv.is_thin || depth <= kShallow ||
-         (depth * conv.y->count() <= kFewMultiplies && !is_serial);
+         (depth * conv.y->count() <= few_multiplies && !is_serial);
 }
 
-void JoinPool(Graph& graph, Op& op, const Pool& pool) {
+void JoinPool(Graph& graph, Op& op, const Pool& pool, Precision precision) {
   constexpr int64_t kFewValues = 1 << 18;
   const PackedConv* conv = Joinable(op, pool.x, pool.y);
-  if (conv == nullptr || !SuitsTiles(pool) || !SuitsPatches(*conv)) return;
+  if (conv == nullptr || !SuitsTiles(pool)) return;
   PackedConv joined = *conv;
   joined.pool = pool;
   joined.stores_y = !IsPrivate(pool.x);
-  if (!FitsPatches(joined)) return;
+  const bool has_patches = SuitsPatches(*conv) && FitsPatches(joined);
+  if (!has_patches && !PipesPooling(joined, precision)) return;
   std::vector<Op*> absorbed{&op};
   const Copy* copy = IsPrivate(pool.y) ? pool.y->readers[0]->As<Copy>() : nullptr;
-  if (copy != nullptr && copy->y->IsDense(Layout::kPlain) && copy->y->type == pool.y->type &&
-      copy->y->shape == pool.y->shape && pool.y->count() <= kFewValues) {
+  if (has_patches && copy != nullptr && copy->y->IsDense(Layout::kPlain) &&
+      copy->y->type == pool.y->type && copy->y->shape == pool.y->shape &&
+      pool.y->count() <= kFewValues) {
     joined.pool->y = copy->y;
     joined.pools_to_plain = true;
     absorbed.push_back(pool.y->readers[0]);
@@ -125,6 +102,16 @@ void JoinUnpool(Graph& graph, Op& op, PackedWeightGrad grad) {
 
 }  // namespace
 
+bool SuitsTiles(const Pool& pool) {
+  const auto suits = [&](int i) {
+    const auto [kernel, stride, pad, dilation] = pool.window.axis[i];
+    const int64_t last = (pool.y->shape[2 + i] - 1) * stride - pad, size = pool.x->shape[2 + i];
+    return stride == 2 && (kernel == 2 || kernel == 3) && kernel == pool.window.axis[0].kernel &&
+           pad < kernel && last < size && last + kernel >= size;
+  };
+  return suits(0) && suits(1) && pool.epilogue.residual == nullptr && pool.epilogue.gate == nullptr;
+}
+
 void JoinBiasGradients(Graph& graph) {
   graph.ForEach<PackedWeightGrad>([&](Op& op, PackedWeightGrad grad) {
     const auto sums_channels = [&](const Op* reader) {
@@ -140,27 +127,13 @@ void JoinBiasGradients(Graph& graph) {
   });
 }
 
-void JoinTallies(Graph& graph, Precision precision) {
-  const auto join = [&](Op& op, Value input, const Tally& tally) {
-    return JoinTallyTo<PackedConv>(graph, op, input, tally) ||
-           JoinTallyTo<Depthwise>(graph, op, input, tally);
-  };
-  graph.ForEach<NormalizeSums>(
-      [&](Op& op, const NormalizeSums& sums) { join(op, sums.dy, {.gradients = sums}); });
-  // With only the bias for a pivot the variance loses digits, though fewer than tensor cores do.
-  if (precision == Precision::kFp32) return;
-  graph.ForEach<Moments>(
-      [&](Op& op, const Moments& moments) { join(op, moments.x, {.moments = moments}); });
-}
-
-void JoinWindows(Graph& graph, bool has_patches) {
-  graph.ForEach<Pool>([&](Op& op, const Pool& pool) { JoinLrn(graph, op, pool); });
-  graph.ForEach<LrnGrad>([&](Op& op, const LrnGrad& grad) { JoinLrnGrad(graph, op, grad); });
-  if (!has_patches) return;
-  graph.ForEach<Depthwise>([&](Op& op, const Depthwise& own) { JoinDepthwise(graph, op, own); });
-  graph.ForEach<Pool>([&](Op& op, const Pool& pool) { JoinPool(graph, op, pool); });
-  graph.ForEach<PackedWeightGrad>(
-      [&](Op& op, const PackedWeightGrad& grad) { JoinUnpool(graph, op, grad); });
+void JoinWindows(Graph& graph, Precision precision) {
+  JoinAll(graph, JoinLrn);
+  JoinAll(graph, JoinLrnGrad);
+  if (precision == Precision::kFp32) return;  // The rest need tensor cores.
+  JoinAll(graph, JoinDepthwise);
+  graph.ForEach<Pool>([&](Op& op, const Pool& pool) { JoinPool(graph, op, pool, precision); });
+  JoinAll(graph, JoinUnpool);
 }
 
 }  // namespace doppio::cuda

@@ -29,6 +29,7 @@ Implementations UnfoldKernels();
 Implementations DepthwiseKernels();
 Implementations NormalizeKernels();
 Implementations PoolKernels();
+Implementations NormalizedPoolKernels();
 Implementations LrnKernels();
 Implementations ElementwiseKernels();
 Implementations SoftmaxKernels();
@@ -114,6 +115,9 @@ inline bool HasLrnKernel(const LrnFormula& formula, Value x) {
 
 // Whether the op's filters and a patch fit in shared memory.
 bool FitsPatches(const PackedConv& op);
+
+// Whether the piped kernel takes the op's pooling, and gains by it.
+bool PipesPooling(const PackedConv& op, Precision precision);
 
 // Gradients of a packed filter that are yet to be added up: [splits][rows][pitch]. The bias's
 // follows the last tap.

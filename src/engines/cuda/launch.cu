@@ -28,11 +28,13 @@ Instructions ProbeInstructions() {
 
 void LaunchKernel(const void* kernel, const Grid& grid, const Context& context, void** arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributePriority},
+                                      {cudaLaunchAttributeProgrammaticStreamSerialization}};
+  attributes[0].val.priority = context.priority;
+  attributes[1].val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
-                            static_cast<cudaStream_t>(context.stream), &early};
-  if (Gpu::Current().instructions().version >= 90) config.numAttrs = 1;
+                            static_cast<cudaStream_t>(context.stream), attributes};
+  config.numAttrs = Gpu::Current().instructions().version >= 90 ? 2 : 1;
   Check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 

@@ -26,10 +26,13 @@ __device__ __forceinline__ void Each(const Visit& visit) {
   for (int n = 0; n < kOuter * kInner; ++n) visit(n / kInner, n % kInner);
 }
 
-// base + count * step, which the compiler would otherwise often take as a product of 64 bits.
+// base + count * step. Only when spelt thus does ptxas make it one instruction, and not three.
 template <class Byte>
 __device__ __forceinline__ Byte* Stepped(Byte* base, int count, int step) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(step));
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0;\n"
+      "mad.lo.cc.s32 low, %1, %2, low; madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "+l"(base)
+      : "r"(count), "r"(step));
   __builtin_assume(__isGlobal(base));
   return base;
 }
@@ -41,9 +44,20 @@ struct Grid {
 
 void LaunchKernel(const void* kernel, const Grid& grid, const Context& context, void** arguments);
 
+// The order in which a kernel visits a batch. Launch() sets it in any argument that is one.
+struct Direction {
+  bool reverses = false;
+
+  __device__ int Nth(int n, int count) const { return reverses ? count - 1 - n : n; }
+};
+
 template <class... Parameters>
 void Launch(void (*kernel)(Parameters...), const Grid& grid, const Context& context,
             std::type_identity_t<Parameters>... arguments) {
+  const auto direct = [&]<class T>(T& argument) {
+    if constexpr (std::is_base_of_v<Direction, T>) argument.reverses = context.reverses;
+  };
+  (direct(arguments), ...);
   void* addresses[] = {&arguments...};
   LaunchKernel(reinterpret_cast<const void*>(kernel), grid, context, addresses);
 }

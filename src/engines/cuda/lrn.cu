@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kSweepThreads, 2)
   __shared__ Packet<T> unpooled[4][kSweepThreads];
   const int square = blockIdx.x * blockDim.y + threadIdx.y, c = threadIdx.x * kLanes<T>;
   const Pixel at = squares.At(Min(square, p.rows - 1));
-  const Place<4> place = SquareOf(pool.input, at, 0, 0, c);
+  const Place<4> place = SquareOf(pool, at, c);
   const Finisher<T, kLanes<T>, kGate> finisher(view, nullptr, 0, 0);
   AwaitEarlierKernels();
   Neighbourhood<T> x[4];
@@ -178,13 +178,13 @@ std::optional<Kernel> MakeLrnPool(const LrnPool& op) {
 std::optional<Kernel> MakeLrnPoolGrad(const LrnPoolGrad& op) {
   const LrnGrad& grad = op.grad;
   const auto kernel = WithType(grad.x->type, []<class T>(T) { return LrnPoolGradKernel<T>; });
-  const Plane squares(CeilDiv(grad.x->shape[2], 2), CeilDiv(grad.x->shape[3], 2));
-  const int count = static_cast<int>(grad.x->items()) * squares.height.value * squares.width.value;
+  const Squares squares(grad.x, op.window);
   const dim3 threads(VectorsOf(grad.x), kSweepThreads / VectorsOf(grad.x));
   return Kernel{[=, &op, &grad](const Context& context) {
-    Launch(kernel, {CeilDiv(count, threads.y), threads}, context,
-           FinishView(grad.dx, grad.epilogue), {Rows(grad.x), Rows(grad.dy), grad.formula, count},
-           {PoolMethod::kMax, op.window, grad.x, grad.dy, op.argmax}, squares);
+    Launch(kernel, {CeilDiv(squares.count, threads.y), threads}, context,
+           FinishView(grad.dx, grad.epilogue),
+           {Rows(grad.x), Rows(grad.dy), grad.formula, squares.count},
+           {PoolMethod::kMax, op.window, grad.x, grad.dy, op.argmax}, squares.plane);
   }};
 }
 

@@ -43,15 +43,8 @@ Value WholeHeadedBy(Value image) {
   return cut != nullptr && Heads(image, *image->producer, cut->parts, cut->x) ? cut->x : nullptr;
 }
 
-bool AreAlike(const Window& a, const Window& b) {
-  const auto fields = [](const WindowAxis& axis) {
-    return std::tie(axis.kernel, axis.stride, axis.pad, axis.dilation);
-  };
-  return fields(a.axis[0]) == fields(b.axis[0]) && fields(a.axis[1]) == fields(b.axis[1]);
-}
-
 bool AreAlike(const PackedConv& a, const PackedConv& b) {
-  return AreAlike(a.window, b.window) && a.spread == b.spread && a.groups == 1 && b.groups == 1 &&
+  return a.window == b.window && a.spread == b.spread && a.groups == 1 && b.groups == 1 &&
          !a.is_thin && !b.is_thin && a.x->shape.Sub(2) == b.x->shape.Sub(2) && a.tally.empty() &&
          b.tally.empty();
 }
@@ -129,7 +122,7 @@ void MergeWeightGradients(Graph& graph, const std::vector<Value>& parts, Value j
       const auto* grad = op->As<PackedWeightGrad>();
       const auto* first = ops.empty() ? grad : ops[0]->As<PackedWeightGrad>();
       return grad != nullptr && grad->dy == dy && grad->x == first->x && grad->groups == 1 &&
-             grad->packing.merged == 1 && AreAlike(grad->window, first->window) &&
+             grad->packing.merged == 1 && grad->window == first->window &&
              (grad->bias_gradient == nullptr) == (first->bias_gradient == nullptr);
     });
     if (found == dy->readers.end() || (*found)->stage != Stage::kBackward) return;

@@ -55,9 +55,10 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
                WeightGradKernels(precision), PatchWeightGradKernels(precision)});
   return Chained({target.prefers_cudnn ? cudnn : own, target.prefers_cudnn ? own : cudnn,
                   PackingKernels(precision), UnfoldKernels(), DepthwiseKernels(),
-                  NormalizeKernels(), FoldBatchNormKernels(precision), PoolKernels(), LrnKernels(),
-                  ElementwiseKernels(), SoftmaxKernels(), UpdateKernels(), InputKernels(),
-                  MatMulKernels(precision), CublasKernels(precision)});
+                  NormalizeKernels(), FoldBatchNormKernels(precision), PoolKernels(),
+                  NormalizedPoolKernels(), LrnKernels(), ElementwiseKernels(), SoftmaxKernels(),
+                  UpdateKernels(), InputKernels(), MatMulKernels(precision),
+                  CublasKernels(precision)});
 }
 
 class GpuEngine : public Engine {

@@ -1,4 +1,5 @@
 // BatchNorm both ways, and other sums by channel.
+#include "engines/cuda/normalize.cuh"
 #include "engines/cuda/staging.h"
 #include "engines/cuda/sweep.cuh"
 
@@ -100,7 +101,6 @@ __global__ void __launch_bounds__(kSweepThreads)
   sweep.StoreTally(sums);
 }
 
-// Both run from the last row to the first: those are still in L2, and the next op starts there.
 template <class T>
 __global__ void __launch_bounds__(kSweepThreads)
     NormalizeKernel(const __grid_constant__ FinishView view, Rows x, NormalizationView norm,
@@ -114,24 +114,16 @@ __global__ void __launch_bounds__(kSweepThreads)
   for (int i = 0; i < V; ++i) channels[i] = norm.Channel(Min(c + i, view.channels - 1));
   sweep.template Stream<kAhead>(
       rows,
-      [&](int i) {
-        return In{x.Load<T>(rows - 1 - i, c), {}, sweep.Fetch(rows - 1 - i, c)};
+      [&](int row) {
+        return In{x.Load<T>(row, c), {}, sweep.Fetch(row, c)};
       },
-      [&](int item, const In& in) {
+      [&](int row, const In& in) {
         float v[V];
 #pragma unroll
         for (int i = 0; i < V; ++i) v[i] = channels[i].Value(in.value[i]);
-        sweep.Finish(v, in.inputs, rows - 1 - item, c);
+        sweep.Finish(v, in.inputs, row, c);
       });
 }
-
-struct NormalizeGradView {
-  Rows x, dy;
-  NormalizationView norm;
-  const float *sum, *dot;
-  float slope;
-  int rows;
-};
 
 template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(kSweepThreads)
@@ -140,31 +132,17 @@ __global__ void __launch_bounds__(kSweepThreads)
   const Sweep<T, V, kFeatures> sweep(view);
   const int c = sweep.channel;
   using In = Fetched<T, typename Finisher<T, V, kFeatures>::Inputs>;
-  // ChannelNorm::Gradient() as gain * g + tilt * (x - mean) + level.
-  ChannelNorm channels[V];
-  float tilt[V], level[V];
-#pragma unroll
-  for (int i = 0; i < V; ++i) {
-    const int own = Min(c + i, view.channels - 1);
-    channels[i] = op.norm.Channel(own);
-    const float factor = -channels[i].gain / static_cast<float>(op.rows);
-    tilt[i] = op.dot != nullptr ? factor * op.dot[own] * channels[i].inverse_deviation : 0;
-    level[i] = op.sum != nullptr ? factor * op.sum[own] : 0;
-  }
+  const NormGradient<V> gradient(op, c, view.channels);
   sweep.template Stream<kFeatures == 0 ? kAhead : 2>(
       op.rows,
-      [&](int item) {
-        const int row = op.rows - 1 - item;
+      [&](int row) {
         return In{op.dy.Load<T>(row, c), op.x.Load<T>(row, c), sweep.Fetch(row, c)};
       },
-      [&](int item, const In& in) {
+      [&](int row, const In& in) {
         float v[V];
 #pragma unroll
-        for (int i = 0; i < V; ++i) {
-          const float g = channels[i].Value(in.x[i]) > 0 ? in.value[i] : in.value[i] * op.slope;
-          v[i] = channels[i].gain * g + (tilt[i] * (in.x[i] - channels[i].mean) + level[i]);
-        }
-        sweep.Finish(v, in.inputs, op.rows - 1 - item, c);
+        for (int i = 0; i < V; ++i) v[i] = gradient.Of(i, in.x[i], in.value[i]);
+        sweep.Finish(v, in.inputs, row, c);
       });
 }
 
@@ -219,9 +197,7 @@ std::optional<Kernel> MakeNormalizeGrad(const NormalizeGrad& op) {
   });
   const Grid grid = SweepGrid(kernel, RowsOf(op.dx), VectorsOf(op.dx), kAhead);
   const auto run = [=, &op](const Context& context) {
-    Launch(kernel, grid, context, FinishView(op.dx, op.epilogue),
-           {Rows(op.norm.x), Rows(op.dy), NormalizationView(op.norm), DataOf(op.sum),
-            DataOf(op.dot), op.activation.slope, RowsOf(op.dx)});
+    Launch(kernel, grid, context, FinishView(op.dx, op.epilogue), NormalizeGradView(op));
   };
   return Kernel{run, 0, op.dy};
 }

@@ -83,21 +83,56 @@ struct Unfold {
   }
 };
 
-// Conv, or ConvDataGrad if `transposed`, with a 3x3 or 5x5 filter for each channel and stride 1
-// or 2.
+// The image x, as the op that reads it sees it: perhaps normalised, and then rectified.
+struct Source : Normalization {
+  fn::Relu activation;
+
+  bool IsPlain() const {
+    return mean == nullptr && scale == nullptr && shift == nullptr && activation.IsIdentity();
+  }
+};
+
+// A Conv with a 3x3 or 5x5 filter for each channel, and stride 1 or 2.
 struct Depthwise {
   static constexpr const char* kKind = "Depthwise";
   Window window;
-  bool transposed = false;
-  Value x = nullptr, w = nullptr, y = nullptr;
+  Source source;
+  Value w = nullptr, y = nullptr;
   Epilogue epilogue;
   Tally tally;
 
   void Declare(Operands& operands) {
-    operands.Read(x, Role::kImage);
+    source.Declare(operands);
     operands.Read(w, Role::kPlain);
     epilogue.Declare(operands);
     operands.Write(y, Role::kImage);
+    tally.Declare(operands);
+  }
+};
+
+// Its gradients: dx, which needs w, or dw, which needs the source, or both.
+struct DepthwiseGrad {
+  static constexpr const char* kKind = "DepthwiseGrad";
+  Window window;
+  Value dy = nullptr, w = nullptr, dx = nullptr;
+  Epilogue epilogue;
+  Tally tally;
+  Source source;
+  Value dw = nullptr;
+  std::optional<NormalizeGrad> before;  // Gives dy, which is then never stored.
+
+  void Declare(Operands& operands) {
+    operands.Read(before ? before->dy : dy, Role::kImage);
+    if (before) {
+      before->norm.Declare(operands);
+      operands.Read(before->sum, Role::kPlain);
+      operands.Read(before->dot, Role::kPlain);
+    }
+    operands.Read(w, Role::kPlain);
+    source.Declare(operands);
+    epilogue.Declare(operands);
+    operands.Write(dx, Role::kImage);
+    operands.Write(dw, Role::kPlain);
     tally.Declare(operands);
   }
 };
@@ -122,7 +157,7 @@ struct PackedConv {
   std::optional<Depthwise> depthwise;
   bool stores_y = true, pools_to_plain = false;
 
-  // Whether only the kernel of patch_conv.cu can run it.
+  // Whether it takes the kernel of patch_conv.cu. The piped one has some poolings too.
   bool NeedsPatches() const { return is_thin || pool || depthwise; }
   void Declare(Operands& operands) {
     operands.Read(x, is_thin ? Role::kAny : Role::kImage);
@@ -161,18 +196,6 @@ struct PackedWeightGrad {
   }
 };
 
-struct DepthwiseWeightGrad {
-  static constexpr const char* kKind = "DepthwiseWeightGrad";
-  Window window;
-  Value x = nullptr, dy = nullptr, dw = nullptr;
-
-  void Declare(Operands& operands) {
-    operands.Read(x, Role::kImage);
-    operands.Read(dy, Role::kImage);
-    operands.Write(dw, Role::kPlain);
-  }
-};
-
 // A max pooling of an Lrn's result, which is never stored.
 struct LrnPool {
   static constexpr const char* kKind = "LrnPool";
@@ -187,6 +210,34 @@ struct LrnPoolGrad {
   static constexpr const char* kKind = "LrnPoolGrad";
   static constexpr int kMostVectors = 128;  // A block has all of a pixel's channels.
   LrnGrad grad;                             // Its dy is the pooling's.
+  Window window;
+  Value argmax = nullptr;
+
+  void Declare(Operands& operands) {
+    grad.Declare(operands);
+    operands.Read(argmax, Role::kOwn);
+  }
+};
+
+// A max pooling at stride 2 of a Normalize's result, which is never stored. `chosen` is the x of
+// each maximum, and is all that the gradient's sums need.
+struct NormalizedPool {
+  static constexpr const char* kKind = "NormalizedPool";
+  Source source;
+  Window window;
+  Value y = nullptr, argmax = nullptr, chosen = nullptr;
+
+  void Declare(Operands& operands) {
+    source.Declare(operands);
+    operands.Write(y, Role::kImage);
+    operands.Write(chosen, Role::kImage);
+    operands.Write(argmax, Role::kOwn);
+  }
+};
+
+struct NormalizedPoolGrad {
+  static constexpr const char* kKind = "NormalizedPoolGrad";
+  NormalizeGrad grad;  // Its dy is the pooling's.
   Window window;
   Value argmax = nullptr;
 

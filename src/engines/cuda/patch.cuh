@@ -25,44 +25,6 @@ __device__ Unit ReadUnit(const std::byte* from) {
   return unit;
 }
 
-// Shares out a box among a block's threads. Each keeps one of a pixel's `vectors`.
-struct Columns {
-  struct Column {
-    int vector, across, begin, end;
-  };
-  Divisor vectors, width;
-  int height, share, count, threads;
-
-  Columns() = default;
-  // Starting a column costs as much as about `start` of its rows.
-  Columns(int64_t rows, int64_t columns, int each, int block_threads, int start)
-      : vectors(each),
-        width(columns),
-        height(static_cast<int>(rows)),
-        share(height),
-        threads(block_threads / each * each) {
-    const auto items = [&](int own) { return CeilDiv(height, own) * width.value * each; };
-    const auto cost = [&](int own) {
-      return int64_t{CeilDiv(items(own), threads)} * (start + own);
-    };
-    for (int own = height - 1; own > 0; --own) {
-      if (cost(own) < cost(share)) share = own;
-    }
-    count = items(share);
-  }
-
-  __device__ Column At(int i) const {
-    const int vector = vectors.Split(i), across = width.Split(i);
-    return {vector, across, i * share, Min(i * share + share, height)};
-  }
-  template <class Visit>
-  __device__ void ForEach(const Visit& visit) const {
-    if (threadIdx.x >= threads) return;
-#pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += threads) visit(At(i));
-  }
-};
-
 // A box that moves over an image, and is copied to shared memory with zeros beyond that.
 struct Viewport {
   const std::byte* data = nullptr;

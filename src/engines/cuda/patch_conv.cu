@@ -8,7 +8,7 @@
 namespace doppio::cuda {
 namespace {
 
-struct PatchProblem {
+struct PatchProblem : Direction {
   Patches patches;
   Rows w;
   const float* bias;
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     reinterpret_cast<int*>(shared + p.offsets_start)[i] = patches.UnitOffset(i);
   auto* bias = reinterpret_cast<float4*>(shared + p.table_start);
   PatchLoader<T> loader(patches.x, patches.is_thin);
-  Pixel next = patches.tiles.At(blockIdx.x);
+  Pixel next = patches.tiles.At(p.Nth(blockIdx.x, patches.count));
   const auto start = [&] {
     AwaitEarlierKernels();
     loader.Start(shared + p.patch_start, patches.FirstInput(next));
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     if (lane < kRows) writer.Pad(tile, first + lane);
     __syncthreads();
     if (left > gridDim.x) {
-      next = patches.tiles.At(patches.count - left + gridDim.x);
+      next = patches.tiles.At(p.Nth(patches.count - left + gridDim.x, patches.count));
       loader.Start(shared + p.patch_start, patches.FirstInput(next));
     }
     writer.Write(tile);
@@ -202,7 +202,7 @@ PatchOutput OutputOf(const PackedConv& op, const Patches& patches, const Choice&
     const int strip = StripResults(next->window.axis[0].stride);
     out.sequel_view = FinishView(next->y, next->epilogue);
     out.outputs = {outputs.height.value, CeilDiv(outputs.width.value, strip),
-                   choice.columns / StripChannels(next->window.axis[0].kernel), threads, 1};
+                   choice.columns / kStripChannels, threads, 1};
     out.sequel = Sequel::kDepthwise;
     out.pool.output = Plane(next->y);
     out.depthwise = DataOf(next->w);

@@ -12,7 +12,7 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarp, kRows = 32;
 
 // Shared memory has a vector of ones, the windows' offsets, an unpooled tile, and two stages. Each
 // of those has dy, the argmax if it is a pooling's, and a patch.
-struct WeightProblem {
+struct WeightProblem : Direction {
   Patches patches;
   Viewport dy, argmax;
   int pool_kernel;  // Or 0.
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int ready = stage;
     stage = 2 * p.stages_start + p.stage_bytes - stage;
     if (next < patches.count) {
-      tile = patches.tiles.At(next);
+      tile = patches.tiles.At(p.Nth(next, patches.count));
       loader.Start(shared + stage + p.patch_start, patches.FirstInput(tile));
       Pixel corner = patches.FirstResult(tile);
       if (p.pool_kernel != 0) {
@@ -225,7 +225,7 @@ std::optional<WeightProblem> Arrange(const PackedWeightGrad& op, const Choice& c
       Patches::Best({op.x, op.is_thin, op.window, op.packing.depth, size, {}, op.dy},
                     op.unpool ? 2 : 1, choice.pixels, room, kThreads);
   if (!patches) return std::nullopt;
-  WeightProblem p{*patches};
+  WeightProblem p{.patches = *patches};
   const int rows = patches->results.height.value, columns = patches->results.width.value;
   p.depth = RoundUp(patches->pixels(), 4 * elements);
   p.stages_start = p.tile_start = kVectorBytes + p.depth * sizeof(int);

@@ -2,12 +2,15 @@
 // pooling or depthwise layer that follows.
 #pragma once
 
-#include "engines/cuda/depthwise.cuh"
 #include "engines/cuda/patch.cuh"
 
 namespace doppio::cuda {
 
 enum class Sequel : uint8_t { kNone, kMax, kMaxWithTaps, kAverage, kDepthwise };
+
+// A thread makes a strip of a depthwise layer's results: neighbours along a row, in a few channels.
+constexpr int kStripChannels = 4;
+DOPPIO_INLINE constexpr int StripResults(int stride) { return stride == 1 ? 4 : 2; }
 
 struct PatchOutput {
   FinishView view, sequel_view;  // Without a y, the results themselves are not stored.
@@ -171,8 +174,8 @@ class PatchWriter : public Finisher<T, kLanes<T>, kResidual | kGate | kMoments> 
 
   template <int kStride>
   __device__ void WriteDepthwise(Pixel corner) const {
-    using S = Strip<kSide, kStride>;
-    constexpr int R = S::kResults, W = S::V, kInputs = S::kInputs;
+    constexpr int R = StripResults(kStride), W = kStripChannels,
+                  kInputs = (R - 1) * kStride + kSide;
     const Plane& image = out_.pool.output;
     const int width = Min(patches_.outputs.width.value, image.width.value - corner.across);
     out_.outputs.ForEach([&](const Columns::Column& own) {
@@ -194,7 +197,10 @@ class PatchWriter : public Finisher<T, kLanes<T>, kResidual | kGate | kMoments> 
         });
         float v[R][W];
         Each<R, W>([&](int r, int i) { v[r][i] = table(kTaps)[i]; });
-        S::ForEach(x, [&](int r, int tap, int i, float input) { v[r][i] += input * w[tap][i]; });
+        Each<kTaps, R * W>([&](int tap, int n) {
+          const int r = n / W, i = n % W;
+          v[r][i] += x[tap / kSide][r * kStride + tap % kSide][i] * w[tap][i];
+        });
         const int row = image.Row(corner.item, corner.down + down, corner.across + across);
         Place<R> place{.c = Channel(column)};
         Each<R, 1>([&](int r, int) { place.rows[r] = across + r < width ? row + r : -1; });

@@ -4,22 +4,25 @@
 //
 // At stride 1 a patch can have a halo. Pixels are then numbered through images that include their
 // padding, so every tap is the same patch seen some rows on, and x is copied once and not for each.
+// Wide images are cut in strips of 8 columns instead, whose halos are smaller. A thread then has
+// results of two neighbouring rows, and can pool them.
 #pragma once
 
 #include "engines/cuda/piped_problem.cuh"
+#include "engines/cuda/pool.cuh"
 
 namespace doppio::cuda {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 template <class T, int kRows>
-__device__ void FillRings(const PipedProblem& p, const TilePlace& place, Ring patches,
-                          Ring filters) {
+__device__ void FillRings(const PipedProblem& p, Direction direction, const TilePlace& place,
+                          Ring patches, Ring filters) {
   constexpr int kChunk = kRowBytes / sizeof(T);
   const ConvProblem& conv = p.conv;
   bool copies_filters = true;
   for (int pixel = place.walker * kRows; pixel < conv.pixels; pixel += conv.walkers * kRows) {
-    const Pixel at = conv.results.At(pixel);
+    const Pixel at = conv.ResultAt(conv.Turned<kRows>(direction, pixel));
     const Pixel start{at.item, at.down * conv.down.stride + conv.down.start,
                       at.across * conv.across.stride + conv.across.start};
     for (int tap = 0; tap < p.taps; ++tap) {
@@ -27,13 +30,18 @@ __device__ void FillRings(const PipedProblem& p, const TilePlace& place, Ring pa
       const int across = conv.row_taps.Split(down);
       for (int chunk = 0; chunk < p.chunks; ++chunk) {
         patches.Claim(p.patch_bytes);
-        patches.CopyPixels(patches.buffer(), p.x, place.group * conv.group_inputs + chunk * kChunk,
-                           start, down * conv.down.step, across * conv.across.step);
+        const int channel = place.group * conv.group_inputs + chunk * kChunk;
+        if (p.has_strips) {
+          patches.CopyBox(p.x, {channel, start.across, start.down, start.item, 0});
+        } else {
+          patches.CopyPixels(patches.buffer(), p.x, channel, start, down * conv.down.step,
+                             across * conv.across.step);
+        }
         patches.Advance();
         for (int step = 0; copies_filters && step < p.steps; ++step) {
           filters.Claim(p.filters.slot_bytes);
-          filters.CopyBox(p.w, (tap + step) * p.step_stride + chunk * kChunk,
-                          place.first - place.offset, place.offset / (4 * kLanes<T>));
+          filters.CopyBox(p.w, {(tap + step) * p.step_stride + chunk * kChunk,
+                                place.first - place.offset, 0, 0, place.offset / (4 * kLanes<T>)});
           filters.Advance();
         }
       }
@@ -46,12 +54,13 @@ __device__ void FillRings(const PipedProblem& p, const TilePlace& place, Ring pa
 template <class T, int kParts, int kCount>
 __device__ uint2 MultiplyTile(const PipedProblem& p, Ring& patches, Ring& filters,
                               float (&d)[kParts][kCount]) {
+  const int part_step = 64 / 8 * p.group_rows * p.row_bytes / 16;
   uint2 used{0, 0};
   for (int patch = 0, chunk = 0; patch < p.taps * p.chunks; ++patch) {
     chunk = chunk == p.chunks ? 1 : chunk + 1;
     const int most_slices = chunk == p.chunks ? p.last_slices : 4;
     patches.AwaitFull();
-    const uint64_t x = Describe(patches.buffer(), kVectorBytes, p.row_bytes);
+    const uint64_t x = Describe(patches.buffer(), kVectorBytes, p.row_bytes, p.group_rows);
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step) {
       const int slices = Min(most_slices, p.patch_slices - 4 * step);
@@ -62,8 +71,7 @@ __device__ uint2 MultiplyTile(const PipedProblem& p, Ring& patches, Ring& filter
 #pragma unroll
         for (int i = 0; i < kSlices * kParts; ++i) {
           const int slice = i / kParts, part = i % kParts;
-          Wgmma<T>(d[part], x + (p.offsets[4 * step + slice] + part * (64 / 16) * p.row_bytes),
-                   w + 2 * slice);
+          Wgmma<T>(d[part], x + (p.offsets[4 * step + slice] + part * part_step), w + 2 * slice);
         }
         CommitWgmma();
       };
@@ -88,9 +96,39 @@ __device__ uint2 MultiplyTile(const PipedProblem& p, Ring& patches, Ring& filter
   return used;
 }
 
+// Finishes the maxima of squares of 2 by 2 results, for a warp's rows from `pixel` on. The lanes
+// that have a square's two columns take one of every two bands each.
+template <class T, int kParts, int kCount>
+__device__ void PoolTile(const PipedProblem& p, const Finisher<T, kLanes<T>, kBias>& finisher,
+                         const TilePlace& place, int pixel, const float (&d)[kParts][kCount]) {
+  constexpr int V = kLanes<T>;
+  const int lane = threadIdx.x % kWarp, is_right = lane / 4 % 2;
+  Each<kParts, kCount / (4 * V)>([&](int part, int pair) {
+    float v[V] = {};
+    Taps<T> taps = {};
+    Each<V, 2>([&](int i, int down) {
+      const int n = pair * 4 * V + i / 2 * 4 + down * 2 + i % 2;
+      const float first = d[part][n], second = d[part][n + 2 * V];
+      const float other = __shfl_xor_sync(kAllLanes, is_right ? first : second, 4);
+      const float left = is_right ? other : first, right = is_right ? second : other;
+      const float best = right > left ? right : left;
+      if (down == 1 && !(best > v[i])) return;
+      v[i] = best;
+      const uint32_t tap = 2 * down + (right > left ? 1 : 0);
+      taps.word[i / 4] = __byte_perm(taps.word[i / 4], tap, 0x3210 ^ (i % 4 ^ 4) << 4 * (i % 4));
+    });
+    const Pixel at = p.conv.ResultAt(pixel + 64 * part + lane / 4);
+    const int c = place.first + ((2 * pair + is_right) * 4 + lane % 4) * V;
+    if (c >= place.end || !p.conv.output.Has(at.down / 2, at.across / 2)) return;
+    const int row = p.conv.output.Row(at.item, at.down / 2, at.across / 2);
+    finisher.Finish(v, {}, row, c);
+    if (p.argmax.present()) Taps<T>::At(p.argmax, row, c) = taps;
+  });
+}
+
 #endif
 
-template <class T, unsigned kFeatures, int kRows, int kColumns>
+template <class T, unsigned kFeatures, int kRows, int kColumns, bool kPools = false>
 __global__ void __launch_bounds__(kPipedThreads, 1)
     PipedConvKernel(const __grid_constant__ PipedProblem p,
                     const __grid_constant__ FinishView view) {
@@ -117,7 +155,7 @@ __global__ void __launch_bounds__(kPipedThreads, 1)
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == kWorkers) FillRings<T, kRows>(p, place, patches, filters);
+    if (threadIdx.x == kWorkers) FillRings<T, kRows>(p, view, place, patches, filters);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     const TileFinisher<T, kFeatures, kColumns, kWorkers / kWarp, kParts, 16> finisher(
@@ -129,7 +167,8 @@ __global__ void __launch_bounds__(kPipedThreads, 1)
       patches.Seek(turn * p.taps * p.chunks);
       filters.Seek(p.keeps_filters ? 0 : turn * p.taps * p.chunks * p.steps);
       float d[kParts][kColumns / 2] = {};
-      auto pending = finisher.Locate(conv, pixel + warp_row);
+      const int own = conv.Turned<kRows>(view, pixel) + warp_row;
+      auto pending = finisher.Locate(conv, own);
       finisher.FetchFirst(pending);
       finisher.Prefetch(pending, true);
       for (auto& part : d) PinRegisters(part);
@@ -140,7 +179,11 @@ __global__ void __launch_bounds__(kPipedThreads, 1)
       for (auto& part : d) PinRegisters(part);
       Ring::Free(used.x);
       Ring::Free(used.y);
-      finisher.Finish(pending, d);
+      if constexpr (kPools) {
+        PoolTile<T>(p, finisher, place, own, d);
+      } else {
+        finisher.Finish(pending, d);
+      }
     }
     if (finisher.tallies()) {
       Meet(kWorkersBarrier, kWorkers);
@@ -152,10 +195,13 @@ __global__ void __launch_bounds__(kPipedThreads, 1)
 
 template <class T, int kRows, int kColumns>
 PipedTile PipedTileOf(const Tally& tally) {
-  return WithFeatures(tally, [](auto features) {
+  PipedTile tile = WithFeatures(tally, [](auto features) {
     return PipedTile{PipedConvKernel<T, features(), kRows, kColumns>, kRows, kColumns,
                      TileFinisher<T, features(), kColumns, 2 * kWarpgroup / kWarp>::kSharedBytes};
   });
+  if constexpr (kColumns % 64 == 0)
+    tile.pooling_kernel = PipedConvKernel<T, kBias, kRows, kColumns, true>;
+  return tile;
 }
 
 template <class T>

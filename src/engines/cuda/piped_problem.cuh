@@ -15,6 +15,9 @@ struct PipedProblem {
   ConvProblem conv;
   RingShape patches, filters;
   int patch_bytes, row_bytes;
+  bool has_strips;
+  int group_rows;      // From each 8 results' pixels in a patch to the next's.
+  Rows argmax;         // Of a pooling, whose y is then the problem's output.
   bool keeps_filters;  // All fit in their ring, so they are copied once.
   // A tile takes a patch for each of `taps` and of `chunks` of 128 bytes of channels, and each
   // patch serves `steps` steps. A step has up to four slices, and the filters for them.
@@ -27,6 +30,7 @@ struct PipedProblem {
 struct PipedTile {
   void (*kernel)(PipedProblem, FinishView);
   int rows, columns, finisher_bytes;
+  void (*pooling_kernel)(PipedProblem, FinishView) = nullptr;
 };
 
 using PipedTiles = std::vector<PipedTile>;

@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kSweepThreads, 2)
   const int c = sweep.channel;
   sweep.Walk(count, [&](int square) {
     const Pixel at = squares.At(square);
-    const Place<4> place = SquareOf(p.input, at, p.down.pad, p.across.pad, c);
+    const Place<4> place = SquareOf(p, at, c);
     typename Finisher<T, kLanes<T>, kResidual | kGate>::template InputsOf<4> inputs;
     if (kStride == 2) inputs = sweep.Fetch(place);  // Else the windows need the registers.
     const auto maxima = Maxima<T, kKernel, kStride>::Load(p, dy, at, c);
@@ -179,22 +179,18 @@ std::optional<Kernel> MakePool(const Pool& op) {
 
 std::optional<Kernel> MakePoolGrad(const PoolGrad& op) {
   if (!IsVectorPool(op, op.dx->type) || op.epilogue.bias != nullptr) return std::nullopt;
-  const WindowAxis down = op.window.axis[0], across = op.window.axis[1];
   const auto is_max = [&](int kernel, int stride) { return IsSquareMax(op, kernel, stride); };
   const auto kernel = WithType(op.dx->type, [&]<class T>(T) {
     if (is_max(2, 2)) return MaxGradKernel<T, 2, 2>;
     if (is_max(3, 2)) return MaxGradKernel<T, 3, 2>;
     return is_max(3, 1) ? MaxGradKernel<T, 3, 1> : PoolGradKernel<T>;
   });
-  const Shape& shape = op.dx->shape;
-  const Plane squares(CeilDiv(shape[2] + down.pad, 2), CeilDiv(shape[3] + across.pad, 2));
-  const int count = is_max(2, 2) || is_max(3, 2) || is_max(3, 1)
-                        ? static_cast<int>(shape[0]) * squares.height.value * squares.width.value
-                        : RowsOf(op.dx);
+  const Squares squares(op.dx, op.window);
+  const int count = is_max(2, 2) || is_max(3, 2) || is_max(3, 1) ? squares.count : RowsOf(op.dx);
   const Grid grid = SweepGrid(kernel, count, VectorsOf(op.dx), 1, kPoolVectors);
   const auto run = [=, &op](const Context& context) {
     Launch(kernel, grid, context, FinishView(op.dx, op.epilogue),
-           {op.method, op.window, op.dx, op.dy, op.argmax}, Rows(op.dy), squares, count);
+           {op.method, op.window, op.dx, op.dy, op.argmax}, Rows(op.dy), squares.plane, count);
   };
   return Kernel{run, 0, OverwritableResidual(op.epilogue, op.dy)};
 }

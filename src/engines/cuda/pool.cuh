@@ -231,6 +231,27 @@ Grid ColumnGrid(void (*kernel)(Parameters...), const MaxColumns& columns, Value 
   return grid;
 }
 
+// An image, padded for a window, in squares of 2 by 2 pixels.
+struct Squares {
+  Plane plane;
+  int count;
+
+  Squares(Value image, const Window& window)
+      : plane(CeilDiv(image->shape[2] + window.axis[0].pad, 2),
+              CeilDiv(image->shape[3] + window.axis[1].pad, 2)),
+        count(static_cast<int>(image->items()) * plane.height.value * plane.width.value) {}
+};
+
+__device__ inline Place<4> SquareOf(const PoolProblem& p, Pixel square, int c) {
+  Place<4> place{.c = c};
+  Each<2, 2>([&](int i, int j) {
+    const int down = 2 * square.down + i - p.down.pad,
+              across = 2 * square.across + j - p.across.pad;
+    place.rows[2 * i + j] = p.input.Has(down, across) ? p.input.Row(square.item, down, across) : -1;
+  });
+  return place;
+}
+
 // The gradients of the windows of a max pooling that meet a square of 2 by 2 padded inputs, whose
 // taps are then constants.
 template <class T, int kKernel, int kStride>

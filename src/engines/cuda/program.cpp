@@ -77,6 +77,33 @@ std::vector<std::vector<size_t>> Dependencies(const std::vector<Task>& tasks) {
   return dependencies;
 }
 
+// Ops on large images cross the batch from either end in turn, so each starts with what is in L2.
+std::vector<bool> Directions(const std::vector<Task>& tasks) {
+  constexpr size_t kLargeBytes = 8 << 20;
+  const auto is_large = [](const Operand& operand) {
+    return operand.role == Role::kImage && operand.value()->ExtentBytes() >= kLargeBytes;
+  };
+  std::vector<bool> reverses;
+  std::map<std::pair<Stage, bool>, int> turns;  // Of each stage's large ops, and of its others.
+  for (const Task& task : tasks) {
+    const int turn = turns[{task.op->stage, std::ranges::any_of(task.op->operands(), is_large)}]++;
+    reverses.push_back(turn % 2 == 1);
+  }
+  return reverses;
+}
+
+// The longer the chain of tasks that waits for one, the sooner it runs. Lower numbers come first.
+std::vector<int> Priorities(const std::vector<std::vector<size_t>>& dependencies) {
+  int last = 0, first = 0;
+  Check(cudaDeviceGetStreamPriorityRange(&last, &first), "describe the GPU");
+  std::vector<int> priorities(dependencies.size(), last);
+  for (size_t i = dependencies.size(); i-- > 0;) {
+    for (const size_t j : dependencies[i])
+      priorities[j] = std::clamp(priorities[i] - 1, first, priorities[j]);
+  }
+  return priorities;
+}
+
 using Nodes = std::vector<cudaGraphNode_t>;
 
 // What the next work captured on the stream will wait for.
@@ -108,14 +135,15 @@ void SetCaptureFrontier(cudaStream_t stream, Nodes nodes) {
 
 class GpuProgram : public Program {
  public:
-  GpuProgram(Gpu& gpu, std::vector<Task> tasks) : gpu_(gpu), tasks_(std::move(tasks)) {}
+  GpuProgram(Gpu& gpu, std::vector<Task> tasks)
+      : gpu_(gpu), tasks_(std::move(tasks)), reverses_(Directions(tasks_)) {}
 
   void Run() override {
     if (tasks_.empty()) return;
     const Gpu::Turn turn(gpu_);
     if (runs_++ == 0) {
       HoldBack(gpu_.stream(), 0);  // So that the constants are there before any task starts.
-      for (const Task& task : tasks_) task.kernel.run({task.scratch, gpu_.stream()});
+      for (size_t i = 0; i < tasks_.size(); ++i) Start(i, gpu_.stream());
     } else {
       if (!graph_) Capture();
       Check(cudaGraphLaunch(graph_.get(), gpu_.stream()), "launch a graph");
@@ -129,8 +157,8 @@ class GpuProgram : public Program {
     const std::unique_ptr<Stopwatch> stopwatch = NewGpuStopwatch(gpu_);
     HoldBack(gpu_.stream(), static_cast<int>(tasks_.size()));
     stopwatch->Mark();
-    for (const Task& task : tasks_) {
-      task.kernel.run({task.scratch, gpu_.stream()});
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      Start(i, gpu_.stream());
       stopwatch->Mark();
     }
     return stopwatch->Laps();
@@ -164,6 +192,10 @@ class GpuProgram : public Program {
     std::shared_ptr<Mailbox> mailbox;
   };
 
+  void Start(size_t i, cudaStream_t stream, int priority = 0) const {
+    tasks_[i].kernel.run({tasks_[i].scratch, stream, reverses_[i], priority});
+  }
+
   void Capture() {
     const Stream stream = NewStream(cudaStreamNonBlocking);
     Check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed), "capture a graph");
@@ -179,12 +211,14 @@ class GpuProgram : public Program {
     if (failure) std::rethrow_exception(failure);
     Check(status, "capture a graph");
     cudaGraphExec_t executable = nullptr;
-    Check(cudaGraphInstantiate(&executable, captured, 0), "instantiate a graph");
+    Check(cudaGraphInstantiate(&executable, captured, cudaGraphInstantiateFlagUseNodePriority),
+          "instantiate a graph");
     graph_.reset(executable);
   }
 
   void CaptureTasks(cudaStream_t stream) {
     const std::vector<std::vector<size_t>> dependencies = Dependencies(tasks_);
+    const std::vector<int> priorities = Priorities(dependencies);
     std::vector<Nodes> ends(tasks_.size());
     const auto ends_of = [&](const std::vector<size_t>& tasks) {
       Nodes nodes;
@@ -194,7 +228,7 @@ class GpuProgram : public Program {
     };
     for (size_t i = 0; i < tasks_.size(); ++i) {
       SetCaptureFrontier(stream, ends_of(dependencies[i]));
-      tasks_[i].kernel.run({tasks_[i].scratch, stream});
+      Start(i, stream, priorities[i]);
       ends[i] = CaptureFrontier(stream);
     }
     for (const Post& post : posts_) {
@@ -216,6 +250,7 @@ class GpuProgram : public Program {
 
   Gpu& gpu_;
   std::vector<Task> tasks_;
+  std::vector<bool> reverses_;
   int64_t runs_ = 0;
   std::vector<Post> posts_;
   std::map<const void*, std::pair<int64_t, int64_t>> streaks_;  // The runs after which it was read.

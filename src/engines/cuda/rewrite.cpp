@@ -15,15 +15,6 @@ bool HasEmptyOperand(const Op& op) {
                              [](const Operand& operand) { return operand.value()->count() == 0; });
 }
 
-bool IsDepthwise(const Window& window, int groups, Value w) {
-  const auto suits = [&](const WindowAxis& axis) {
-    return (axis.kernel == 3 || axis.kernel == 5) && axis.kernel == window.axis[0].kernel &&
-           axis.dilation == 1 && axis.stride <= 2 && axis.stride == window.axis[0].stride;
-  };
-  return groups > 1 && w->shape[0] == groups && w->shape[1] == 1 && suits(window.axis[0]) &&
-         suits(window.axis[1]);
-}
-
 // Puts the ops of cuda/ops.h in place of 2-D convolutions.
 class ConvRewriter {
  public:
@@ -82,7 +73,7 @@ class ConvRewriter {
 
   void Rewrite(Op& op, const Conv& conv) {
     if (IsDepthwise(conv.window, conv.groups, conv.w)) {
-      graph_.Replace(op, Depthwise{conv.window, false, conv.x, conv.w, conv.y, conv.epilogue});
+      graph_.Replace(op, Depthwise{conv.window, {{conv.x}}, conv.w, conv.y, conv.epilogue});
       return;
     }
     Packing packing = PackingOf(conv.w, conv.groups, false);
@@ -98,7 +89,7 @@ class ConvRewriter {
 
   void Rewrite(Op& op, const ConvDataGrad& grad) {
     if (IsDepthwise(grad.window, grad.groups, grad.w)) {
-      graph_.Replace(op, Depthwise{grad.window, true, grad.dy, grad.w, grad.dx, grad.epilogue});
+      graph_.Replace(op, DepthwiseGrad{grad.window, grad.dy, grad.w, grad.dx, grad.epilogue});
       return;
     }
     const Packing packing = PackingOf(grad.w, grad.groups, true);
@@ -118,7 +109,9 @@ class ConvRewriter {
 
   void Rewrite(Op& op, const ConvWeightGrad& grad) {
     if (IsDepthwise(grad.window, grad.groups, grad.dw)) {
-      graph_.Replace(op, DepthwiseWeightGrad{grad.window, grad.x, grad.dy, grad.dw});
+      graph_.Replace(
+          op,
+          DepthwiseGrad{.window = grad.window, .dy = grad.dy, .source = {{grad.x}}, .dw = grad.dw});
       return;
     }
     PackedWeightGrad packed{grad.window, 1,       PackingOf(grad.dw, grad.groups, false),
@@ -232,6 +225,15 @@ void DetachLossGradients(Graph& graph) {
 
 }  // namespace
 
+bool IsDepthwise(const Window& window, int groups, Value w) {
+  const auto suits = [&](const WindowAxis& axis) {
+    return (axis.kernel == 3 || axis.kernel == 5) && axis.kernel == window.axis[0].kernel &&
+           axis.dilation == 1 && axis.stride <= 2 && axis.stride == window.axis[0].stride;
+  };
+  return groups > 1 && w->shape[0] == groups && w->shape[1] == 1 && suits(window.axis[0]) &&
+         suits(window.axis[1]);
+}
+
 Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows) {
   constexpr int kBand = 32;  // Tiles read whole bands of rows.
   Value packed = graph.NewTensor(shape.With(0, shape[0] + RoundUp(group_rows, kBand) - group_rows));
@@ -253,7 +255,7 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
     ConvRewriter(graph, target).Run();
     JoinBiasGradients(graph);
     if (restates) MergeTerms(graph);
-    JoinTallies(graph, target.precision);
+    JoinNormalizations(graph, target.precision);
     if (restates) MergeSiblings(graph);
     RestoreOrder(graph);
   }
@@ -262,7 +264,7 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
         [](Op& /*op*/, const PackedConv& conv) { conv.w->type = conv.y->type; });
     MergePacks(graph);
     PadPitches(graph);
-    JoinWindows(graph, target.precision != Precision::kFp32);
+    JoinWindows(graph, target.precision);
     DetachLossGradients(graph);
   }
 }

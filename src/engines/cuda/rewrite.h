@@ -20,6 +20,17 @@ bool IsAny(const Op& op) {
   return ((op.As<Ops>() != nullptr) || ...);
 }
 
+// Calls `rewrite` for each op of the kind that it takes.
+template <class Fields>
+void JoinAll(Graph& graph, void (*rewrite)(Graph&, Op&, Fields)) {
+  graph.ForEach<std::decay_t<Fields>>([&](Op& op, Fields fields) { rewrite(graph, op, fields); });
+}
+
+bool IsDepthwise(const Window& window, int groups, Value w);
+
+// Whether its windows are 2 x 2 or 3 x 3 at stride 2, leave no pixel out, and each have one.
+bool SuitsTiles(const Pool& pool);
+
 // Room for a packed filter of [rows, depth, height, width]. It gets its type after the layout pass.
 Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows);
 
@@ -40,14 +51,15 @@ void JoinBiasGradients(Graph& graph);
 // gradients of siblings, their weight gradients are one too.
 void MergeTerms(Graph& graph);
 
-// BatchNorm's sums are taken by the convolution that makes their input.
-void JoinTallies(Graph& graph, Precision precision);
+// BatchNorm's sums are taken by the convolution that makes their input. A depthwise layer or a max
+// pooling applies it as it reads, both ways, and a depthwise layer's two gradients are one op.
+void JoinNormalizations(Graph& graph, Precision precision);
 
 // Like convolutions of one input are one, with their outputs side by side.
 void MergeSiblings(Graph& graph);
 
-// A pooling joins the Lrn before it, both ways. With the patch kernels, a pooling or a Depthwise
+// A pooling joins the Lrn before it, both ways. With tensor cores, a pooling or a Depthwise
 // joins the convolution before it, and a pooling's gradient a first layer's weight gradient.
-void JoinWindows(Graph& graph, bool has_patches);
+void JoinWindows(Graph& graph, Precision precision);
 
 }  // namespace doppio::cuda

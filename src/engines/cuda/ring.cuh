@@ -79,11 +79,12 @@ class Ring {
         : "memory");
   }
   // From a BoxMap of five axes.
-  __device__ void CopyBox(const CUtensorMap& map, int first, int second, int last) const {
+  __device__ void CopyBox(const CUtensorMap& map, const int (&corner)[5]) const {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%3, %4, %6, %6, %5}], [%2];" ::"r"(buffer()),
-        "l"(&map), "r"(full_barrier()), "r"(first), "r"(second), "r"(last), "r"(0)
+        "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(buffer()),
+        "l"(&map), "r"(full_barrier()), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]),
+        "r"(corner[3]), "r"(corner[4])
         : "memory");
   }
 

@@ -30,6 +30,44 @@ Grid SweepGrid(void (*kernel)(Parameters...), int64_t items, int64_t vectors, in
   return {{blocks, columns}, {lanes, rows}};
 }
 
+// Shares out a box among some threads. Each keeps one of a pixel's `vectors`.
+struct Columns {
+  struct Column {
+    int vector, across, begin, end;
+  };
+  Divisor vectors, width;
+  int height, share, count, threads;
+
+  Columns() = default;
+  // Starting a column costs as much as about `start` of its rows.
+  Columns(int64_t rows, int64_t columns, int each, int most_threads, int start)
+      : vectors(each),
+        width(columns),
+        height(static_cast<int>(rows)),
+        share(height),
+        threads(most_threads / each * each) {
+    const auto items = [&](int own) { return CeilDiv(height, own) * width.value * each; };
+    const auto cost = [&](int own) {
+      return int64_t{CeilDiv(items(own), threads)} * (start + own);
+    };
+    for (int own = height - 1; own > 0; --own) {
+      if (cost(own) < cost(share)) share = own;
+    }
+    count = items(share);
+  }
+
+  __device__ Column At(int i) const {
+    const int vector = vectors.Split(i), across = width.Split(i);
+    return {vector, across, i * share, Min(i * share + share, height)};
+  }
+  template <class Visit>
+  __device__ void ForEach(const Visit& visit) const {
+    if (threadIdx.x >= threads) return;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += threads) visit(At(i));
+  }
+};
+
 template <class T, int V, unsigned kFeatures>
 class Sweep : public Finisher<T, V, kFeatures> {
  public:
@@ -61,10 +99,10 @@ class Sweep : public Finisher<T, V, kFeatures> {
       decltype(fetch(0)) fetched[kAhead];
 #pragma unroll
       for (int k = 0; k < kAhead; ++k)
-        fetched[k] = fetch(Min<unsigned>(i + k * blockDim.y, items - 1));
+        fetched[k] = fetch(view_.Nth(Min<unsigned>(i + k * blockDim.y, items - 1), items));
 #pragma unroll
       for (int k = 0; k < kAhead; ++k) {
-        if (i + k * blockDim.y < items) use(i + k * blockDim.y, fetched[k]);
+        if (i + k * blockDim.y < items) use(view_.Nth(i + k * blockDim.y, items), fetched[k]);
       }
     }
   }
@@ -76,7 +114,8 @@ class Sweep : public Finisher<T, V, kFeatures> {
     const unsigned share = RoundUp(CeilDiv(static_cast<unsigned>(items), gridDim.x), blockDim.y);
     const unsigned end = Min<unsigned>((blockIdx.x + 1) * share, items);
 #pragma unroll 1
-    for (unsigned i = blockIdx.x * share + threadIdx.y; i < end; i += blockDim.y) visit(i);
+    for (unsigned i = blockIdx.x * share + threadIdx.y; i < end; i += blockDim.y)
+      visit(view_.Nth(i, items));
   }
 
   // Calls store(k, channel, total) with the block's total of each thread's values[k * V + lane].
@@ -120,17 +159,6 @@ class Sweep : public Finisher<T, V, kFeatures> {
 
   const FinishView& view_;
 };
-
-// The pixels of an image that are a square of 2 by 2 once it is padded.
-__device__ inline Place<4> SquareOf(const Plane& image, Pixel square, int pad_down, int pad_across,
-                                    int c) {
-  Place<4> place{.c = c};
-  Each<2, 2>([&](int i, int j) {
-    const int down = 2 * square.down + i - pad_down, across = 2 * square.across + j - pad_across;
-    place.rows[2 * i + j] = image.Has(down, across) ? image.Row(square.item, down, across) : -1;
-  });
-  return place;
-}
 
 inline int64_t VectorsOf(Value image) {
   return CeilDiv(image->channels(), VectorLanes(image->type));

@@ -102,11 +102,12 @@ __device__ __forceinline__ void Mma(float* d, const uint32_t (&a)[4], uint32_t b
 // Warp w has rows 16w to 16w + 15, and d[4j..4j + 3] are laid out for columns 8j on as in Mma.
 
 // `panel_bytes` is the distance between one row's worth of columns and the next of a transposed
-// operand. The swizzle follows the address, so an operand may start at any row of a tile.
+// operand. Its groups of 8 rows start `group_rows` apart. The swizzle follows the address, so they
+// may start at any row of a tile.
 __device__ __forceinline__ uint64_t Describe(uint32_t tile, int panel_bytes = kVectorBytes,
-                                             int row_bytes = kRowBytes) {
+                                             int row_bytes = kRowBytes, int group_rows = 8) {
   const uint64_t swizzle = row_bytes == 128 ? 1 : (row_bytes == 64 ? 2 : 3);
-  return swizzle << 62 | static_cast<uint64_t>(8 * row_bytes / 16) << 32 |
+  return swizzle << 62 | static_cast<uint64_t>(group_rows * row_bytes / 16) << 32 |
          (panel_bytes / 16 << 16 | (tile & 0x3FFFF) / 16);
 }
 

@@ -19,6 +19,11 @@ CUtensorMapDataType TypeOf(Value tensor) {
                                       : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
 }
 
+CUtensorMapSwizzle SwizzleOf(int row_bytes) {
+  if (row_bytes == 128) return CU_TENSOR_MAP_SWIZZLE_128B;
+  return row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
+}
+
 // How far the traversal's last pixel is beyond the image's.
 int Overhang(Value image, const std::array<Traversal, 2>& axes, int axis) {
   const auto [start, stride, count] = axes[axis];
@@ -59,13 +64,11 @@ CUtensorMap PixelMap(Value image, const std::array<Traversal, 2>& axes, int pixe
   const int upper[] = {Overhang(image, axes, 1), Overhang(image, axes, 0)};
   const cuuint32_t steps[] = {1, static_cast<cuuint32_t>(axes[1].stride),
                               static_cast<cuuint32_t>(axes[0].stride), 1};
-  const auto narrow = row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, TypeOf(image), 4, image->data, sizes, strides, lower, upper,
-             row_bytes / SizeOf(image->type), pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : narrow,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &map, TypeOf(image), 4, image->data, sizes, strides, lower, upper,
+      row_bytes / SizeOf(image->type), pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      SwizzleOf(row_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   Require(status == CUDA_SUCCESS, "CUDA failed to map an image of ", image->shape, ": error ",
           status);
   return map;
@@ -82,10 +85,10 @@ CUtensorMap BoxMap(Value tensor, const std::vector<MapAxis>& axes) {
     box.push_back(axis.box);
   }
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, TypeOf(tensor), axes.size(), tensor->data, sizes.data(), strides.data() + 1,
-             box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &map, TypeOf(tensor), axes.size(), tensor->data, sizes.data(), strides.data() + 1, box.data(),
+      steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, SwizzleOf(axes[0].box * SizeOf(tensor->type)),
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   Require(status == CUDA_SUCCESS, "CUDA failed to map a tensor of ", tensor->shape, ": error ",
           status);
   return map;

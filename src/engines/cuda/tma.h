@@ -32,7 +32,7 @@ struct MapAxis {
   int box;
 };
 
-// Copies boxes whose first axis is contiguous and has 128 bytes, likewise.
+// Copies boxes whose first axis is contiguous and is such a row.
 CUtensorMap BoxMap(Value tensor, const std::vector<MapAxis>& axes);
 
 }  // namespace doppio::cuda

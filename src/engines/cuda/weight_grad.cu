@@ -10,7 +10,7 @@ namespace {
 
 using namespace weights;  // NOLINT(google-build-using-namespace)
 
-struct WeightGradProblem {
+struct WeightGradProblem : Direction {
   Rows x, dy;
   WindowAxis down, across;
   Plane input, output;
@@ -51,8 +51,8 @@ class Loader {
                            ChunkOffset(threadIdx.x / kRowChunks, threadIdx.x % kRowChunks);
 #pragma unroll
     for (int row = 0; row < P::kWidth; row += kRowsAtOnce) {
-      const int pixel = pixel_ + row;
-      const bool real = pixel < p_.pixels;
+      const bool real = pixel_ + row < p_.pixels;
+      const int pixel = real ? p_.Nth(pixel_ + row, p_.pixels) : 0;
       const Pixel at = p_.output.At(pixel);
       const uint32_t to = stage + row * kRowBytes;
 #pragma unroll
