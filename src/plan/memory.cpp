@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "core/storage.h"
 
@@ -37,8 +38,8 @@ size_t PlaceBySize(std::vector<Block>& blocks) {
 
 // Each takes the lowest place that is free for its time. The cost is the square of their number.
 size_t PlaceLargestFirst(std::vector<Block>& blocks) {
-  std::vector<Block*> waiting;
-  for (Block& block : blocks) waiting.push_back(&block);
+  std::vector<Block*> waiting(blocks.size());
+  std::iota(waiting.begin(), waiting.end(), blocks.data());
   std::ranges::stable_sort(waiting, std::greater(), &Block::bytes);
   std::vector<Block> placed;  // By start.
   size_t end = 0;
