@@ -159,6 +159,21 @@ TEST(Passes, AChainNeedsMemoryForTwoTensorsOrInPlaceForOne) {
   }
 }
 
+// Three plans at first: of Forward, of its replay, and of both. Only the last and a replay stay.
+TEST(Plans, OfALoopOfForwardAndTwoBackwardsAreMadeOnce) {
+  const auto ops_of = [](int rounds) {
+    return OpsOf([&] {
+      const auto net = MakeNet(kResidual);
+      for (int i = 0; i < rounds; ++i) {
+        net->Forward();
+        net->Backward();
+        net->Backward();
+      }
+    });
+  };
+  EXPECT_EQ(ops_of(5), ops_of(2));
+}
+
 // In the order that they come, the second would split the room that the last needs.
 TEST(Passes, TensorsOfManySizesLeaveNoGaps) {
   constexpr int kUnit = 1 << 23;

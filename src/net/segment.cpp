@@ -158,6 +158,13 @@ std::shared_ptr<Segment::Entry> Segment::Find(const Pass& pass, Engine& engine) 
     cache_.splice(cache_.begin(), cache_, found);
     return cache_.front();
   }
+  // The first Backward replays a plain Forward. Later Forwards prepare for it, and need neither
+  // plan.
+  if (pass.adds_to_diffs) {
+    cache_.remove_if([&](const auto& entry) {
+      return !entry->pass.backward || (entry->pass.replays && !pass.replays);
+    });
+  }
   size_t bytes = 0;
   for (const auto& entry : cache_) bytes += entry->plan->kept_bytes();
   for (; cache_.size() >= (bytes > kCachedBytes ? kLeastCachedPlans : kMostCachedPlans);
