@@ -151,6 +151,11 @@ class Graph {
       if (const T* fields = op.As<T>()) visit(op, *fields);
     });
   }
+  // Likewise, for each op of the kind that `rewrite` takes.
+  template <class Fields>
+  void ForEach(void (*rewrite)(Graph&, Op&, Fields)) {
+    ForEach<std::decay_t<Fields>>([&](Op& op, const auto& fields) { rewrite(*this, op, fields); });
+  }
 
  private:
   Op& Insert(std::unique_ptr<Op> owned);

@@ -68,7 +68,7 @@ void Fold(Graph& graph, Op& op, const Normalize& normalize, Value T::*weights, V
 }  // namespace
 
 void FoldNormalizations(Graph& graph) {
-  graph.ForEach<Normalize>([&](Op& op, const Normalize& fields) { Merge(graph, op, fields); });
+  graph.ForEach(Merge);
   graph.ForEach<Normalize>([&](Op& op, const Normalize& fields) {
     Fold(graph, op, fields, &Conv::w, &Conv::y);
     Fold(graph, op, fields, &ConvDataGrad::w, &ConvDataGrad::dx);

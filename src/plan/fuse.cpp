@@ -112,11 +112,10 @@ void JoinEpilogue(Graph& graph, Op& op, const Map& map) {
 }  // namespace
 
 void FuseEpilogues(Graph& graph) {
-  graph.ForEach<Pool>([&](Op& op, const Pool& pool) { RectifyAfterPooling(graph, op, pool); });
-  graph.ForEach<Extract>([&](Op& op, const Extract& cut) { GateBeforeCutting(graph, op, cut); });
-  graph.ForEach<PoolGrad>(
-      [&](Op& op, const PoolGrad& own) { GateBeforeUnpooling(graph, op, own); });
-  graph.ForEach<Map>([&](Op& op, const Map& map) { JoinEpilogue(graph, op, map); });
+  graph.ForEach(RectifyAfterPooling);
+  graph.ForEach(GateBeforeCutting);
+  graph.ForEach(GateBeforeUnpooling);
+  graph.ForEach(JoinEpilogue);
 }
 
 }  // namespace doppio

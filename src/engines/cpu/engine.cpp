@@ -88,7 +88,7 @@ class CpuEngine : public Engine {
     if (moment != Moment::kBeforeLayout || !HasVectors()) return;
     RestateAwkwardShapes(graph);
     RewriteConvolutions(graph);
-    graph.ForEach<Pool>([&](Op& op, const Pool& pool) { JoinPool(graph, op, pool); });
+    graph.ForEach(JoinPool);
     RewriteMatMuls(graph);
   }
 };

@@ -207,7 +207,7 @@ void JoinUpdate(Graph& graph, Op& op, Update update) {
 }  // namespace
 
 void RewriteMatMuls(Graph& graph) {
-  graph.ForEach<Update>([&](Op& op, const Update& update) { JoinUpdate(graph, op, update); });
+  graph.ForEach(JoinUpdate);
   graph.ForEach<MatMul>([&](Op& op, const MatMul& product) {
     if (HasWork(product) && !product.transpose_a && IsConstant(product.b))
       PackAhead(graph, op, product);

@@ -102,8 +102,7 @@ void NormalizeInputByPlanes(Graph& graph, Op& op, const Normalize& normalize) {
 }  // namespace
 
 void RestateAwkwardShapes(Graph& graph) {
-  graph.ForEach<Normalize>(
-      [&](Op& op, const Normalize& fields) { NormalizeInputByPlanes(graph, op, fields); });
+  graph.ForEach(NormalizeInputByPlanes);
   JoinGroups(graph, &Conv::w);
   JoinGroups(graph, &ConvDataGrad::w);
   JoinGroups(graph, &ConvWeightGrad::dw);

@@ -140,6 +140,7 @@ class Slider {
 
   // The first call brings the first window.
   __device__ void Advance() {
+    // With memcpy, nvcc 13.0 leaves the kept rows as they were.
     Each<kKept, kCount>([&](int i, int n) { at[i][n / V][n % V] = at[i + kStep][n / V][n % V]; });
     Each<kStep, 1>([&](int k, int) {
       const int i = kKept + k;
@@ -191,10 +192,7 @@ __global__ void __launch_bounds__(kSweepThreads, kSide == 3 ? 2 : 1)
     for (int down = begin; down < end; ++down) {
       x.Advance();
       float v[R][V] = {};
-      Each<kTaps, R * V>([&](int tap, int n) {
-        const int r = n / V, i = n % V;
-        v[r][i] += x.at[tap / kSide][r * kStride + tap % kSide][i] * w[tap][i];
-      });
+      AddTaps<kStride>(x.at, w, v);
       Place<R> place{.c = c};
       Each<R, 1>([&](int r, int) { place.rows[r] = outputs.Row(down, r); });
       sweep.Finish(v, {}, place, sums);

@@ -90,7 +90,7 @@ void JoinLrnGrad(Graph& graph, Op& op, LrnGrad grad) {
       grad.x->channels() > int64_t{LrnPoolGrad::kMostVectors} * VectorLanes(grad.x->type))
     return;
   Op* absorbed = std::exchange(grad.dy, pool->dy)->producer;
-  graph.Replace(op, LrnPoolGrad{grad, pool->window, pool->argmax}, {absorbed});
+  graph.Replace(op, LrnPoolGrad{{grad, pool->window, pool->argmax}}, {absorbed});
 }
 
 void JoinUnpool(Graph& graph, Op& op, PackedWeightGrad grad) {
@@ -128,12 +128,12 @@ void JoinBiasGradients(Graph& graph) {
 }
 
 void JoinWindows(Graph& graph, Precision precision) {
-  JoinAll(graph, JoinLrn);
-  JoinAll(graph, JoinLrnGrad);
+  graph.ForEach(JoinLrn);
+  graph.ForEach(JoinLrnGrad);
   if (precision == Precision::kFp32) return;  // The rest need tensor cores.
-  JoinAll(graph, JoinDepthwise);
+  graph.ForEach(JoinDepthwise);
   graph.ForEach<Pool>([&](Op& op, const Pool& pool) { JoinPool(graph, op, pool, precision); });
-  JoinAll(graph, JoinUnpool);
+  graph.ForEach(JoinUnpool);
 }
 
 }  // namespace doppio::cuda

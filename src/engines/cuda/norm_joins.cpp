@@ -71,7 +71,7 @@ void JoinPoolGrad(Graph& graph, Op& op, NormalizeGrad grad) {
   const PoolGrad* pool = UnpoolingOf(grad.norm.x, grad.dy);
   if (pool == nullptr || !IsPrivate(grad.dy) || !grad.epilogue.empty()) return;
   Op* absorbed = std::exchange(grad.dy, pool->dy)->producer;
-  graph.Replace(op, NormalizedPoolGrad{grad, pool->window, pool->argmax}, {absorbed});
+  graph.Replace(op, NormalizedPoolGrad{{grad, pool->window, pool->argmax}}, {absorbed});
 }
 
 // The op that has only the dw of a depthwise layer joins the one that has only its dx.
@@ -110,14 +110,14 @@ void JoinNormalize(Graph& graph, Op& op, T reader) {
 }  // namespace
 
 void JoinNormalizations(Graph& graph, Precision precision) {
-  JoinAll(graph, JoinPool);
-  JoinAll(graph, SumOverMaxima);
-  JoinAll(graph, JoinPoolGrad);
+  graph.ForEach(JoinPool);
+  graph.ForEach(SumOverMaxima);
+  graph.ForEach(JoinPoolGrad);
   JoinTallies(graph, precision);
-  JoinAll(graph, JoinDepthwiseGradients);
-  JoinAll(graph, JoinNormalizeGrad);
-  JoinAll(graph, JoinNormalize<DepthwiseGrad>);
-  JoinAll(graph, JoinNormalize<Depthwise>);
+  graph.ForEach(JoinDepthwiseGradients);
+  graph.ForEach(JoinNormalizeGrad);
+  graph.ForEach(JoinNormalize<DepthwiseGrad>);
+  graph.ForEach(JoinNormalize<Depthwise>);
 }
 
 }  // namespace doppio::cuda

@@ -205,11 +205,10 @@ struct LrnPool {
   void Declare(Operands& operands) { pool.Declare(operands); }
 };
 
-// The gradient of an LrnPool at stride 2 with no padding. The one between the two is never stored.
-struct LrnPoolGrad {
-  static constexpr const char* kKind = "LrnPoolGrad";
-  static constexpr int kMostVectors = 128;  // A block has all of a pixel's channels.
-  LrnGrad grad;                             // Its dy is the pooling's.
+// The gradient of a max pooling and of the op before it. The one between the two is never stored.
+template <class Grad>
+struct UnpooledGrad {
+  Grad grad;  // Its dy is the pooling's.
   Window window;
   Value argmax = nullptr;
 
@@ -217,6 +216,12 @@ struct LrnPoolGrad {
     grad.Declare(operands);
     operands.Read(argmax, Role::kOwn);
   }
+};
+
+// At stride 2 with no padding.
+struct LrnPoolGrad : UnpooledGrad<LrnGrad> {
+  static constexpr const char* kKind = "LrnPoolGrad";
+  static constexpr int kMostVectors = 128;  // A block has all of a pixel's channels.
 };
 
 // A max pooling at stride 2 of a Normalize's result, which is never stored. `chosen` is the x of
@@ -235,16 +240,8 @@ struct NormalizedPool {
   }
 };
 
-struct NormalizedPoolGrad {
+struct NormalizedPoolGrad : UnpooledGrad<NormalizeGrad> {
   static constexpr const char* kKind = "NormalizedPoolGrad";
-  NormalizeGrad grad;  // Its dy is the pooling's.
-  Window window;
-  Value argmax = nullptr;
-
-  void Declare(Operands& operands) {
-    grad.Declare(operands);
-    operands.Read(argmax, Role::kOwn);
-  }
 };
 
 // The weights and bias with which a 1 x 1 convolution of x gives its own BatchNorm's result. For a

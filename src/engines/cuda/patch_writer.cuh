@@ -197,10 +197,7 @@ class PatchWriter : public Finisher<T, kLanes<T>, kResidual | kGate | kMoments> 
         });
         float v[R][W];
         Each<R, W>([&](int r, int i) { v[r][i] = table(kTaps)[i]; });
-        Each<kTaps, R * W>([&](int tap, int n) {
-          const int r = n / W, i = n % W;
-          v[r][i] += x[tap / kSide][r * kStride + tap % kSide][i] * w[tap][i];
-        });
+        AddTaps<kStride>(x, w, v);
         const int row = image.Row(corner.item, corner.down + down, corner.across + across);
         Place<R> place{.c = Channel(column)};
         Each<R, 1>([&](int r, int) { place.rows[r] = across + r < width ? row + r : -1; });

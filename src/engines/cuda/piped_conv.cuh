@@ -108,6 +108,7 @@ __device__ void PoolTile(const PipedProblem& p, const Finisher<T, kLanes<T>, kBi
     Taps<T> taps = {};
     Each<V, 2>([&](int i, int down) {
       const int n = pair * 4 * V + i / 2 * 4 + down * 2 + i % 2;
+      // Choosing between elements of d itself would make ptxas wait for each step's products.
       const float first = d[part][n], second = d[part][n + 2 * V];
       const float other = __shfl_xor_sync(kAllLanes, is_right ? first : second, 4);
       const float left = is_right ? other : first, right = is_right ? second : other;

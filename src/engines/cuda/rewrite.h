@@ -20,12 +20,6 @@ bool IsAny(const Op& op) {
   return ((op.As<Ops>() != nullptr) || ...);
 }
 
-// Calls `rewrite` for each op of the kind that it takes.
-template <class Fields>
-void JoinAll(Graph& graph, void (*rewrite)(Graph&, Op&, Fields)) {
-  graph.ForEach<std::decay_t<Fields>>([&](Op& op, Fields fields) { rewrite(graph, op, fields); });
-}
-
 bool IsDepthwise(const Window& window, int groups, Value w);
 
 // Whether its windows are 2 x 2 or 3 x 3 at stride 2, leave no pixel out, and each have one.

@@ -160,6 +160,16 @@ class Sweep : public Finisher<T, V, kFeatures> {
   const FinishView& view_;
 };
 
+// Adds a depthwise layer's R neighbouring results to v, from the rows x of their inputs.
+template <int kStride, class Input, int kSide, int kInputs, int R, int V>
+__device__ __forceinline__ void AddTaps(const Input (&x)[kSide][kInputs],
+                                        const float (&w)[kSide * kSide][V], float (&v)[R][V]) {
+  Each<kSide * kSide, R * V>([&](int tap, int n) {
+    const int r = n / V, i = n % V;
+    v[r][i] += x[tap / kSide][r * kStride + tap % kSide][i] * w[tap][i];
+  });
+}
+
 inline int64_t VectorsOf(Value image) {
   return CeilDiv(image->channels(), VectorLanes(image->type));
 }
