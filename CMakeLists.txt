@@ -29,14 +29,15 @@ add_custom_command(
   DEPENDS proto/caffe.proto ${protoc})
 
 find_sources(sources src/core/*.cpp src/formats/*.cpp src/data/*.cpp src/ops/*.cpp src/plan/*.cpp
-             src/layers/*.cpp src/net/*.cpp src/classic/*.cpp src/solver/*.cpp
-             src/engines/*.cpp)
+             src/runtime/*.cpp src/layers/*.cpp src/net/*.cpp src/inference/*.cpp
+             src/classic/*.cpp src/solver/*.cpp src/engines/*.cpp)
 if(WIN32)
   list(FILTER sources EXCLUDE REGEX "_linux\\.cpp$")
 else()
   list(FILTER sources EXCLUDE REGEX "_windows\\.cpp$")
 endif()
-find_sources(kernels src/engines/plain/*.cpp src/engines/cpu/*.cpp src/data/pixels.cpp)
+find_sources(kernels src/engines/plain/*.cpp src/engines/cpu/*.cpp src/engines/cpu/*/*.cpp
+             src/data/pixels.cpp)
 if(NOT SANITIZE AND NOT MSVC)
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 endif()
@@ -83,7 +84,7 @@ add_module(doppio_opencv ${USE_OPENCV} "${opencv_sources}" OPENCV)
 find_sources(hdf5_sources src/formats/backends/hdf5.cpp)
 add_module(doppio_hdf5 ${USE_HDF5} "${hdf5_sources}" HDF5)
 
-find_sources(gpu_sources src/engines/cuda/*.cu src/engines/cuda/*.cpp)
+find_sources(gpu_sources src/engines/cuda/*/*.cu src/engines/cuda/*/*.cpp)
 if(USE_CUDNN AND gpu_sources)
   find_sources(cudnn_sources src/engines/cudnn/*.cpp)
   list(APPEND gpu_sources ${cudnn_sources})

@@ -9,9 +9,14 @@
 
 #include "core/storage.h"
 #include "core/threads.h"
-#include "engines/cpu/tiles.h"
+#include "engines/cpu/simd/tiles.h"
 #include "engines/registry.h"
 #include "engines/views.h"
+#include "ops/conv.h"
+#include "ops/elementwise.h"
+#include "ops/lrn.h"
+#include "ops/matmul.h"
+#include "ops/pool.h"
 
 namespace doppio {
 namespace {

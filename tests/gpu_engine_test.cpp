@@ -59,15 +59,15 @@ const std::string kSum = LayerText("Eltwise", "x b", "y") + Relu("y");
 const std::string kEnd = LayerText("Power", "b", "y", "power_param { scale: 2 }");
 
 const Case kCases[] = {
-    {"ManyTilesForEachBlock", {5, 16, 119, 121}, Only(16, k3x3), "cuda piped conv"},
-    {"ManyTilesOfOneStep", {5, 16, 119, 121}, Only(16, k1x1), "cuda piped conv"},
-    {"FiltersThatDoNotFit", {14, 160, 17, 17}, Only(528, k3x3), "cuda piped conv"},
+    {"ManyTilesForEachBlock", {5, 16, 119, 121}, Only(16, k3x3), "cuda tma conv"},
+    {"ManyTilesOfOneStep", {5, 16, 119, 121}, Only(16, k1x1), "cuda tma conv"},
+    {"FiltersThatDoNotFit", {14, 160, 17, 17}, Only(528, k3x3), "cuda tma conv"},
     {"ThinAndWideWindow", {5, 32, 13, 17}, Only(48, "kernel_size: 5 pad: 2")},
     {"Dilated", {3, 96, 14, 11}, Only(80, "kernel_h: 3 kernel_w: 2 pad_h: 1 pad_w: 3 dilation: 2")},
     {"Strided", {3, 64, 15, 14}, Only(128, k3x3 + " stride: 2")},
     {"StrideOverKernel", {3, 128, 14, 13}, Only(272, k1x1 + " stride: 2")},
     {"OddChannels", {7, 20, 12, 12}, Only(50, "kernel_size: 5")},
-    {"HalfASlice", {7, 52, 12, 12}, Only(24, k3x3), "cuda piped conv"},
+    {"HalfASlice", {7, 52, 12, 12}, Only(24, k3x3), "cuda tma conv"},
     {"OnePixel", {1, 21, 3, 3}, Only(5, "kernel_size: 3")},
     {"TwoGroups", {4, 96, 13, 13}, Only(160, k3x3 + " group: 2")},
     {"MergedGroups", {4, 64, 9, 9}, Only(128, k3x3 + " group: 16")},
@@ -90,7 +90,7 @@ const Case kCases[] = {
     {"DeepAndPooled",
      {7, 72, 62, 46},
      ConvText("x", "a", 72, k3x3) + Relu("a") + PoolText("a", "y", "kernel_size: 2 stride: 2"),
-     "cuda piped conv"},
+     "cuda tma conv"},
     {"RectifiedAndAveraged",
      {3, 32, 16, 19},
      ConvText("x", "a", 40, "kernel_size: 5 pad: 2") + Relu("a") +

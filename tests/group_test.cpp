@@ -5,6 +5,8 @@
 
 #include "net/network.h"
 #include "nets.h"
+#include "ops/conv.h"
+#include "ops/matmul.h"
 
 namespace doppio {
 namespace {

@@ -2,7 +2,10 @@
 #include <map>
 
 #include "nets.h"
-#include "ops/ops.h"
+#include "ops/classes.h"
+#include "ops/conv.h"
+#include "ops/elementwise.h"
+#include "ops/pool.h"
 #include "plan/memory.h"
 #include "plan/passes.h"
 

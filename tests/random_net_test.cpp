@@ -192,8 +192,8 @@ TEST_P(RandomNetTest, EveryKernelAgreesWithTheOracle) {
   for (int seed = 0; seed < NetCount() && !HasFailure(); ++seed) Check(seed, bounds);
   if (HasFailure() || (NeedsGpu(engine) && !GpuPacksConvolutions())) return;
   for (const auto& [candidate, count] : forced_) {
-    if (candidate.first.ends_with("AllReduce")) continue;        // See ranks_test.cpp.
-    if (candidate == Candidate("cuda piped conv", 0)) continue;  // Picks another, in large nets.
+    if (candidate.first.ends_with("AllReduce")) continue;      // See ranks_test.cpp.
+    if (candidate == Candidate("cuda tma conv", 0)) continue;  // Picks another, in large nets.
 #ifndef USE_LMDB
     if (candidate.first.ends_with("ransform")) continue;  // Only a data layer has that op.
 #endif

@@ -9,7 +9,7 @@
 
 namespace doppio {
 
-class Courier;
+class Uploader;
 
 // The memory of one GPU. Its work happens in the order of the calls, kernels included.
 // Wherever a Device* is taken, null means the host.
@@ -26,8 +26,8 @@ class Device {
   virtual void Upload(void* to, const void* from, size_t bytes) = 0;
   // Waits for earlier kernels.
   virtual void Download(void* to, const void* from, size_t bytes) = 0;
-  // See core/courier.h.
-  virtual std::shared_ptr<Courier> NewCourier() = 0;
+  // See core/uploader.h.
+  virtual std::shared_ptr<Uploader> NewUploader() = 0;
 };
 
 // Owns uninitialised memory, aligned to kAlignment.

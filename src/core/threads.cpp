@@ -85,35 +85,35 @@ bool SpinUntil(const Ready& ready) {
 // it has in cache, and then helps the others. A worker that is late is not waited for.
 class Pool {
  public:
-  explicit Pool(int threads) : seats_(threads) {
+  explicit Pool(int threads) : slots_(threads) {
     try {
       for (int thread = 1; thread < threads; ++thread) {
-        workers_.emplace_back([this, thread] { Serve(thread); });
+        workers_.emplace_back([this, thread] { WorkerLoop(thread); });
       }
     } catch (const std::system_error& error) {
-      Dismiss();
+      Stop();
       Fail("cannot start ", threads, " threads (", error.what(), "); ask for fewer with --threads");
     }
   }
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
-  ~Pool() { Dismiss(); }
+  ~Pool() { Stop(); }
 
-  int threads() const { return static_cast<int>(seats_.size()); }
+  int threads() const { return static_cast<int>(slots_.size()); }
 
   void Run(int64_t count, void (*task)(const void*, int64_t, int), const void* closure) {
-    const int team = static_cast<int>(std::min<int64_t>(count, threads()));
+    const int participants = static_cast<int>(std::min<int64_t>(count, threads()));
     const int core = has_a_core_each_ ? CurrentCore() : -1;
-    for (int thread = 0; thread < team; ++thread) {
-      Seat& seat = seats_[thread];
-      seat.job = {task, closure, team, core};
-      seat.next.store(count * thread / team, std::memory_order_relaxed);
-      seat.end = count * (thread + 1) / team;
+    for (int thread = 0; thread < participants; ++thread) {
+      WorkerSlot& slot = slots_[thread];
+      slot.job = {task, closure, participants, core};
+      slot.next.store(count * thread / participants, std::memory_order_relaxed);
+      slot.end = count * (thread + 1) / participants;
     }
-    for (int thread = 1; thread < team; ++thread) Tell(thread, kOffered);
+    for (int thread = 1; thread < participants; ++thread) Signal(thread, kOffered);
     Work(0);
-    for (int thread = 1; thread < team; ++thread) {
-      std::atomic<State>& state = seats_[thread].state;
+    for (int thread = 1; thread < participants; ++thread) {
+      std::atomic<State>& state = slots_[thread].state;
       State offered = kOffered;
       if (state == offered && state.compare_exchange_strong(offered, kIdle)) continue;
       while (!SpinUntil([&] { return state != kWorking; })) std::this_thread::yield();
@@ -125,16 +125,16 @@ class Pool {
   }
 
  private:
-  enum State : int { kIdle, kAsleep, kOffered, kWorking, kDismissed };
+  enum State : int { kIdle, kAsleep, kOffered, kWorking, kStopped };
 
   struct Job {
     void (*task)(const void*, int64_t, int);
     const void* closure;
-    int team;
+    int participants;
     int callers_core;
   };
 
-  struct alignas(128) Seat {
+  struct alignas(128) WorkerSlot {
     std::atomic<State> state = kIdle;
     std::atomic<int64_t> next = 0;
     int64_t end = 0;
@@ -144,46 +144,46 @@ class Pool {
     std::condition_variable woken;
   };
 
-  void Tell(int thread, State state) {
-    Seat& seat = seats_[thread];
-    if (seat.state.exchange(state) != kAsleep) return;
-    const std::lock_guard lock(seat.mutex);
-    seat.woken.notify_one();
+  void Signal(int thread, State state) {
+    WorkerSlot& slot = slots_[thread];
+    if (slot.state.exchange(state) != kAsleep) return;
+    const std::lock_guard lock(slot.mutex);
+    slot.woken.notify_one();
   }
 
-  void Dismiss() {
-    for (int thread = 1; thread < threads(); ++thread) Tell(thread, kDismissed);
+  void Stop() {
+    for (int thread = 1; thread < threads(); ++thread) Signal(thread, kStopped);
     for (std::thread& worker : workers_) worker.join();
   }
 
-  void Serve(int thread) {
-    std::atomic<State>& state = seats_[thread].state;
-    while (state != kDismissed) {
+  void WorkerLoop(int thread) {
+    std::atomic<State>& state = slots_[thread].state;
+    while (state != kStopped) {
       const bool called = SpinUntil([&] { return state != kIdle; });
       State expected = called ? kOffered : kIdle;
       if (!state.compare_exchange_strong(expected, called ? kWorking : kAsleep)) continue;
       if (called) {
         // Linux may wake a worker on its caller's core, and leave both there for a second.
-        const int taken = seats_[thread].job.callers_core;
+        const int taken = slots_[thread].job.callers_core;
         if (taken >= 0 && taken == CurrentCore()) LeaveCurrentCore();
         Work(thread);
         state.store(kIdle, std::memory_order_release);
       } else {
-        std::unique_lock lock(seats_[thread].mutex);
-        seats_[thread].woken.wait(lock, [&] { return state != kAsleep; });
+        std::unique_lock lock(slots_[thread].mutex);
+        slots_[thread].woken.wait(lock, [&] { return state != kAsleep; });
       }
     }
   }
 
   void Work(int thread) {
     const TaskScope scope(thread);
-    const Job job = seats_[thread].job;
+    const Job job = slots_[thread].job;
     try {
-      for (int turn = 0; turn < job.team; ++turn) {
-        Seat& seat = seats_[(thread + turn) % job.team];
-        while (seat.next.load(std::memory_order_relaxed) < seat.end) {
-          const int64_t index = seat.next.fetch_add(1, std::memory_order_relaxed);
-          if (index < seat.end) job.task(job.closure, index, thread);
+      for (int turn = 0; turn < job.participants; ++turn) {
+        WorkerSlot& slot = slots_[(thread + turn) % job.participants];
+        while (slot.next.load(std::memory_order_relaxed) < slot.end) {
+          const int64_t index = slot.next.fetch_add(1, std::memory_order_relaxed);
+          if (index < slot.end) job.task(job.closure, index, thread);
         }
       }
     } catch (...) {
@@ -191,7 +191,7 @@ class Pool {
     }
   }
 
-  std::vector<Seat> seats_;
+  std::vector<WorkerSlot> slots_;
   bool has_a_core_each_ = threads() <= UsableCores();
   std::vector<std::thread> workers_;
   std::atomic<bool> failed_ = false;
@@ -205,7 +205,7 @@ struct SharedPool {
   std::atomic<bool> in_use = false;
   Pool* pool = nullptr;
 };
-std::array<SharedPool, 2> pools;  // By Crew.
+std::array<SharedPool, 2> pools;  // By PoolKind.
 
 // The workers do not exist in the child of a fork, which starts its own.
 [[maybe_unused]] const bool kForkHandler = AfterFork([] {
@@ -218,9 +218,9 @@ std::array<SharedPool, 2> pools;  // By Crew.
 // A pool serves one caller at a time. Other kernels work alone rather than wait; readers wait.
 class PoolLease {
  public:
-  explicit PoolLease(Crew crew) : shared_(pools.at(static_cast<size_t>(crew))) {
+  explicit PoolLease(PoolKind kind) : shared_(pools.at(static_cast<size_t>(kind))) {
     while (!(held_ = !shared_.in_use.exchange(true, std::memory_order_acquire)) &&
-           crew == Crew::kReaders) {
+           kind == PoolKind::kReaders) {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
   }
@@ -257,10 +257,10 @@ void SetThreadCount(int count) {
 }
 
 void RunTasks(int64_t count, void (*task)(const void*, int64_t, int), const void* closure,
-              Crew crew) {
+              PoolKind kind) {
   const int threads = ThreadCount();
   if (count > 1 && threads > 1 && current_thread < 0) {
-    if (const PoolLease lease(crew); lease.held()) {
+    if (const PoolLease lease(kind); lease.held()) {
       Pool*& pool = lease.pool();
       if (pool == nullptr || pool->threads() != threads) {
         delete std::exchange(pool, nullptr);

@@ -173,7 +173,7 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
   const bool resamples = param_.resize() > 0 || param_.has_random_resized_crop();
   if (items.are_files || first->encoded() || resamples || param_.has_color_jitter() ||
       batch[kPixels].bytes.size() >= kWorthWaking) {
-    ParallelTasks(batch_size_, put, Crew::kReaders);
+    ParallelTasks(batch_size_, put, PoolKind::kReaders);
   } else {
     for (int64_t item = 0; item < batch_size_; ++item) put(item, 0);
   }

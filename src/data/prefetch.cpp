@@ -8,27 +8,27 @@
 #include <thread>
 #include <utility>
 
-#include "core/courier.h"
 #include "core/error.h"
 #include "core/os.h"
 #include "core/storage.h"
+#include "core/uploader.h"
 
 namespace doppio {
 namespace {
 
 // The arrays move to locked memory the first time, and are filled there from then on.
-void Send(Batch& batch, Device* device) {
-  if (batch.device != device) batch.courier = device != nullptr ? device->NewCourier() : nullptr;
+void StartUpload(Batch& batch, Device* device) {
+  if (batch.device != device) batch.uploader = device != nullptr ? device->NewUploader() : nullptr;
   batch.device = device;
   if (device == nullptr) return;
   std::vector<HostArray> locked;
   std::vector<std::span<const std::byte>> arrays;
   for (HostArray& array : batch) {
-    locked.push_back({array.shape, array.type, {std::move(array.bytes), batch.courier->memory()}});
+    locked.push_back({array.shape, array.type, {std::move(array.bytes), batch.uploader->memory()}});
     arrays.emplace_back(locked.back().bytes);
   }
   batch.swap(locked);
-  batch.courier->Send(arrays);
+  batch.uploader->StartUpload(arrays);
 }
 
 class Prefetcher final : public Source {
@@ -92,9 +92,9 @@ class Prefetcher final : public Source {
       }
       lock.unlock();
       try {
-        if (slot.batch.courier) slot.batch.courier->AwaitArrival();
+        if (slot.batch.uploader) slot.batch.uploader->WaitForUpload();
         reader_->Fill(slot.number, slot.order, slot.batch);
-        Send(slot.batch, device);
+        StartUpload(slot.batch, device);
       } catch (...) {
         slot.error = std::current_exception();
       }

@@ -18,7 +18,7 @@ class Layer;
 
 namespace doppio {
 
-class Courier;
+class Uploader;
 class Device;
 
 // Row-major values.
@@ -33,7 +33,7 @@ struct Batch : std::vector<HostArray> {
 
   // If the batch has been sent ahead: to which GPU, and who has it there.
   Device* device = nullptr;
-  std::shared_ptr<Courier> courier;
+  std::shared_ptr<Uploader> uploader;
 };
 
 // Which items a source gives. Ranks that train together share the seed, and take items in turn.

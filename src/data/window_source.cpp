@@ -86,7 +86,7 @@ class WindowReader final : public Reader {
       Warp(window, mirror_ && Below(words.word[1], 2) == 1,
            Values<float>(batch[kPixels]) + item * kChannels * side_ * side_);
     };
-    ParallelTasks(batch_size_, put, Crew::kReaders);
+    ParallelTasks(batch_size_, put, PoolKind::kReaders);
   }
 
  private:

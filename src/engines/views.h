@@ -8,7 +8,7 @@
 #include <cuda_fp16.h>
 #endif
 
-#include "ops/ops.h"
+#include "ops/normalization.h"
 
 namespace doppio {
 
@@ -190,9 +190,9 @@ struct LoopNest {
 };
 
 // Hands out aligned pieces of a kernel's scratch memory. With a null start, it only measures.
-class Carver {
+class BumpAllocator {
  public:
-  explicit Carver(void* scratch = nullptr) : start_(static_cast<std::byte*>(scratch)) {}
+  explicit BumpAllocator(void* scratch = nullptr) : start_(static_cast<std::byte*>(scratch)) {}
 
   template <class T = float>
   T* Take(int64_t count) {

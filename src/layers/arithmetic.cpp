@@ -1,5 +1,6 @@
 // Sums and products of whole blobs.
 #include "layers/fillers.h"
+#include "ops/normalization.h"
 
 namespace doppio {
 namespace {

@@ -1,5 +1,6 @@
 // Convolution, its transpose, and Im2col, over any number of spatial axes.
 #include "layers/windows.h"
+#include "ops/conv.h"
 
 namespace doppio {
 namespace {

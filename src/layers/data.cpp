@@ -3,6 +3,7 @@
 
 #include "formats/hdf5.h"
 #include "layers/layer.h"
+#include "ops/transform.h"
 
 namespace doppio {
 namespace {

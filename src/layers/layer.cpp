@@ -1,5 +1,9 @@
 #include "layers/layer.h"
 
+#include "ops/elementwise.h"
+#include "ops/indexing.h"
+#include "ops/shapes.h"
+
 #include <map>
 #include <numeric>
 

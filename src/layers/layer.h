@@ -11,8 +11,10 @@
 #include "caffe/proto/caffe.pb.h"
 #include "core/blob_proto.h"
 #include "core/error.h"
+#include "core/random.h"
 #include "data/source.h"
 #include "ops/build.h"
+#include "ops/clock.h"
 
 namespace doppio {
 

@@ -4,6 +4,7 @@
 
 #include "formats/files.h"
 #include "layers/layer.h"
+#include "ops/classes.h"
 
 namespace doppio {
 namespace {
@@ -88,7 +89,7 @@ Value Normalized(Graph& graph, Value sum, float fixed_divisor, Value counted) {
 std::pair<Value, Value> SoftmaxAndLog(Graph& graph, Value x, float least) {
   Value p = graph.NewTensor(x->shape);
   graph.Add(Softmax{x, p});
-  Value still = Tapped(graph, p, false);
+  Value still = WithBarrier(graph, p, false);
   Value mean = ApplyOver(graph, fn::Multiply{}, {x, still}, x->shape, x->shape.With(1, 1));
   return {p, Apply(graph, fn::Surrogate{},
                    {Apply(graph, fn::Add{1, -1}, {x, mean}),

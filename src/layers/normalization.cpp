@@ -1,6 +1,10 @@
 // Layers that scale values by statistics of their neighbours.
+#include "ops/normalization.h"
 #include "layers/fillers.h"
 #include "layers/windows.h"
+#include "ops/classes.h"
+#include "ops/elementwise.h"
+#include "ops/lrn.h"
 
 namespace doppio {
 namespace {

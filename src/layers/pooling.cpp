@@ -2,6 +2,8 @@
 #include <algorithm>
 
 #include "layers/windows.h"
+#include "ops/classes.h"
+#include "ops/elementwise.h"
 
 namespace doppio {
 namespace {

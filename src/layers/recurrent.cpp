@@ -80,7 +80,7 @@ class Recurrence {
     }
     for (int i = 0; i < std::ssize(state_); ++i) {
       if (param_.expose_hidden()) {
-        layer_.tops[1 + i] = Aligned(graph_, Tapped(graph_, state_[i], false), 1, 3);
+        layer_.tops[1 + i] = Aligned(graph_, WithBarrier(graph_, state_[i], false), 1, 3);
       } else {
         layer_.Carry(i, state_[i]);
       }
@@ -108,7 +108,7 @@ class Recurrence {
   Value GivenState(int bottom) {
     Require(layer_.bottoms[bottom]->shape == Shape{1} + state_shape_, "the first state, ",
             layer_.Describe(bottom), ", must have shape ", Shape{1} + state_shape_);
-    return Reshaped(graph_, Tapped(graph_, layer_.bottoms[bottom], false), state_shape_);
+    return Reshaped(graph_, WithBarrier(graph_, layer_.bottoms[bottom], false), state_shape_);
   }
 
   LayerBuilder& layer_;

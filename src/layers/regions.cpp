@@ -13,7 +13,7 @@ Value RegionsOf(LayerBuilder& layer, int bottom) {
   Value regions = layer.bottoms[bottom];
   Require(regions->shape.Count(1) == 5, layer.Describe(bottom),
           " must have a row of image, x1, y1, x2 and y2 for each region");
-  return Tapped(layer.graph, Reshaped(layer.graph, regions, {regions->items(), 5}), false);
+  return WithBarrier(layer.graph, Reshaped(layer.graph, regions, {regions->items(), 5}), false);
 }
 
 void PoolRegions(LayerBuilder& layer, float scale, bool is_positional, const Shape& pooled) {
@@ -60,7 +60,7 @@ void LowerBoxAnnotator(LayerBuilder& layer) {
     Require(x->items() == count && (bottom == 3 || x->count() == count), layer.Describe(bottom),
             " must have one ", bottom == 3 ? "row" : "value", " for each of the ", count,
             " regions");
-    return Tapped(graph, Reshaped(graph, x, {count, x->shape.Count(1)}), false);
+    return WithBarrier(graph, Reshaped(graph, x, {count, x->shape.Count(1)}), false);
   };
   // Region j comes before region i if its loss is larger, or the same and it is the earlier.
   const fn::Between is_positive{0, INFINITY};

@@ -1,6 +1,8 @@
 // Layers that change the size of an image.
 #include "layers/windows.h"
+#include "ops/conv.h"
 #include "ops/regions.h"
+#include "ops/shapes.h"
 
 namespace doppio {
 namespace {
@@ -20,8 +22,9 @@ void LowerUnpooling(LayerBuilder& layer) {
                                                  scaled(3, p.scale_w(), p.pad_out_w())};
   Require(plane[0] > 0 && plane[1] > 0, "the top would be ", plane, "; raise its scale or size");
   layer.tops[0] = layer.graph.NewTensor(x->shape.Sub(0, 2) + plane);
-  layer.graph.Add(Unpool{layer.Indices(), false, x, Tapped(layer.graph, layer.bottoms[1], false),
-                         layer.clock, layer.tops[0]});
+  layer.graph.Add(Unpool{layer.Indices(), false, x,
+                         WithBarrier(layer.graph, layer.bottoms[1], false), layer.clock,
+                         layer.tops[0]});
 }
 
 // With one bottom, YOLO's: each value becomes a square, by a depthwise Deconvolution with ones.

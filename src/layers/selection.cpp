@@ -1,5 +1,6 @@
 // Layers that pick rows or classes.
 #include "layers/layer.h"
+#include "ops/classes.h"
 
 namespace doppio {
 namespace {

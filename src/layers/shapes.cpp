@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "layers/layer.h"
+#include "ops/shapes.h"
 
 namespace doppio {
 namespace {

@@ -1,5 +1,7 @@
 #include "layers/windows.h"
 
+#include "ops/conv.h"
+
 #include <algorithm>
 
 namespace doppio {

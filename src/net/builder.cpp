@@ -147,7 +147,7 @@ std::vector<Value> Lowering::LowerBuiltin(int index, bool setting_up) {
     const int blob = node.bottoms[i];
     if (!blobs_.contains(blob)) SetTop(blob, ReadBlob(blob, Blob::kData, sources_.shape(blob)));
     Value value = blobs_[blob];
-    if (pass_.backward && !node.flows[i]) value = Tapped(graph_, value, false);
+    if (pass_.backward && !node.flows[i]) value = WithBarrier(graph_, value, false);
     if (pass_.backward && node.flows[i] && pass_.probes) {
       const Probe probe{index, true, Str("bottom blob ", model_.blobs[blob].name, " diff")};
       value = Watched(value, [this, probe](Value gradient) { AddProbe(probe, gradient); });

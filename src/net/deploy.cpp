@@ -6,6 +6,8 @@
 #include "core/os.h"
 #include "formats/disk.h"
 #include "net/network.h"
+#include "ops/conv.h"
+#include "ops/matmul.h"
 
 namespace doppio {
 namespace {
@@ -227,8 +229,8 @@ vector<LayerWork> CountWork(const Net<float>& net) {
   Model& model = net.network().model();
   Lowering lowering(model, net.network().all(), {}, Lowering::Sources::Of(model));
   const std::unique_ptr<Graph> graph = lowering.TakeGraph();
-  const std::set<std::string_view> moves{"Reshape",  "Transpose", "Extract",
-                                         "Assemble", "Tap",       "Copy"};
+  const std::set<std::string_view> moves{"Reshape",  "Transpose",     "Extract",
+                                         "Assemble", "FusionBarrier", "Copy"};
   vector<LayerWork> work(model.nodes.size());
   for (const Op* op : graph->ops()) {
     if (op->layers.empty() || moves.contains(op->kind())) continue;

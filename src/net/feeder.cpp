@@ -86,7 +86,7 @@ vector<FedImage> ImageFeeder::Feed(const vector<string>& paths, Blob<float>& inp
           fed[i].error = error.what();
         }
       },
-      doppio::Crew::kReaders);
+      doppio::PoolKind::kReaders);
   // A good image stands in for each bad one.
   const auto good = std::ranges::find(fed, "", &FedImage::error) - fed.begin();
   if (good == std::ssize(fed)) return fed;

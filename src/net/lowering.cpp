@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "net/loss_scale.h"
+#include "ops/elementwise.h"
+#include "ops/training.h"
 
 namespace doppio {
 
@@ -73,10 +75,10 @@ void Lowering::AddLoss(Value top, float weight, bool takes_seed) {
   if (!takes_seed) AddSeed(top, [this, top, weight] { return Filled(graph_, top->shape, weight); });
 }
 
-// The Tap keeps fusion from doing away with the value.
+// The FusionBarrier keeps fusion from doing away with the value.
 void Lowering::AddSeed(Value value, std::function<Value()> make) {
   if (!pass_.backward) return;
-  goal_.seeds.emplace_back(Tapped(graph_, value, true), [this, make = std::move(make)] {
+  goal_.seeds.emplace_back(WithBarrier(graph_, value, true), [this, make = std::move(make)] {
     return Scaled(graph_, model_, make());
   });
 }
@@ -149,7 +151,7 @@ Value Lowering::Unshared(Value value) {
 }
 
 Value Lowering::Watched(Value value, std::function<void(Value)> on_gradient) {
-  value = Tapped(graph_, value, true);
+  value = WithBarrier(graph_, value, true);
   goal_.wanted.push_back(value);
   watches_.emplace_back(value, std::move(on_gradient));
   return value;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "net/model.h"
+#include "ops/shapes.h"
+#include "ops/update_rule.h"
 #include "plan/passes.h"
 
 namespace doppio {

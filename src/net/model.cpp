@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/courier.h"
+#include "core/uploader.h"
 #include "ops/group.h"
 
 namespace doppio {
@@ -30,7 +30,7 @@ void Node::SetFeeds(const Batch& batch, Device* device) {
       storage.Assign(batch[i].bytes.data(), batch[i].bytes.size(), device);
     }
   }
-  if (is_there) batch.courier->Deliver(addresses);
+  if (is_there) batch.uploader->CopyTo(addresses);
 }
 
 Order Model::OrderOf(int node) const {

@@ -2,6 +2,7 @@
 #include "net/loss_scale.h"
 #include "net/lowering.h"
 #include "ops/group.h"
+#include "ops/training.h"
 
 namespace doppio {
 

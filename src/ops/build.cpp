@@ -1,6 +1,9 @@
 #include "ops/build.h"
 
 #include "core/storage.h"
+#include "ops/elementwise.h"
+#include "ops/matmul.h"
+#include "ops/shapes.h"
 
 namespace doppio {
 
@@ -98,9 +101,9 @@ Pool KeepArgmax(Graph& graph, Op& op) {
   return pool;
 }
 
-Value Tapped(Graph& graph, Value x, bool passes_gradient) {
+Value WithBarrier(Graph& graph, Value x, bool passes_gradient) {
   Value y = graph.NewTensor(x->shape);
-  graph.Add(Tap{x, y, passes_gradient});
+  graph.Add(FusionBarrier{x, y, passes_gradient});
   return y;
 }
 

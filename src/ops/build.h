@@ -1,7 +1,7 @@
 // Shorthands that add an op to a graph and return its result.
 #pragma once
 
-#include "ops/ops.h"
+#include "ops/pool.h"
 
 namespace doppio {
 
@@ -40,7 +40,7 @@ Value Join(Graph& graph, const std::vector<Value>& pieces, int axis);
 // it.
 Pool KeepArgmax(Graph& graph, Op& op);
 
-Value Tapped(Graph& graph, Value x, bool passes_gradient);
+Value WithBarrier(Graph& graph, Value x, bool passes_gradient);
 
 // Copies x to a storage, which is made large enough.
 void Export(Graph& graph, Value x, const std::shared_ptr<Storage>& storage);

@@ -19,7 +19,7 @@ enum class Precision : uint8_t { kFp32, kTf32, kBf16, kFp16 };
 // The type of the operands whose Role is narrow.
 DType NarrowType(Precision precision);
 
-struct Context {
+struct KernelContext {
   void* scratch = nullptr;  // Aligned, with no particular contents.
   // On a GPU: where to launch, whether to start at the batch's end, and with what priority.
   void* stream = nullptr;
@@ -29,7 +29,7 @@ struct Context {
 
 struct Kernel {
   // Reads its tensors' `data` at every call. On a GPU it must only launch work on the stream.
-  std::function<void(const Context&)> run;
+  std::function<void(const KernelContext&)> run;
   size_t scratch_bytes = 0;
   // An input whose memory the op's first output may take, if it has the same shape, strides and
   // type and nothing reads it later. The kernel must be right either way.
@@ -76,7 +76,9 @@ class Program {
   virtual std::vector<double> Profile() = 0;
   // The host is likely to want these bytes, which the last run writes. The result, unless it is
   // empty, copies them to it without waiting for the rest of that run.
-  virtual std::function<void(void*)> Delivery(const void* /*from*/, size_t /*bytes*/) { return {}; }
+  virtual std::function<void(void*)> EarlyDownload(const void* /*from*/, size_t /*bytes*/) {
+    return {};
+  }
 };
 
 // Times work without waiting for it.
@@ -102,7 +104,7 @@ class Engine {
     int reuse_delay = 0;
   };
 
-  // When an engine may rewrite a plan, with the ops of ops.h or its own.
+  // When an engine may rewrite a plan, with the ops of this folder or its own.
   enum class Moment : uint8_t {
     kBeforeBackward,  // Forward ops are fused. It comes before and after HoistStrides.
     kBeforeLayout,    // All ops are there and fused. The layout pass will serve their Roles.

@@ -3,7 +3,15 @@
 #include <optional>
 
 #include "ops/build.h"
+#include "ops/classes.h"
+#include "ops/conv.h"
+#include "ops/elementwise.h"
+#include "ops/indexing.h"
+#include "ops/lrn.h"
+#include "ops/matmul.h"
+#include "ops/normalization.h"
 #include "ops/regions.h"
+#include "ops/shapes.h"
 
 namespace doppio {
 
@@ -103,7 +111,7 @@ class Rules {
   void Rule(const Reduce& op) { Elementwise(op.f, op.domain, op.x, op.y); }
   void Rule(const Copy& op) { gradients_.Accumulate(op.x, gradients_.Of(op.y)); }
 
-  void Rule(const Tap& op) {
+  void Rule(const FusionBarrier& op) {
     if (op.passes_gradient) gradients_.Accumulate(op.x, gradients_.Of(op.y));
   }
 
@@ -245,8 +253,8 @@ class Rules {
 
 void Differentiate(Op& op, Gradients& gradients) {
   Rules(op, gradients)
-      .ApplyOneOf<Map, Reduce, Copy, Tap, Reshape, Transpose, Gather, Extract, Assemble, MatMul,
-                  Conv, ConvDataGrad, Pool, RegionPool, Unpool, Lrn, Normalize, Softmax,
+      .ApplyOneOf<Map, Reduce, Copy, FusionBarrier, Reshape, Transpose, Gather, Extract, Assemble,
+                  MatMul, Conv, ConvDataGrad, Pool, RegionPool, Unpool, Lrn, Normalize, Softmax,
                   SoftmaxLoss>();
 }
 

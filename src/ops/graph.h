@@ -53,7 +53,8 @@ class Operands : public std::vector<Operand> {
 
 enum class Stage : uint8_t { kConstants, kForward, kBackward };
 
-// Holds any struct with a `kKind` and a `Declare(Operands&)`: those of ops.h, or an engine's own.
+// Holds any struct with a `kKind` and a `Declare(Operands&)`: those of this folder, or an engine's
+// own.
 class Op {
  public:
   virtual ~Op() = default;

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "core/storage.h"
-#include "ops/ops.h"
+#include "ops/elementwise.h"
 
 namespace doppio {
 

@@ -1,7 +1,8 @@
 // Ops whose windows are chosen by the data.
 #pragma once
 
-#include "ops/ops.h"
+#include "ops/clock.h"
+#include "ops/graph.h"
 
 namespace doppio {
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "ops/ops.h"
+#include "ops/shapes.h"
 #include "plan/passes.h"
 
 namespace doppio {
@@ -12,8 +12,8 @@ void AddBackward(Graph& graph, const BackwardGoal& goal, const Engine& engine) {
   // A gradient is wanted wherever it can flow on to a wanted one.
   std::vector<Op*> on_the_way;
   for (Op* op : graph.ops()) {
-    const auto* tap = op->As<Tap>();
-    if (tap != nullptr && !tap->passes_gradient) continue;
+    const auto* barrier = op->As<FusionBarrier>();
+    if (barrier != nullptr && !barrier->passes_gradient) continue;
     const auto reads_wanted = [&](const Operand& operand) {
       return operand.access == Access::kRead && gradients.IsWanted(operand.value());
     };
@@ -42,9 +42,9 @@ void AddBackward(Graph& graph, const BackwardGoal& goal, const Engine& engine) {
 }
 
 void RemoveTaps(Graph& graph) {
-  graph.ForEach<Tap>([&](Op& op, const Tap& tap) {
+  graph.ForEach<FusionBarrier>([&](Op& op, const FusionBarrier& barrier) {
     graph.Erase(op);
-    Graph::Redirect(tap.y, tap.x);
+    Graph::Redirect(barrier.y, barrier.x);
   });
 }
 

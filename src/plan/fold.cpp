@@ -1,4 +1,7 @@
 #include "ops/build.h"
+#include "ops/conv.h"
+#include "ops/matmul.h"
+#include "ops/normalization.h"
 #include "plan/passes.h"
 
 namespace doppio {

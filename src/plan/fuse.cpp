@@ -1,6 +1,12 @@
 #include <algorithm>
 
 #include "ops/build.h"
+#include "ops/conv.h"
+#include "ops/elementwise.h"
+#include "ops/lrn.h"
+#include "ops/matmul.h"
+#include "ops/normalization.h"
+#include "ops/shapes.h"
 #include "plan/passes.h"
 
 namespace doppio {

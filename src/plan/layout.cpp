@@ -4,7 +4,8 @@
 #include <tuple>
 #include <unordered_set>
 
-#include "ops/ops.h"
+#include "ops/elementwise.h"
+#include "ops/shapes.h"
 #include "plan/passes.h"
 
 namespace doppio {

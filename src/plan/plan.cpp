@@ -204,7 +204,7 @@ void Plan::Run(Stage first, Stage last) {
     Storage& storage = *binding.storage;
     if (AnyWithin(binding.writes, first, last) &&
         std::exchange(binding.downloads, storage.downloads()) != storage.downloads())
-      storage.Expect(program.Delivery(binding.address, storage.bytes()));
+      storage.Expect(program.EarlyDownload(binding.address, storage.bytes()));
   }
 }
 

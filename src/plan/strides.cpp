@@ -1,6 +1,7 @@
 #include <algorithm>
 
-#include "ops/ops.h"
+#include "ops/conv.h"
+#include "ops/pool.h"
 #include "plan/passes.h"
 
 namespace doppio {

@@ -1,4 +1,8 @@
+#include "ops/elementwise.h"
+#include "ops/indexing.h"
+#include "ops/pool.h"
 #include "ops/regions.h"
+#include "ops/shapes.h"
 #include "plan/passes.h"
 
 namespace doppio {

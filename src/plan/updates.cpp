@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "ops/ops.h"
+#include "ops/training.h"
 #include "plan/passes.h"
 
 namespace doppio {

@@ -2,6 +2,8 @@
 #include <numeric>
 
 #include "ops/build.h"
+#include "ops/elementwise.h"
+#include "ops/shapes.h"
 #include "plan/passes.h"
 
 namespace doppio {

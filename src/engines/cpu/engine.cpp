@@ -1,9 +1,11 @@
 // The tuned CPU engine. docs/cpu-engine.md tells how it works.
 #include <hwy/detect_compiler_arch.h>
 
-#include "engines/cpu/drivers.h"
+#include "engines/cpu/drivers/drivers.h"
 #include "engines/plain/blas.h"
 #include "engines/registry.h"
+#include "ops/conv.h"
+#include "ops/elementwise.h"
 
 namespace doppio {
 namespace cpu {
@@ -15,7 +17,8 @@ bool HasVectors() { return Lanes() > 1; }
 Implementations AllImplementations() {
   if (!HasVectors()) return BlasImplementations();
   const auto pack = [](const PackWeights& op) {
-    return Kernel{[&op](const Context& /*context*/) { op.pack(op.w->As(), op.packed->As()); }};
+    return Kernel{
+        [&op](const KernelContext& /*context*/) { op.pack(op.w->As(), op.packed->As()); }};
   };
   Implementations all{Implement<PackWeights>("pack", pack), Implement<Frame>("frame", FrameKernel)};
   for (const Implementations& more :
@@ -88,7 +91,7 @@ class CpuEngine : public Engine {
     if (moment != Moment::kBeforeLayout || !HasVectors()) return;
     RestateAwkwardShapes(graph);
     RewriteConvolutions(graph);
-    graph.ForEach(JoinPool);
+    graph.ForEach(FusePool);
     RewriteMatMuls(graph);
   }
 };

@@ -1,11 +1,12 @@
-// What the files of kernels offer one another and the engine. All of it needs a Gpu::Turn.
+// What the files of kernels offer one another and the engine. All of it needs a Gpu::Lock.
 #pragma once
 
 #include <vector>
 
-#include "engines/cuda/gpu.h"
 #include "engines/cuda/ops.h"
+#include "engines/cuda/runtime/gpu.h"
 #include "engines/views.h"
+#include "ops/elementwise.h"
 #include "ops/engine.h"
 
 namespace doppio {
@@ -18,7 +19,7 @@ using Implementations = std::vector<Implementation>;
 
 Implementations ConvKernels(Precision precision);
 Implementations SmallConvKernels(Precision precision);
-Implementations PipedConvKernels(Precision precision);
+Implementations TmaConvKernels(Precision precision);
 Implementations HaloWeightGradKernels(Precision precision);
 Implementations WeightGradKernels(Precision precision);
 Implementations PatchConvKernels(Precision precision);
@@ -78,17 +79,18 @@ Value OverwritableResidual(const Epilogue& epilogue, Value input);
 
 // Keeps the stream busy for as long as it takes to queue this many launches, so that their times
 // do not include the host's.
-void HoldBack(cudaStream_t stream, int launches);
+void DelayStream(cudaStream_t stream, int launches);
 
 std::optional<Kernel> FastCopy(const Copy& op);
 // Any strides and types.
-void CopyTensor(const Context& context, Value from, Value to);
-void FillWithNoise(const Context& context, Value tensor);
+void CopyTensor(const KernelContext& context, Value from, Value to);
+void FillWithNoise(const KernelContext& context, Value tensor);
 // y = epilogue(result), both being dense matrices.
-void FinishProduct(const Context& context, const float* result, const Epilogue& epilogue, Value y);
+void ApplyEpilogue(const KernelContext& context, const float* result, const Epilogue& epilogue,
+                   Value y);
 
-// Applies an epilogue to y in place, and takes a tally of it. They must have vectors.
-Kernel FinishingPass(Value y, const Epilogue& epilogue, const Tally& tally);
+// Applies an epilogue to y in place, and takes a stats of it. They must have vectors.
+Kernel EpiloguePass(Value y, const Epilogue& epilogue, const ChannelStats& stats);
 
 // sums = scale * the sum of each channel of x, which must have vectors.
 Kernel ChannelSum(Value x, float scale, Value sums);
@@ -116,8 +118,8 @@ inline bool HasLrnKernel(const LrnFormula& formula, Value x) {
 // Whether the op's filters and a patch fit in shared memory.
 bool FitsPatches(const PackedConv& op);
 
-// Whether the piped kernel takes the op's pooling, and gains by it.
-bool PipesPooling(const PackedConv& op, Precision precision);
+// Whether the TMA kernel takes the op's pooling, and gains by it.
+bool TmaConvFusesPooling(const PackedConv& op, Precision precision);
 
 // Gradients of a packed filter that are yet to be added up: [splits][rows][pitch]. The bias's
 // follows the last tap.
@@ -126,12 +128,12 @@ struct PartialGradients {
   DType type;
   int splits, pitch;
 };
-void UnpackGradient(const Context& context, const PartialGradients& partials,
+void UnpackGradient(const KernelContext& context, const PartialGradients& partials,
                     const Packing& packing, Value dw, Value bias_gradient);
 
 size_t CublasVersion();
 
 // In true fp32.
-void Gemm(const Context& context, const GemmProblem& problem);
+void Gemm(const KernelContext& context, const GemmProblem& problem);
 
 }  // namespace doppio::cuda

@@ -3,13 +3,15 @@
 
 #include <optional>
 
-#include "ops/ops.h"
+#include "ops/lrn.h"
+#include "ops/normalization.h"
+#include "ops/pool.h"
 
 namespace doppio::cuda {
 
 // Sums by channel that an op takes of its result on the way out: at most one of these, whose own
 // input is then not an operand.
-struct Tally {
+struct ChannelStats {
   std::optional<Moments> moments;
   std::optional<NormalizeSums> gradients;
 
@@ -37,7 +39,7 @@ struct Packing {
   int rows = 1, depth = 1;
 
   // The index in w, or -1.
-  DOPPIO_INLINE int Source(int row, int tap, int channel) const {
+  DOPPIO_INLINE int WeightIndex(int row, int tap, int channel) const {
     const int group_rows = transposed ? group_inputs : group_outputs;
     const int group_channels = transposed ? group_outputs : group_inputs;
     int group = 0;
@@ -84,7 +86,7 @@ struct Unfold {
 };
 
 // The image x, as the op that reads it sees it: perhaps normalised, and then rectified.
-struct Source : Normalization {
+struct NormalizedInput : Normalization {
   fn::Relu activation;
 
   bool IsPlain() const {
@@ -96,17 +98,17 @@ struct Source : Normalization {
 struct Depthwise {
   static constexpr const char* kKind = "Depthwise";
   Window window;
-  Source source;
+  NormalizedInput source;
   Value w = nullptr, y = nullptr;
   Epilogue epilogue;
-  Tally tally;
+  ChannelStats stats;
 
   void Declare(Operands& operands) {
     source.Declare(operands);
     operands.Read(w, Role::kPlain);
     epilogue.Declare(operands);
     operands.Write(y, Role::kImage);
-    tally.Declare(operands);
+    stats.Declare(operands);
   }
 };
 
@@ -116,8 +118,8 @@ struct DepthwiseGrad {
   Window window;
   Value dy = nullptr, w = nullptr, dx = nullptr;
   Epilogue epilogue;
-  Tally tally;
-  Source source;
+  ChannelStats stats;
+  NormalizedInput source;
   Value dw = nullptr;
   std::optional<NormalizeGrad> before;  // Gives dy, which is then never stored.
 
@@ -133,7 +135,7 @@ struct DepthwiseGrad {
     epilogue.Declare(operands);
     operands.Write(dx, Role::kImage);
     operands.Write(dw, Role::kPlain);
-    tally.Declare(operands);
+    stats.Declare(operands);
   }
 };
 
@@ -150,21 +152,21 @@ struct PackedConv {
   int groups = 1;
   Value x = nullptr, w = nullptr, y = nullptr;
   Epilogue epilogue;
-  Tally tally;
+  ChannelStats stats;
   bool is_thin = false;
   // At most one of these follows. Their epilogues have no residual or gate.
   std::optional<Pool> pool;
   std::optional<Depthwise> depthwise;
   bool stores_y = true, pools_to_plain = false;
 
-  // Whether it takes the kernel of patch_conv.cu. The piped one has some poolings too.
+  // Whether it takes the kernel of patch_conv.cu. The TMA one has some poolings too.
   bool NeedsPatches() const { return is_thin || pool || depthwise; }
   void Declare(Operands& operands) {
     operands.Read(x, is_thin ? Role::kAny : Role::kImage);
     operands.Read(w, Role::kOwn);
     epilogue.Declare(operands);
     if (stores_y) operands.Write(y, Role::kImage);
-    tally.Declare(operands);
+    stats.Declare(operands);
     if (depthwise) {
       operands.Read(depthwise->w, Role::kPlain);
       depthwise->epilogue.Declare(operands);
@@ -228,7 +230,7 @@ struct LrnPoolGrad : UnpooledGrad<LrnGrad> {
 // each maximum, and is all that the gradient's sums need.
 struct NormalizedPool {
   static constexpr const char* kKind = "NormalizedPool";
-  Source source;
+  NormalizedInput source;
   Window window;
   Value y = nullptr, argmax = nullptr, chosen = nullptr;
 

@@ -252,7 +252,7 @@ std::shared_ptr<const ConvPlan> ConvPlan::Find(const Convolution& c, int rank) {
 ConvPlan::ConvPlan(Parts parts, size_t workspace_bytes)
     : parts_(std::move(parts)), workspace_bytes_(RoundUp(workspace_bytes, Buffer::kAlignment)) {}
 
-void ConvPlan::Run(const Context& context, void* x, void* w, void* y) const {
+void ConvPlan::Run(const KernelContext& context, void* x, void* w, void* y) const {
   Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
   pack.SetAll<int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, {kXId, kWId, kYId})
       .SetAll<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, {x, w, y})

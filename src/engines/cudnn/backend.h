@@ -1,4 +1,4 @@
-// cuDNN's graph API, as far as one convolution needs it. All of it needs a Gpu::Turn.
+// cuDNN's graph API, as far as one convolution needs it. All of it needs a Gpu::Lock.
 #pragma once
 
 #include <cudnn_graph.h>
@@ -40,7 +40,7 @@ class ConvPlan {
 
   size_t workspace_bytes() const { return workspace_bytes_; }
   // The workspace is at the start of the scratch memory.
-  void Run(const Context& context, void* x, void* w, void* y) const;
+  void Run(const KernelContext& context, void* x, void* w, void* y) const;
 
  private:
   std::vector<std::shared_ptr<Descriptor>> parts_;  // The plan is the last.

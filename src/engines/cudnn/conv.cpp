@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "engines/cuda/staging.h"
+#include "engines/cuda/primitives/staging.h"
 #include "engines/cudnn/backend.h"
+#include "ops/conv.h"
 
 namespace doppio::cudnn {
 namespace {
@@ -45,7 +46,7 @@ std::shared_ptr<const ConvPlan> PlanFor(const Request& request, Precision precis
 
 // Computes x or y, and then finishes it.
 std::optional<Kernel> MakeImage(const Request& request, Value w, const Epilogue& epilogue,
-                                const cuda::Tally& tally, Precision precision, int rank) {
+                                const cuda::ChannelStats& stats, Precision precision, int rank) {
   if (!w->IsDense(Layout::kChannelsLast) || w->shape[1] * request.groups != request.x->channels() ||
       w->RootOffset() % cuda::VectorLanes(w->type) != 0) {
     return std::nullopt;
@@ -53,8 +54,8 @@ std::optional<Kernel> MakeImage(const Request& request, Value w, const Epilogue&
   const std::shared_ptr<const ConvPlan> plan = PlanFor(request, precision, rank);
   if (!plan) return std::nullopt;
   const Kernel finish =
-      cuda::FinishingPass(request.unknown == Unknown::kY ? request.y : request.x, epilogue, tally);
-  const auto run = [=, x = request.x, y = request.y](const Context& context) {
+      cuda::EpiloguePass(request.unknown == Unknown::kY ? request.y : request.x, epilogue, stats);
+  const auto run = [=, x = request.x, y = request.y](const KernelContext& context) {
     plan->Run(context, x->data, w->data, y->data);
     finish.run(context);
   };
@@ -64,10 +65,10 @@ std::optional<Kernel> MakeImage(const Request& request, Value w, const Epilogue&
 // cuDNN writes a gradient in its inputs' type, so that goes to scratch memory first.
 std::optional<Kernel> MakeFilter(const Request& request, int64_t count, Precision precision,
                                  int rank,
-                                 const std::function<void(const Context&, void*)>& deliver) {
+                                 const std::function<void(const KernelContext&, void*)>& deliver) {
   const std::shared_ptr<const ConvPlan> plan = PlanFor(request, precision, rank);
   if (!plan) return std::nullopt;
-  const auto run = [=, x = request.x, y = request.y](const Context& context) {
+  const auto run = [=, x = request.x, y = request.y](const KernelContext& context) {
     void* dw = static_cast<std::byte*>(context.scratch) + plan->workspace_bytes();
     plan->Run(context, x->data, dw, y->data);
     deliver(context, dw);
@@ -77,7 +78,7 @@ std::optional<Kernel> MakeFilter(const Request& request, int64_t count, Precisio
 
 std::optional<Kernel> Make(const cuda::PackedConv& op, Precision precision, int rank) {
   if (op.spread[0] > 1 || op.spread[1] > 1 || op.NeedsPatches()) return std::nullopt;
-  return MakeImage({Unknown::kY, op.window, op.groups, op.x, op.y}, op.w, op.epilogue, op.tally,
+  return MakeImage({Unknown::kY, op.window, op.groups, op.x, op.y}, op.w, op.epilogue, op.stats,
                    precision, rank);
 }
 
@@ -92,7 +93,7 @@ std::optional<Kernel> Make(const ConvDataGrad& op, Precision precision, int rank
 }
 
 std::optional<Kernel> Make(const ConvWeightGrad& op, Precision precision, int rank) {
-  const auto deliver = [&op](const Context& context, void* data) {
+  const auto deliver = [&op](const KernelContext& context, void* data) {
     Tensor dw{op.dw->shape, DenseStrides(op.dw->shape, Layout::kChannelsLast), op.x->type};
     dw.data = data;
     cuda::CopyTensor(context, &dw, op.dw);
@@ -110,7 +111,7 @@ std::optional<Kernel> Make(const cuda::PackedWeightGrad& op, Precision precision
   const int pitch = packing.taps * packing.depth;
   const Kernel bias =
       op.bias_gradient != nullptr ? cuda::ChannelSum(op.dy, 1, op.bias_gradient) : Kernel{};
-  const auto deliver = [=, &op](const Context& context, void* data) {
+  const auto deliver = [=, &op](const KernelContext& context, void* data) {
     cuda::UnpackGradient(context, {data, op.x->type, 1, pitch}, packing, op.dw, nullptr);
     if (bias.run) bias.run(context);
   };

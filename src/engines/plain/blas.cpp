@@ -24,14 +24,14 @@ float* Corner(const GemmProblem::Matrix& matrix, int64_t product, int64_t row, i
 
 struct HostBackend {
   template <class F>
-  void ForEach(const Context& /*context*/, int64_t count, const F& f) const {
+  void ForEach(const KernelContext& /*context*/, int64_t count, const F& f) const {
     ParallelFor(count, kGrain, [&](int64_t begin, int64_t end) {
       for (auto i = static_cast<int>(begin); i < end; ++i) f(i);
     });
   }
 
   template <class Term, class Finish>
-  void Sum(const Context& /*context*/, int64_t outputs, int64_t terms, const Term& term,
+  void Sum(const KernelContext& /*context*/, int64_t outputs, int64_t terms, const Term& term,
            const Finish& finish) const {
     ParallelFor(outputs, CeilDiv(kGrain, terms + 1), [&](int64_t begin, int64_t end) {
       for (auto output = static_cast<int>(begin); output < end; ++output) {
@@ -46,7 +46,7 @@ struct HostBackend {
   }
 
   // Our threads each take a band along the longer side of c.
-  static void Gemm(const Context& /*context*/, const GemmProblem& p) {
+  static void Gemm(const KernelContext& /*context*/, const GemmProblem& p) {
     if (p.m == 0 || p.n == 0) return;
     const int64_t bands =
         std::clamp<int64_t>(p.m * p.n * p.k / kGemmGrain, 1, CeilDiv(ThreadCount(), p.batch));

@@ -4,11 +4,12 @@
 #include <cfloat>
 
 #include "engines/plain/backend.h"
+#include "ops/classes.h"
 
 namespace doppio::plain {
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Softmax& op) {
+void Run(const Backend& backend, const KernelContext& context, const Softmax& op) {
   const ImageView x(op.x), y(op.y);
   backend.ForEach(
       context, x.items * x.pixels, DOPPIO_LAMBDA(int i) {
@@ -42,7 +43,7 @@ struct LabelsView {
 };
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const SoftmaxLoss& op) {
+void Run(const Backend& backend, const KernelContext& context, const SoftmaxLoss& op) {
   Run(backend, context, Softmax{op.x, op.p});
   const ImageView p(op.p);
   const LabelsView labels(op, op.p);
@@ -62,7 +63,7 @@ void Run(const Backend& backend, const Context& context, const SoftmaxLoss& op) 
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const SoftmaxLossGrad& op) {
+void Run(const Backend& backend, const KernelContext& context, const SoftmaxLossGrad& op) {
   const ImageView p(op.p), dx(op.dx);
   const LabelsView labels(op, op.p);
   const float* dy = DataOf(op.dy);
@@ -84,7 +85,7 @@ DOPPIO_INLINE bool RanksBefore(const ImageView& x, int position, int a, int b) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Rank& op) {
+void Run(const Backend& backend, const KernelContext& context, const Rank& op) {
   const ImageView x(op.x);
   const LabelsView labels(op, op.x);
   float* y = DataOf(op.y);
@@ -99,7 +100,7 @@ void Run(const Backend& backend, const Context& context, const Rank& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const TopK& op) {
+void Run(const Backend& backend, const KernelContext& context, const TopK& op) {
   const ImageView x(op.x), y(op.y);
   const bool gives_values = op.gives_values;
   backend.ForEach(

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "engines/plain/backend.h"
+#include "ops/elementwise.h"
+#include "ops/training.h"
+#include "ops/transform.h"
 
 namespace doppio::plain {
 
@@ -21,7 +24,7 @@ struct FunctionView {
 };
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Map& op) {
+void Run(const Backend& backend, const KernelContext& context, const Map& op) {
   const LoopNest nest(op.y->shape, {op.y, op.x[0], op.x[1], op.x[2]});
   const FunctionView function(op.f, op.x);
   const Elements y(op.y);
@@ -33,7 +36,7 @@ void Run(const Backend& backend, const Context& context, const Map& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Reduce& op) {
+void Run(const Backend& backend, const KernelContext& context, const Reduce& op) {
   Shape summed = op.domain;
   for (int axis = 0; axis < summed.rank(); ++axis) {
     if (op.y->shape[axis] != 1) summed[axis] = 1;
@@ -55,7 +58,7 @@ void Run(const Backend& backend, const Context& context, const Reduce& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Copy& op) {
+void Run(const Backend& backend, const KernelContext& context, const Copy& op) {
   const LoopNest nest(op.y->shape, {op.y, op.x});
   const Elements x(op.x), y(op.y);
   backend.ForEach(
@@ -66,7 +69,7 @@ void Run(const Backend& backend, const Context& context, const Copy& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Random& op) {
+void Run(const Backend& backend, const KernelContext& context, const Random& op) {
   const ImageView y(op.y);
   const Clock* clock = op.clock->As<Clock>();
   const Distribution distribution = op.distribution;
@@ -81,7 +84,7 @@ void Run(const Backend& backend, const Context& context, const Random& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Transform& op) {
+void Run(const Backend& backend, const KernelContext& context, const Transform& op) {
   const ImageView pixels(op.pixels), y(op.y);
   const int32_t* placements = op.placements->As<int32_t>();
   const float* mean = DataOf(op.mean);
@@ -104,7 +107,7 @@ void Run(const Backend& backend, const Context& context, const Transform& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Tick& op) {
+void Run(const Backend& backend, const KernelContext& context, const Tick& op) {
   Clock* clock = op.clock->As<Clock>();
   const float* loss = DataOf(op.loss);
   const bool requires_finite = op.requires_finite;
@@ -118,7 +121,7 @@ void Run(const Backend& backend, const Context& context, const Tick& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Update& op) {
+void Run(const Backend& backend, const KernelContext& context, const Update& op) {
   const UpdateRule rule = op.rule;
   const Clock* clock = op.clock->As<Clock>();
   const float* sum_of_squares = DataOf(op.sum_of_squares);

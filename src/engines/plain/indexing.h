@@ -2,11 +2,12 @@
 #pragma once
 
 #include "engines/plain/products.h"
+#include "ops/indexing.h"
 
 namespace doppio::plain {
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Gather& op) {
+void Run(const Backend& backend, const KernelContext& context, const Gather& op) {
   const ImageView table(op.table), y(op.y);
   const float* indices = DataOf(op.indices);
   const IndexRule rule = op.rule;
@@ -21,7 +22,7 @@ void Run(const Backend& backend, const Context& context, const Gather& op) {
 
 // One column at a time, so that the order of each sum is fixed.
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const ScatterAdd& op) {
+void Run(const Backend& backend, const KernelContext& context, const ScatterAdd& op) {
   const ImageView x(op.x), table(op.table);
   const float* indices = DataOf(op.indices);
   const IndexRule rule = op.rule;

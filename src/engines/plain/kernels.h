@@ -16,7 +16,7 @@ namespace doppio {
 namespace plain {
 
 template <class Backend>
-void Run(const Backend& /*backend*/, const Context& context, const AllReduce& op) {
+void Run(const Backend& /*backend*/, const KernelContext& context, const AllReduce& op) {
   std::vector<Group::Term> terms;
   terms.reserve(op.entries.size());
   for (const auto& [x, y] : op.entries) terms.push_back({DataOf(x), DataOf(y), x->count()});
@@ -26,7 +26,7 @@ void Run(const Backend& /*backend*/, const Context& context, const AllReduce& op
 template <class T, class Backend>
 Implementation ImplementationOf(const Backend& backend) {
   return Implement<T>(std::string("plain ") + T::kKind, [backend](const T& op) {
-    Kernel kernel{[backend, &op](const Context& context) { Run(backend, context, op); }};
+    Kernel kernel{[backend, &op](const KernelContext& context) { Run(backend, context, op); }};
     if constexpr (requires { ScratchBytes(op); }) kernel.scratch_bytes = ScratchBytes(op);
     return kernel;
   });

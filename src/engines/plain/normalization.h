@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engines/plain/backend.h"
+#include "ops/lrn.h"
 
 namespace doppio::plain {
 
@@ -17,7 +18,7 @@ DOPPIO_INLINE float LrnBase(const LrnFormula& formula, const ImageView& x, Posit
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Lrn& op) {
+void Run(const Backend& backend, const KernelContext& context, const Lrn& op) {
   const LrnFormula formula = op.formula;
   const ImageView x(op.x), y(op.y);
   backend.ForEach(
@@ -28,7 +29,7 @@ void Run(const Backend& backend, const Context& context, const Lrn& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const LrnGrad& op) {
+void Run(const Backend& backend, const KernelContext& context, const LrnGrad& op) {
   const LrnFormula formula = op.formula;
   const ImageView x(op.x), dy(op.dy), dx(op.dx);
   const EpilogueView epilogue(op.epilogue);
@@ -48,7 +49,7 @@ void Run(const Backend& backend, const Context& context, const LrnGrad& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Moments& op) {
+void Run(const Backend& backend, const KernelContext& context, const Moments& op) {
   const ImageView x(op.x);
   const MomentsOutput output(op);
   const int values = x.items * x.pixels;
@@ -66,7 +67,7 @@ void Run(const Backend& backend, const Context& context, const Moments& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Normalize& op) {
+void Run(const Backend& backend, const KernelContext& context, const Normalize& op) {
   const NormalizationView norm(op.norm);
   const ImageView x(op.norm.x), y(op.y);
   const EpilogueView epilogue(op.epilogue);
@@ -78,7 +79,7 @@ void Run(const Backend& backend, const Context& context, const Normalize& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const NormalizeSums& op) {
+void Run(const Backend& backend, const KernelContext& context, const NormalizeSums& op) {
   const NormalizationView norm(op.norm);
   const ImageView x(op.norm.x), dy(op.dy);
   const fn::Relu activation = op.activation;
@@ -98,7 +99,7 @@ void Run(const Backend& backend, const Context& context, const NormalizeSums& op
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const NormalizeGrad& op) {
+void Run(const Backend& backend, const KernelContext& context, const NormalizeGrad& op) {
   const NormalizationView norm(op.norm);
   const ImageView x(op.norm.x), dy(op.dy), dx(op.dx);
   const EpilogueView epilogue(op.epilogue);

@@ -3,11 +3,12 @@
 
 #include "engines/plain/backend.h"
 #include "engines/plain/window_view.h"
+#include "ops/pool.h"
 
 namespace doppio::plain {
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Pool& op) {
+void Run(const Backend& backend, const KernelContext& context, const Pool& op) {
   const WindowView window(op.window, op.x, op.y);
   const ImageView x(op.x), y(op.y), argmax(op.argmax);
   const EpilogueView epilogue(op.epilogue);
@@ -33,7 +34,7 @@ void Run(const Backend& backend, const Context& context, const Pool& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const PoolGrad& op) {
+void Run(const Backend& backend, const KernelContext& context, const PoolGrad& op) {
   const WindowView window(op.window, op.dx, op.dy);
   const ImageView dy(op.dy), dx(op.dx), argmax(op.argmax);
   const EpilogueView epilogue(op.epilogue);

@@ -5,12 +5,14 @@
 
 #include "engines/plain/backend.h"
 #include "engines/plain/window_view.h"
+#include "ops/conv.h"
+#include "ops/matmul.h"
 
 namespace doppio::plain {
 
 // Copies pixels [first, first + rows) of all items to a float matrix with a row for each.
 template <class Backend>
-void LoadRows(const Backend& backend, const Context& context, Value tensor, int64_t first,
+void LoadRows(const Backend& backend, const KernelContext& context, Value tensor, int64_t first,
               int64_t rows, float* matrix) {
   const ImageView from(tensor);
   const auto start = static_cast<int>(first * from.channels);
@@ -21,8 +23,8 @@ void LoadRows(const Backend& backend, const Context& context, Value tensor, int6
 
 // The reverse, through an epilogue.
 template <class Backend>
-void StoreRows(const Backend& backend, const Context& context, const float* matrix, int64_t first,
-               int64_t rows, const Epilogue& finish, Value tensor) {
+void StoreRows(const Backend& backend, const KernelContext& context, const float* matrix,
+               int64_t first, int64_t rows, const Epilogue& finish, Value tensor) {
   const ImageView to(tensor);
   const EpilogueView epilogue(finish);
   const auto start = static_cast<int>(first * to.channels);
@@ -39,21 +41,21 @@ struct MatMulScratch {
   size_t bytes;
 
   MatMulScratch(const MatMul& op, void* scratch) {
-    Carver carver(scratch);
+    BumpAllocator allocator(scratch);
     const auto place = [&](Value value) {
-      return value->type == DType::kFloat ? DataOf(value) : carver.Take(value->count());
+      return value->type == DType::kFloat ? DataOf(value) : allocator.Take(value->count());
     };
     a = place(op.a);
     b = place(op.b);
     y = place(op.y);
-    bytes = carver.bytes();
+    bytes = allocator.bytes();
   }
 };
 
 inline size_t ScratchBytes(const MatMul& op) { return MatMulScratch(op, nullptr).bytes; }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const MatMul& op) {
+void Run(const Backend& backend, const KernelContext& context, const MatMul& op) {
   const MatMulScratch floats(op, context.scratch);
   if (op.a->type != DType::kFloat) LoadRows(backend, context, op.a, 0, RowsOf(op.a), floats.a);
   if (op.b->type != DType::kFloat) LoadRows(backend, context, op.b, 0, RowsOf(op.b), floats.b);
@@ -96,12 +98,12 @@ struct ConvMatrices {
     constexpr int64_t kBlockFloats = 1 << 23;
     const int64_t row_floats = groups * depth + y->channels();
     block_rows = std::max<int64_t>(1, std::min(kBlockFloats / row_floats, rows));
-    Carver carver(scratch);
-    columns = carver.Take(block_rows * groups * depth);
-    filters = carver.Take(y->channels() * depth);
-    outputs = carver.Take(block_rows * y->channels());
-    inputs = carver.Take(sums_inputs ? x->count() : 0);
-    bytes = carver.bytes();
+    BumpAllocator allocator(scratch);
+    columns = allocator.Take(block_rows * groups * depth);
+    filters = allocator.Take(y->channels() * depth);
+    outputs = allocator.Take(block_rows * y->channels());
+    inputs = allocator.Take(sums_inputs ? x->count() : 0);
+    bytes = allocator.bytes();
   }
 
   GemmProblem::Matrix Columns() const { return {columns, groups * depth, false, depth}; }
@@ -114,8 +116,8 @@ struct ConvMatrices {
 };
 
 template <class Backend>
-void Im2col(const Backend& backend, const Context& context, const ConvMatrices& m, Value input,
-            int64_t first, int64_t rows) {
+void Im2col(const Backend& backend, const KernelContext& context, const ConvMatrices& m,
+            Value input, int64_t first, int64_t rows) {
   const ImageView x(input);
   backend.ForEach(
       context, rows * m.groups * m.taps * m.runs, DOPPIO_LAMBDA(int i) {
@@ -134,8 +136,8 @@ void Im2col(const Backend& backend, const Context& context, const ConvMatrices& 
 
 // Adds the columns of rows [first, first + rows) to `inputs`.
 template <class Backend>
-void Col2im(const Backend& backend, const Context& context, const ConvMatrices& m, Value input,
-            int64_t first, int64_t rows) {
+void Col2im(const Backend& backend, const KernelContext& context, const ConvMatrices& m,
+            Value input, int64_t first, int64_t rows) {
   const auto pixels = static_cast<int>(input->pixels());
   const int64_t first_item = first / m.output_pixels;
   const int64_t items = CeilDiv(first + rows, m.output_pixels) - first_item;
@@ -158,7 +160,7 @@ void Col2im(const Backend& backend, const Context& context, const ConvMatrices& 
 }
 
 template <class Backend>
-void Clear(const Backend& backend, const Context& context, float* values, int64_t count) {
+void Clear(const Backend& backend, const KernelContext& context, float* values, int64_t count) {
   backend.ForEach(
       context, count, DOPPIO_LAMBDA(int i) { values[i] = 0; });
 }
@@ -179,7 +181,7 @@ auto ScratchBytes(const T& op) -> decltype(MatricesOf(op, nullptr).bytes) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Conv& op) {
+void Run(const Backend& backend, const KernelContext& context, const Conv& op) {
   const ConvMatrices m = MatricesOf(op, context.scratch);
   LoadRows(backend, context, op.w, 0, RowsOf(op.w), m.filters);
   for (int64_t first = 0; first < m.rows; first += m.block_rows) {
@@ -192,7 +194,7 @@ void Run(const Backend& backend, const Context& context, const Conv& op) {
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const ConvDataGrad& op) {
+void Run(const Backend& backend, const KernelContext& context, const ConvDataGrad& op) {
   const ConvMatrices m = MatricesOf(op, context.scratch);
   LoadRows(backend, context, op.w, 0, RowsOf(op.w), m.filters);
   Clear(backend, context, m.inputs, op.dx->count());
@@ -207,7 +209,7 @@ void Run(const Backend& backend, const Context& context, const ConvDataGrad& op)
 }
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const ConvWeightGrad& op) {
+void Run(const Backend& backend, const KernelContext& context, const ConvWeightGrad& op) {
   const ConvMatrices m = MatricesOf(op, context.scratch);
   Clear(backend, context, m.filters, op.dw->count());
   for (int64_t first = 0; first < m.rows; first += m.block_rows) {

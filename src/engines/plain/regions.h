@@ -8,12 +8,12 @@ namespace doppio::plain {
 
 // The pixels of each bin. The edges are those of 32-bit floats, rounded step by step.
 struct Bins {
-  struct Span {
+  struct Interval {
     int begin, end;
   };
   struct Bin {
     int item;  // -1 if it is out of range.
-    Span rows, columns;
+    Interval rows, columns;
 
     DOPPIO_INLINE int area() const {
       return item < 0 ? 0 : Max(rows.end - rows.begin, 0) * Max(columns.end - columns.begin, 0);
@@ -62,7 +62,7 @@ struct Bins {
 #endif
   }
 
-  DOPPIO_INLINE Span Cut(float first, float last, int bin, int bins, int size) const {
+  DOPPIO_INLINE Interval Cut(float first, float last, int bin, int bins, int size) const {
     const auto clamp = [size](float at) {
       return static_cast<int>(fminf(fmaxf(at, 0), static_cast<float>(size)));
     };
@@ -79,7 +79,7 @@ struct Bins {
 };
 
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const RegionPool& op) {
+void Run(const Backend& backend, const KernelContext& context, const RegionPool& op) {
   constexpr int kShared = 16;  // Channels that share the work of finding a bin.
   const Bins bins(op, op.x, op.y);
   const ImageView x(op.x), y(op.y), argmax(op.argmax);
@@ -112,7 +112,7 @@ void Run(const Backend& backend, const Context& context, const RegionPool& op) {
 
 // One channel of x at a time, so that the order of each sum is fixed.
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const RegionPoolGrad& op) {
+void Run(const Backend& backend, const KernelContext& context, const RegionPoolGrad& op) {
   const Bins bins(op, op.dx, op.dy);
   const ImageView dy(op.dy), dx(op.dx), argmax(op.argmax);
   Clear(backend, context, DataOf(op.dx), dx.count());
@@ -139,7 +139,7 @@ void Run(const Backend& backend, const Context& context, const RegionPoolGrad& o
 
 // One plane at a time, so that the last write wins.
 template <class Backend>
-void Run(const Backend& backend, const Context& context, const Unpool& op) {
+void Run(const Backend& backend, const KernelContext& context, const Unpool& op) {
   const ImageView x(op.x), mask(op.mask), y(op.y);
   const IndexRule rule = op.rule;
   Clock* clock = op.clock->As<Clock>();

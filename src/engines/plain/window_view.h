@@ -1,7 +1,8 @@
 // Which input pixels meet which output pixels under a Window of any rank.
 #pragma once
 
-#include "ops/ops.h"
+#include "ops/graph.h"
+#include "ops/window.h"
 
 namespace doppio::plain {
 
@@ -37,7 +38,7 @@ class WindowView {
     Box taps;
     for (int i = window_.rank - 1, rest = output; i >= 0; rest /= out_[i--]) {
       const int start = rest % out_[i] * window_.axis[i].stride - window_.axis[i].pad;
-      taps.Span(i, Max(0, -start), Min(window_.axis[i].kernel, in_[i] - start));
+      taps.SetRange(i, Max(0, -start), Min(window_.axis[i].kernel, in_[i] - start));
     }
     for (int j = 0; j < taps.count; ++j) {
       int tap = 0;
@@ -57,7 +58,7 @@ class WindowView {
       const WindowAxis axis = window_.axis[i];
       padded[i] = input % in_[i] + axis.pad;
       const int lowest = Max(0, padded[i] - (axis.kernel - 1) * axis.dilation);
-      outputs.Span(i, CeilDiv(lowest, axis.stride), Min(out_[i], padded[i] / axis.stride + 1));
+      outputs.SetRange(i, CeilDiv(lowest, axis.stride), Min(out_[i], padded[i] / axis.stride + 1));
     }
     for (int j = 0; j < outputs.count; ++j) {
       int output = 0, output_step = 1, tap = 0, tap_step = 1;
@@ -92,7 +93,7 @@ class WindowView {
     int first[Window::kMaxRank] = {}, size[Window::kMaxRank] = {};
     int count = 1;
 
-    DOPPIO_INLINE void Span(int axis, int begin, int end) {
+    DOPPIO_INLINE void SetRange(int axis, int begin, int end) {
       first[axis] = begin;
       size[axis] = Max(0, end - begin);
       count *= size[axis];

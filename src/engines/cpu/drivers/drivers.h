@@ -1,0 +1,40 @@
+// What each family of kernels gives the engine.
+#pragma once
+
+#include "engines/cpu/drivers/correlation.h"
+#include "ops/pool.h"
+
+namespace doppio::cpu {
+
+void RestateAwkwardShapes(Graph& graph);
+
+// One pass of convolution, to the result y.
+struct ConvPass {
+  Correlation c;
+  Value x, w, y;
+  WideEpilogue epilogue;
+};
+
+// These add the ops that are needed, and put the last in the place of `op`. Winograd does so only
+// if it expects to be faster. `is_small_net` says that weights stay in the cache from run to run.
+bool ConvolveByWinograd(Graph& graph, Op& op, const ConvPass& pass, bool is_small_net);
+bool ConvolveDepthwise(Graph& graph, Op& op, const ConvPass& pass);
+void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass);
+bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c);
+void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c);
+
+// Has a light direct convolution do the Pool after it too.
+void FusePool(Graph& graph, Op& op, const Pool& pool);
+
+// Packs constant weights ahead of time, and has a weight gradient update its weights itself.
+void RewriteMatMuls(Graph& graph);
+
+Implementations DirectImplementations();
+Implementations ElementwiseImplementations();
+Implementations MatMulImplementations();
+Implementations NormalizationImplementations();
+Implementations SoftmaxImplementations();
+Implementations WindowImplementations();
+Implementations WinogradImplementations();
+
+}  // namespace doppio::cpu

@@ -1,0 +1,101 @@
+#include "engines/cpu/drivers/support.h"
+
+#include "core/storage.h"
+#include "engines/cpu/simd/product.h"
+
+namespace doppio::cpu {
+
+constexpr int kFewThreads = 4;
+
+int TaskCount(double cycles) {
+  // Between the chiplets of an EPYC, a thread's help cost LeNet's ops 3 to 4 microseconds each.
+  // More tasks than threads make up for a slow one.
+  constexpr double kWorthAThread = 12e3, kWorthSplitting = 2e5, kMaxPerThread = 8;
+  const int threads = ThreadCount();
+  if (cycles < kWorthAThread * threads) return Max(static_cast<int>(cycles / kWorthAThread), 1);
+  if (threads == 1) return 1;
+  return threads *
+         static_cast<int>(std::clamp(cycles / threads / kWorthSplitting, 1.0, kMaxPerThread));
+}
+
+Grid Grid::For(int tasks, Side rows, Side columns) {
+  int down = Partition::AtMost(rows.size, rows.longest, rows.unit).parts();
+  int across = Partition::AtMost(columns.size, columns.longest, columns.unit).parts();
+  const int threads = Min(tasks, ThreadCount());
+  const auto is_uneven = [&] {
+    return down * across % threads != 0 && down * across < 8 * threads;
+  };
+  while (down * across < tasks || is_uneven()) {
+    const bool rows_can = down < rows.size / rows.unit;
+    const bool columns_can = across < columns.size / columns.unit;
+    if (!rows_can && !columns_can) break;
+    // Square blocks load the least. But a few threads do better to cut only the rows, which then
+    // come from the same core's part of the last op.
+    const bool is_wide =
+        columns.size / across / (threads <= kFewThreads ? 4 : 1) > rows.size / down;
+    ++(columns_can && (is_wide || !rows_can) ? across : down);
+  }
+  return {{rows.size, down, rows.unit}, {columns.size, across, columns.unit}};
+}
+
+double ProductCycles(int rows, int columns, int depth) {
+  return 0.5 * rows * CeilDiv(columns, Lanes()) * (depth + 4.0);
+}
+
+Grid ProductGrid(int rows, int columns, int depth, int groups, int row_unit) {
+  const int tasks = TaskCount(groups * ProductCycles(Max(rows, 8), columns, depth));
+  // A block of a stays in the second-level cache, but must be tall enough to pay for loading b.
+  const int tallest = Max(128, (48 << 10) / Max(depth, 48));
+  return Grid::For(CeilDiv(Min(tasks, ThreadCount()), groups), {rows, row_unit, tallest},
+                   {columns, ThreadCount() <= kFewThreads ? WideColumns() : PanelWidth(),
+                    RoundUp(columns, WideColumns())});
+}
+
+void* ThreadMemory(size_t bytes) {
+  thread_local Buffer memory;
+  if (memory.bytes() < bytes) {
+    memory = {};
+    // What may fill the second-level cache gets huge pages, whose lines spread evenly over it.
+    constexpr size_t kHugePage = size_t{2} << 20;
+    memory = Buffer(bytes > kHugePage / 16 ? RoundUp(bytes, kHugePage) : bytes, nullptr);
+  }
+  return memory.data();
+}
+
+std::vector<int> Multiples(int count, int64_t step) {
+  std::vector<int> multiples(count);
+  for (int i = 0; i < count; ++i) multiples[i] = Int(i * step);
+  return multiples;
+}
+
+bool AreImages(std::initializer_list<Value> values, const Epilogue& epilogue) {
+  const auto fits = [](Value value) {
+    return value == nullptr ||
+           (value->type == DType::kFloat && value->count() > 0 && value->IsChannelsLast());
+  };
+  return std::ranges::all_of(values, fits) && fits(epilogue.residual) && fits(epilogue.gate);
+}
+
+bool IsConstant(Value value) {
+  constexpr int kMaxOps = 64;  // Weights come from parameters in a few steps, if at all.
+  std::vector<Value> pending{value};
+  for (int steps = 0; !pending.empty(); ++steps) {
+    Value next = pending.back();
+    pending.pop_back();
+    if (next->producer == nullptr && next->constant) continue;
+    if (next->producer == nullptr || steps > kMaxOps) return false;
+    for (const Operand& operand : next->producer->operands()) {
+      if (operand.access != Access::kWrite) pending.push_back(operand.value());
+    }
+  }
+  return true;
+}
+
+Value Packed(Graph& graph, Value w, int64_t floats,
+             std::function<void(const float*, float*)> pack) {
+  Value packed = graph.NewTensor({floats});
+  graph.Add(PackWeights{std::move(pack), w, packed});
+  return packed;
+}
+
+}  // namespace doppio::cpu

@@ -1,0 +1,453 @@
+// Convolution with fewer multiplications, in all three passes.
+#include "engines/cpu/drivers/drivers.h"
+
+#include "engines/cpu/simd/product.h"
+#include "engines/cpu/simd/tiles.h"
+#include "ops/conv.h"
+
+namespace doppio::cpu {
+namespace {
+
+// A Correlation restated with stride 1 and cut into tiles. A stride becomes blocks of pixels moved
+// to channels, and a dilation becomes the step between a tile's pixels.
+struct Tiling {
+  Correlation c;
+  TileShape shape;
+
+  int block() const { return c.y.stride; }
+  int step() const { return c.y.dilation; }
+  int inputs() const { return c.inputs * block() * block(); }
+  int channels() const { return c.groups * inputs(); }
+
+  // The first result of each tile along an axis.
+  std::vector<int> Starts(const Correlation::Axis& axis) const {
+    std::vector<int> starts;
+    for (int base = 0; base < axis.out; base += shape.m * step()) {
+      for (int at = base; at < Min(base + step(), axis.out); ++at) starts.push_back(at);
+    }
+    return starts;
+  }
+  int count() const { return Int(c.items * std::ssize(Starts(c.y)) * std::ssize(Starts(c.x))); }
+
+  std::vector<Tile> Tiles() const {
+    std::vector<Tile> tiles;
+    const std::vector<int> ys = Starts(c.y), xs = Starts(c.x);
+    for (int item = 0; item < c.items; ++item) {
+      for (const int y : ys) {
+        for (const int x : xs) tiles.push_back({item, y, x});
+      }
+    }
+    return tiles;
+  }
+
+  // For FilterTransform, in the order of Correlation::StageFilter.
+  std::vector<int> FilterRows() const {
+    std::vector<int> rows;
+    for (int input = 0; input < inputs(); ++input) {
+      const int cell = input / c.inputs;
+      for (int tap = 0; tap < shape.r * shape.r; ++tap) {
+        const int y = tap / shape.r * block() + cell / block();
+        const int x = tap % shape.r * block() + cell % block();
+        const int index = c.backward ? c.taps() - 1 - tap : y * c.x.kernel + x;
+        rows.push_back(y < c.y.kernel && x < c.x.kernel ? input % c.inputs * c.taps() + index : -1);
+      }
+    }
+    return rows;
+  }
+
+  Value Restated(Graph& graph, Value x) const {
+    if (block() == 1) return x;
+    return Framed(graph, {c.y.pad, c.x.pad, block(), x}, c.y.out + shape.r - 1,
+                  c.x.out + shape.r - 1);
+  }
+
+  // Transforms tiles of the restated source, for a range of the groups.
+  void Transform(Value x, Range groups, const Tile* tiles, int count, const Spectrum& to) const {
+    const auto pad = [&](const Correlation::Axis& axis) {
+      if (block() > 1) return 0;
+      return c.backward ? (axis.kernel - 1) * step() - axis.pad : axis.pad;
+    };
+    TileTransform{
+        .kind = TileTransform::kSource,
+        .shape = shape,
+        .tiles = tiles,
+        .count = count,
+        .channels = groups.count * inputs(),
+        .image = {c.items, Int(x->shape[2]), Int(x->shape[3]), pad(c.y), pad(c.x), step()},
+        .source = ConstMatrixOf(x).From(0, int64_t{groups.first} * inputs()),
+        .spectrum = to}
+        .Run();
+  }
+
+  TiledImage ResultImage() const { return {c.items, c.y.out, c.x.out, 0, 0, step()}; }
+
+  // Estimates for one core. On Zen 3, a vector of a 9 x 9 tile is transformed in about 500 cycles,
+  // and weights come from memory at about 5 bytes a cycle.
+  double TransformCycles(int width) const {
+    return (1.5 + 0.45 * shape.size()) * shape.points() * CeilDiv(width, Lanes());
+  }
+  double FilterVectors() const {
+    return 1.0 * shape.points() * channels() * CeilDiv(c.outputs, Lanes());
+  }
+  double Cycles() const {
+    const int tiles = count();
+    return shape.points() * c.groups * ProductCycles(Max(tiles, 4), c.outputs, inputs()) +
+           (TransformCycles(inputs()) + TransformCycles(c.outputs)) * tiles * c.groups;
+  }
+};
+
+// Where the weights come from at each run.
+enum class Weights : uint8_t { kCache, kMemory, kChanging };
+
+// To load, or to transform, a vector of them.
+double CyclesPerVector(Weights weights) {
+  if (weights == Weights::kChanging) return 3.5;
+  return Lanes() * (weights == Weights::kCache ? 0.25 : 0.8);
+}
+
+std::optional<Tiling> FastestTiling(const Correlation& c, Weights weights) {
+  if (c.y.kernel != c.x.kernel || c.y.stride != c.x.stride || c.y.dilation != c.x.dilation) {
+    return std::nullopt;
+  }
+  if (c.y.stride > 1 && (c.backward || c.groups > 1 || c.y.dilation > 1)) return std::nullopt;
+  // Loading weights overlaps with multiplying, but transforming them does not.
+  const auto with_weights = [&](double cycles, double vectors) {
+    const double more = vectors * CyclesPerVector(weights);
+    return cycles + more - (weights == Weights::kChanging ? 0 : 0.7 * Min(cycles, more));
+  };
+  const int depth = c.inputs * c.taps();
+  double least = with_weights(c.groups * ProductCycles(c.pixels(), c.outputs, depth),
+                              1.0 * c.groups * depth * CeilDiv(c.outputs, Lanes()));
+  std::optional<Tiling> fastest;
+  for (const TileShape shape : kTileShapes) {
+    if (shape.r != CeilDiv(c.y.kernel, c.y.stride)) continue;
+    const Tiling tiling{c, shape};
+    if (1.0 * tiling.count() * (tiling.channels() + 2 * Spectrum::kBlock) > kMaxCount) continue;
+    // A larger tile has to earn its larger error.
+    const double cycles = with_weights(tiling.Cycles(), tiling.FilterVectors());
+    if (cycles < 0.97 * least) {
+      least = cycles;
+      fastest = tiling;
+    }
+  }
+  return fastest;
+}
+
+// For each point, a matrix of `rows` by `channels`.
+Spectrum MatrixSpectrum(float* data, int rows, int channels) {
+  const int64_t pitch = OddLines(channels);
+  return {data, OddLines(rows * pitch), pitch};
+}
+
+int64_t FloatsOf(const Spectrum& spectrum, TileShape shape) {
+  return shape.points() * spectrum.point_stride;
+}
+
+int64_t PackedFloats(int depth, int columns) {
+  return OddLines(int64_t{depth} * RoundUp(columns, Lanes()));
+}
+
+// For each point, a packed matrix of `depth` by `columns`. Calls fill(columns, spectrum) by panel.
+template <class Fill>
+void ForPanels(float* data, int depth, Range columns, const Fill& fill) {
+  const int64_t point_stride = PackedFloats(depth, columns.count);
+  for (int first = 0; first < columns.count; first += PanelWidth()) {
+    const int count = Min(PanelWidth(), columns.count - first);
+    fill(Range{columns.first + first, count},
+         Spectrum{data + int64_t{first} * depth, point_stride, RoundUp(count, Lanes())});
+  }
+}
+
+// How a convolution is cut into tasks. A task transforms a block of one group's tiles, and takes it
+// through a band of the outputs, chunk by chunk. More blocks load the weights more often, and more
+// bands transform the tiles more often, which costs no more than to fetch them from another core.
+struct Schedule {
+  Tiling tiling;
+  bool transforms_filter = false;  // In each task, for a large filter that changes.
+  Partition blocks{0, 1}, chunks{0, 1}, bands{0, 1};  // The bands are of chunks.
+  std::vector<int> filter_rows = tiling.FilterRows();
+
+  Schedule(const Tiling& t, Weights weights) : tiling(t) {
+    const int tiles = t.count(), groups = t.c.groups, outputs = t.c.outputs;
+    const int threads = Min(TaskCount(t.Cycles()), ThreadCount());
+    const double vectors = t.FilterVectors() / groups;
+    const bool is_large = vectors * Lanes() > 1e6;
+    const int fewest = CeilDiv(tiles, is_large ? 72 : 24);
+    double least = INFINITY;
+    int band_count = 1;
+    for (int across = 1; across <= Min(threads, CeilDiv(outputs, Lanes())); ++across) {
+      const int down = RoundUp(fewest, CeilDiv(threads, across * groups));
+      const Partition cut(tiles, down, down > 4 * threads ? Product::kTileRows : 1);
+      const int width = Partition(outputs, across, Lanes()).longest();
+      const double cycles =
+          t.shape.points() * ProductCycles(Max(cut.longest(), 4), width, t.inputs()) +
+          cut.longest() * (1.5 * t.TransformCycles(t.inputs()) + t.TransformCycles(width)) +
+          vectors / across * CyclesPerVector(weights);
+      const double total =
+          cycles * static_cast<double>(CeilDiv(int64_t{cut.parts()} * across * groups, threads));
+      if (total < least) {
+        least = total;
+        blocks = cut;
+        band_count = across;
+      }
+    }
+    transforms_filter = weights == Weights::kChanging && (is_large || blocks.parts() == 1);
+    const int widest = Max(PanelWidth(), is_large ? 32 : 64);
+    const int parts = RoundUp(CeilDiv(outputs, widest), band_count);
+    chunks = Partition(outputs, parts, outputs / parts < PanelWidth() ? Lanes() : PanelWidth());
+    bands = Partition(chunks.parts(), band_count);
+  }
+
+  int64_t ChunkFloats() const {
+    return tiling.shape.points() * PackedFloats(tiling.inputs(), chunks.longest());
+  }
+  int64_t StagedFloats() const { return int64_t{tiling.c.inputs} * tiling.c.taps() * PanelWidth(); }
+
+  // `chunk` counts through all the groups.
+  void TransformFilter(const float* w, int chunk, float* staged, float* to) const {
+    const Range columns = chunks[chunk % chunks.parts()];
+    ForPanels(to, tiling.inputs(), columns, [&](Range panel, const Spectrum& spectrum) {
+      tiling.c.StageFilter(w, chunk / chunks.parts(), panel, staged);
+      FilterTransform{.shape = tiling.shape,
+                      .inputs = tiling.inputs(),
+                      .outputs = panel.count,
+                      .filter_rows = filter_rows.data(),
+                      .filter = {staged, spectrum.row_stride},
+                      .spectrum = spectrum}
+          .Run();
+    });
+  }
+};
+
+struct WinogradConv {
+  static constexpr const char* kKind = "WinogradConv";
+  Schedule schedule;
+  Value x = nullptr, filter = nullptr, y = nullptr;  // The filter is packed, or the plain one.
+  WideEpilogue epilogue;
+
+  void Declare(Operands& operands) {
+    operands.Read(x, Role::kImage);
+    operands.Read(filter, schedule.transforms_filter ? Role::kFilter : Role::kOwn);
+    epilogue.Declare(operands);
+    operands.Write(y, Role::kImage);
+  }
+};
+
+Kernel ConvKernel(const WinogradConv& op) {
+  const Schedule& s = op.schedule;
+  const Tiling& t = s.tiling;
+  const int points = t.shape.points();
+  const Spectrum layout = MatrixSpectrum(nullptr, s.blocks.longest(), t.inputs());
+  const int64_t width = RoundUp(s.chunks.longest(), Lanes());
+  const auto task = [=, &op, &s, &t, tiles = t.Tiles(),
+                     offsets = Multiples(s.blocks.longest(), layout.row_stride)](int64_t index,
+                                                                                 int /*thread*/) {
+    const Range block = s.blocks[index / s.bands.parts() / t.c.groups];
+    const int group = Int(index / s.bands.parts() % t.c.groups);
+    const Range band = s.bands[index % s.bands.parts()];
+    Spectrum source = layout;
+    Spectrum products{nullptr, width, OddLines(width * points)};  // Tile by tile.
+    const auto [spectrum, memory, staged, transformed] = ThreadScratch(
+        FloatsOf(source, t.shape), block.count * products.row_stride,
+        s.transforms_filter ? s.StagedFloats() : 0, s.transforms_filter ? s.ChunkFloats() : 0);
+    source.data = spectrum;
+    products.data = memory;
+    t.Transform(op.x, {group, 1}, &tiles[block.first], block.count, source);
+    for (int chunk = band.first; chunk < band.end(); ++chunk) {
+      const Range columns = s.chunks[chunk];
+      const int overall = group * s.chunks.parts() + chunk;
+      if (s.transforms_filter) s.TransformFilter(op.filter->As(), overall, staged, transformed);
+      Product{
+          .rows = block.count,
+          .columns = RoundUp(columns.count, Lanes()),
+          .depth = t.inputs(),
+          .a = source.data,
+          .row_offsets = offsets.data(),
+          .b = s.transforms_filter ? transformed : op.filter->As() + overall * s.ChunkFloats(),
+          .sink = {{products.data, products.row_stride}},
+          .batch = {points, source.point_stride, PackedFloats(t.inputs(), columns.count), width}}
+          .Run();
+      TileTransform{
+          .kind = TileTransform::kResult,
+          .shape = t.shape,
+          .tiles = &tiles[block.first],
+          .count = block.count,
+          .channels = columns.count,
+          .image = t.ResultImage(),
+          .sink = SinkOf(MatrixOf(op.y), op.epilogue).From(0, group * t.c.outputs + columns.first),
+          .spectrum = products}
+          .Run();
+    }
+  };
+  const int64_t tasks = int64_t{s.blocks.parts()} * t.c.groups * s.bands.parts();
+  return {[=](const KernelContext& /*context*/) { ParallelTasks(tasks, task); }, 0,
+          op.epilogue.residual};
+}
+
+struct WinogradWeightGrad {
+  static constexpr const char* kKind = "WinogradWeightGrad";
+  Tiling tiling;
+  Value x = nullptr, dy = nullptr, dw = nullptr;
+
+  void Declare(Operands& operands) {
+    operands.Read(x, Role::kImage);
+    operands.Read(dy, Role::kImage);
+    operands.Write(dw, Role::kFilterGrad);
+  }
+};
+
+// At each point the Product's rows are the inputs, and its depth is the tiles. A task sums either
+// its own tiles for all the outputs, or shared tiles for a chunk of them: whichever holds less.
+class WeightGradKernel {
+ public:
+  explicit WeightGradKernel(const WinogradWeightGrad& op) : op_(op), t_(op.tiling) {
+    for (int c = 0; c < t_.channels(); ++c) {
+      channel_offsets_.push_back(Int(source_.ChannelOffset(c)));
+    }
+  }
+
+  size_t scratch_bytes() const {
+    return partials_.bytes() + (shares_source_ ? FloatsOf(source_, t_.shape) * sizeof(float) : 0);
+  }
+
+  void operator()(const KernelContext& context) const {
+    Spectrum shared = source_;
+    shared.data = static_cast<float*>(context.scratch) + partials_.bytes() / sizeof(float);
+    ParallelRanges(shares_source_ ? std::ssize(tiles_) : 0, t_.TransformCycles(t_.channels()),
+                   [&](Range range) {
+                     t_.Transform(op_.x, {0, t_.c.groups}, &tiles_[range.first], range.count,
+                                  shared.From(range.first));
+                   });
+    const int per_part = shares_source_ ? t_.c.groups * chunks_.parts() : 1;
+    ParallelTasks(int64_t{parts_.parts()} * per_part, [&](int64_t task, int /*thread*/) {
+      const int chunk = Int(task % per_part);
+      const Range groups =
+          shares_source_ ? Range{chunk / chunks_.parts(), 1} : Range{0, t_.c.groups};
+      Sum(context, shared, Int(task / per_part), groups, chunks_[chunk % chunks_.parts()]);
+    });
+    partials_.Sum(context.scratch, op_.dw->As());
+  }
+
+ private:
+  void Sum(const KernelContext& context, const Spectrum& shared, int part, Range groups,
+           Range columns) const {
+    const Partition blocks = Partition::AtMost(parts_[part].count, block_);
+    Spectrum sums = MatrixSpectrum(nullptr, groups.count * t_.inputs(), columns.count);
+    const auto [own, gradients, memory] = ThreadScratch(
+        shares_source_ ? 0 : FloatsOf(source_, t_.shape),
+        t_.shape.points() * PackedFloats(block_, columns.count), FloatsOf(sums, t_.shape));
+    sums.data = memory;
+    const auto sums_of = [&](int group) {
+      return sums.From(int64_t{group - groups.first} * t_.inputs());
+    };
+    for (int block = 0; block < blocks.parts(); ++block) {
+      const Range tiles{parts_[part].first + blocks[block].first, blocks[block].count};
+      Spectrum source = source_;
+      source.data = shares_source_ ? shared.From(tiles.first).data : own;
+      if (!shares_source_) t_.Transform(op_.x, groups, &tiles_[tiles.first], tiles.count, source);
+      for (int group = groups.first; group < groups.end(); ++group) {
+        TransformGradient(tiles, group, columns, gradients);
+        Product{.rows = t_.inputs(),
+                .columns = RoundUp(columns.count, Lanes()),
+                .depth = tiles.count,
+                .a = source.data,
+                .row_offsets = &channel_offsets_[int64_t{group} * t_.inputs()],
+                .depth_offsets = tile_offsets_.data(),
+                .b = gradients,
+                .sink = Sink{{sums_of(group).data, sums.row_stride}}.Term(block == 0, false),
+                .batch = {t_.shape.points(), source.point_stride,
+                          PackedFloats(tiles.count, columns.count), sums.point_stride}}
+            .Run();
+      }
+    }
+    for (int group = groups.first; group < groups.end(); ++group) {
+      FilterTransform{.to_filter = true,
+                      .shape = t_.shape,
+                      .inputs = t_.inputs(),
+                      .outputs = columns.count,
+                      .filter_rows = filter_rows_.data(),
+                      .filter = partials_.At(context.scratch, part, group).From(0, columns.first),
+                      .spectrum = sums_of(group)}
+          .Run();
+    }
+  }
+
+  void TransformGradient(Range tiles, int64_t group, Range columns, float* to) const {
+    ForPanels(to, tiles.count, columns, [&](Range panel, const Spectrum& spectrum) {
+      TileTransform{.kind = TileTransform::kGradient,
+                    .shape = t_.shape,
+                    .tiles = &tiles_[tiles.first],
+                    .count = tiles.count,
+                    .channels = panel.count,
+                    .image = t_.ResultImage(),
+                    .source = ConstMatrixOf(op_.dy).From(0, group * t_.c.outputs + panel.first),
+                    .spectrum = spectrum}
+          .Run();
+    });
+  }
+
+  // Blocks of channels one after another, so that the Product reads straight through each.
+  Spectrum SourceLayout() const {
+    const int64_t block_stride =
+        OddLines((shares_source_ ? t_.count() : block_) * int64_t{Spectrum::kBlock});
+    return {nullptr, OddLines(CeilDiv(t_.channels(), Spectrum::kBlock) * block_stride),
+            Spectrum::kBlock, block_stride};
+  }
+
+  const WinogradWeightGrad& op_;
+  const Tiling& t_;
+  std::vector<Tile> tiles_ = t_.Tiles();
+  std::vector<int> filter_rows_ = t_.FilterRows();
+  int threads_ = Min(TaskCount(t_.Cycles()), ThreadCount());
+  bool shares_source_ = t_.count() < threads_ * t_.c.outputs || t_.FilterVectors() * Lanes() > 4e6;
+  int block_ = shares_source_ ? 256 : (t_.inputs() * t_.c.outputs <= 1024 ? 16 : 48);
+  Partition chunks_ =
+      shares_source_ ? Partition::AtMost(t_.c.outputs, 32, 16) : Partition(t_.c.outputs, 1);
+  Partition parts_{t_.count(),
+                   shares_source_ ? CeilDiv(threads_, t_.c.groups* chunks_.parts()) : threads_};
+  PartialFilters partials_{t_.c, parts_.parts()};
+  Spectrum source_ = SourceLayout();
+  std::vector<int> tile_offsets_ = Multiples(block_, Spectrum::kBlock), channel_offsets_;
+};
+
+}  // namespace
+
+bool ConvolveByWinograd(Graph& graph, Op& op, const ConvPass& pass, bool is_small_net) {
+  const auto& [c, x, w, y, epilogue] = pass;
+  const Weights kept = is_small_net ? Weights::kCache : Weights::kMemory;
+  const Weights weights = IsConstant(w) ? kept : Weights::kChanging;
+  const std::optional<Tiling> tiling = FastestTiling(c, weights);
+  if (!tiling) return false;
+  const Schedule s(*tiling, weights);
+  const int chunks = c.groups * s.chunks.parts();
+  const auto pack = [s, chunks](const float* from, float* to) {
+    ParallelRanges(chunks, 0.5 * static_cast<double>(s.ChunkFloats()), [&](Range range) {
+      const auto [staged] = ThreadScratch(s.StagedFloats());
+      for (int chunk = range.first; chunk < range.end(); ++chunk) {
+        s.TransformFilter(from, chunk, staged, to + chunk * s.ChunkFloats());
+      }
+    });
+  };
+  Value filter = s.transforms_filter ? w : Packed(graph, w, chunks * s.ChunkFloats(), pack);
+  graph.Replace(op, WinogradConv{s, tiling->Restated(graph, x), filter, y, epilogue});
+  return true;
+}
+
+bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c) {
+  const ConvWeightGrad& grad = *op.As<ConvWeightGrad>();
+  const std::optional<Tiling> tiling = FastestTiling(c, Weights::kChanging);
+  if (!tiling) return false;
+  graph.Replace(op, WinogradWeightGrad{*tiling, tiling->Restated(graph, grad.x), grad.dy, grad.dw});
+  return true;
+}
+
+Implementations WinogradImplementations() {
+  const auto weight_grad = [](const WinogradWeightGrad& op) {
+    const WeightGradKernel kernel(op);
+    return Kernel{kernel, kernel.scratch_bytes()};
+  };
+  return {Implement<WinogradConv>("winograd", ConvKernel),
+          Implement<WinogradWeightGrad>("winograd weight gradient", weight_grad)};
+}
+
+}  // namespace doppio::cpu

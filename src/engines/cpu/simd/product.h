@@ -1,0 +1,75 @@
+// The one matrix product under direct convolution, Winograd and MatMul, and what packs for it.
+#pragma once
+
+#include "engines/cpu/simd/sink.h"
+
+namespace doppio::cpu {
+
+// A packed matrix is a series of panels, each [depth][PanelWidth()] but for the last, which is only
+// as many whole vectors wide as it needs, and is padded with zeros.
+int PanelWidth();
+
+// sink = a * b, where a(i, k) = a[row_offsets[i] + depth_offsets[k]]. The two tables make a
+// transposed matrix, or all the windows of an image, without a copy.
+struct Product {
+  static constexpr int kTileRows = 6;
+  static constexpr int kRun = 64;
+
+  int rows = 0, columns = 0, depth = 0;
+  const float* a = nullptr;
+  const int* row_offsets = nullptr;
+  const int* depth_offsets = nullptr;  // Absent for 0, 1, 2...
+  // Whether to look for zeros in a, as a ReLU leaves, and skip them if there are enough. It needs
+  // depth offsets that are consecutive within each kRun.
+  bool skips_zeros = false;
+  const float* b = nullptr;  // Packed. What follows it in memory is prefetched.
+  Sink sink;
+  const int* sink_rows = nullptr;  // Absent for 0, 1, 2...
+  // For several products that differ only by these distances.
+  struct {
+    int count = 1;
+    int64_t a = 0, b = 0, sink = 0;
+  } batch;
+
+  void Run() const;
+};
+
+// sink's row 0 = a * b for a single row a, reading only the rows of b that meet no zero.
+struct RowProduct {
+  static constexpr int kMaxColumns = 2048;
+
+  int columns = 0, depth = 0;
+  const float* a = nullptr;
+  ConstMatrix b;  // Its rows are padded to whole vectors.
+  Sink sink;
+
+  void Run() const;
+};
+
+// to[j][i] = from[i][j], where row i is from[row_indices[i]] if there is such a table.
+struct Transpose {
+  int rows = 0, columns = 0;
+  ConstMatrix from;
+  const int* row_indices = nullptr;
+  Matrix<float> to;
+  bool pads = false;  // Whether to fill up to's rows to whole vectors with zeros.
+  // For several matrices, whose results follow one another.
+  int repeats = 1;
+  int64_t repeat_stride = 0;
+
+  void Run() const;
+};
+
+// Packs the matrix b(k, j) = from[k][j], or if it is transposed, from[j][k].
+struct Pack {
+  int depth = 0, columns = 0;
+  ConstMatrix from;
+  bool transposed = false;
+  const int* row_indices = nullptr;  // Unless it is transposed: which row of `from` each k means.
+  float* to = nullptr;
+  int panel = PanelWidth();
+
+  void Run() const;
+};
+
+}  // namespace doppio::cpu

@@ -1,0 +1,57 @@
+// Where the CPU kernels put their results.
+#pragma once
+
+#include <cstdint>
+
+namespace doppio::cpu {
+
+// The floats in a vector of the best instruction set that this machine has.
+int Lanes();
+
+// A matrix whose rows are `pitch` apart: the pixels of a channels-last image. It may be absent.
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  int64_t pitch = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  T* operator[](int64_t row) const { return data + row * pitch; }
+  Matrix From(int64_t row, int64_t column) const {
+    return {data != nullptr ? (*this)[row] + column : nullptr, pitch};
+  }
+};
+using ConstMatrix = Matrix<const float>;
+
+// An output with its Epilogue. The residual may be y itself.
+struct Sink {
+  Matrix<float> y;
+  const float* bias = nullptr;
+  ConstMatrix residual, gate;
+  float slope = 1;
+  // See WideEpilogue. Neither counts where the slope is 1.
+  const float* slopes = nullptr;
+  bool stops_at_six = false;
+
+  Sink From(int64_t row, int64_t column) const {
+    return {y.From(row, column),
+            bias != nullptr ? bias + column : nullptr,
+            residual.From(row, column),
+            gate.From(row, column),
+            slope,
+            slopes != nullptr ? slopes + column : nullptr,
+            stops_at_six};
+  }
+
+  // For one term of a sum that gathers in y.
+  Sink Term(bool first, bool last) const {
+    return {y,
+            first ? bias : nullptr,
+            first ? residual : ConstMatrix{y.data, y.pitch},
+            last ? gate : ConstMatrix{},
+            last ? slope : 1,
+            slopes,
+            stops_at_six};
+  }
+};
+
+}  // namespace doppio::cpu

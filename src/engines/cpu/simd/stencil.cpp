@@ -1,0 +1,186 @@
+#include "engines/cpu/simd/targets.h"
+// The rest is compiled for each target.
+#include "engines/cpu/simd/stencil.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "engines/cpu/simd/stencil.cpp"
+#include <hwy/foreach_target.h>
+
+#include "engines/cpu/simd/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace doppio::cpu::HWY_NAMESPACE {
+namespace {
+
+using Ints = hn::RebindToSigned<Floats>;
+using Bytes = hn::Rebind<uint8_t, Floats>;
+using Tap = PixelRun::Tap;
+
+// Calls body<vectors>(part, channel) to cover the channels, four vectors at once where it can.
+template <class Body>
+HWY_INLINE void ForBlocks(int channels, const Body& body) {
+  int first = 0;
+  for (; first + 4 * kLanes <= channels; first += 4 * kLanes) {
+    body(std::integral_constant<int, 4>(), Whole(), first);
+  }
+  ForVectors(first, channels, [&](auto part, int at) DOPPIO_BODY {
+    body(std::integral_constant<int, 1>(), part, at);
+  });
+}
+
+template <Stencil::Kind kKind, bool kWithArgmax, int kVectors, class Part>
+HWY_INLINE void Gather(const Stencil& s, const PixelRun& run, int64_t source, int64_t result,
+                       int channel, Part part) {
+  Vector v[1][kVectors];
+  hn::Vec<Ints> best[kVectors];
+  const Tap* tap = run.taps;
+  const Tap* const end = tap + run.tap_count;
+  const float* origin = s.x[source] + channel;
+  const bool starts_from_first = kKind == Stencil::kMax && tap != end;
+  DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
+    v[0][j] = starts_from_first ? part.Load(origin + tap->pixel * s.x.pitch + j * kLanes) : Zeros();
+    best[j] = hn::Set(Ints(), starts_from_first ? tap->index : 0);
+  }
+  for (tap += starts_from_first ? 1 : 0; tap != end; ++tap) {
+    const float* from = Opaque(origin + tap->pixel * s.x.pitch);
+    const float* filter =
+        kKind == Stencil::kFilter ? Opaque(s.filter[tap->index] + channel) : nullptr;
+    const uint8_t* choices =
+        kKind == Stencil::kUnpool ? Opaque(s.argmax[source + tap->pixel] + channel) : nullptr;
+    const auto index = hn::Set(Ints(), tap->index);
+    DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
+      const Vector x = part.Load(from + j * kLanes);
+      Vector& y = v[0][j];
+      if constexpr (kKind == Stencil::kFilter) {
+        y = hn::MulAdd(x, Load(filter + j * kLanes), y);
+      } else if constexpr (kKind == Stencil::kAverage) {
+        y = hn::MulAdd(x, Splat(tap->weight), y);
+      } else if constexpr (kKind == Stencil::kUnpool) {
+        const auto chosen = part.Load(choices + j * kLanes);
+        const auto is_chosen = hn::Eq(hn::PromoteTo(Ints(), chosen), index);
+        y = hn::Add(y, hn::IfThenElseZero(hn::RebindMask(Floats(), is_chosen), x));
+      } else {
+        if (kWithArgmax)
+          best[j] = hn::IfThenElse(hn::RebindMask(Ints(), hn::Gt(x, y)), index, best[j]);
+        y = hn::Max(x, y);
+      }
+    }
+  }
+  if constexpr (kWithArgmax) {
+    DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
+      part.Store(hn::DemoteTo(Bytes(), best[j]), s.argmax[result] + channel + j * kLanes);
+    }
+  }
+  ApplyEpilogue(s.sink, v, result, channel, part);
+}
+
+// By value, so that stores cannot seem to change it.
+template <Stencil::Kind kKind, bool kWithArgmax = false>
+HWY_NOINLINE void GatherRun(const Stencil s, const PixelRun run) {
+  for (int64_t i = 0; i < run.count; ++i) {
+    const int64_t source = s.source_pixel + i * run.source_step;
+    const int64_t result = s.result_pixel + run.first + i * run.step;
+    ForBlocks(s.channels, [&](auto vectors, auto part, int channel) DOPPIO_BODY {
+      Gather<kKind, kWithArgmax, decltype(vectors)::value>(s, run, source, result, channel, part);
+    });
+  }
+}
+
+void AddFilterGradient(const Stencil& s, const PixelRun& run) {
+  constexpr int kPixels = 16;  // At once, so that the taps find them in the first-level cache.
+  const int64_t x_step = run.source_step * s.x.pitch;
+  for (int first = 0; first < run.count; first += kPixels) {
+    const int count = Min(kPixels, run.count - first);
+    ForBlocks(s.channels, [&](auto vectors, auto part, int channel) DOPPIO_BODY {
+      constexpr int kVectors = decltype(vectors)::value;
+      for (const Tap* tap = run.taps; tap != run.taps + run.tap_count; ++tap) {
+        const float* x = s.x[s.source_pixel + tap->pixel] + first * x_step + channel;
+        const float* dy = s.dy[s.result_pixel + run.first + first] + channel;
+        Vector sums[kVectors];
+        DOPPIO_UNROLL for (Vector& sum : sums) sum = Zeros();
+        for (int i = 0; i < count; ++i, x += x_step, dy += s.dy.pitch) {
+          DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
+            sums[j] = hn::MulAdd(part.Load(x + j * kLanes), part.Load(dy + j * kLanes), sums[j]);
+          }
+        }
+        float* to = s.sink.y[tap->index] + channel;
+        DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
+          Store(hn::Add(sums[j], Load(to + j * kLanes)), to + j * kLanes);
+        }
+      }
+    });
+  }
+}
+
+// The commonest filter loads each weight and input once for several results.
+template <int kStride>
+HWY_NOINLINE void Filter3x3(const Stencil s) {
+  constexpr int kResults = Stencil::Rows3x3::kMinResults, kInputs = (kResults - 1) * kStride + 3;
+  const Stencil::Rows3x3 rows = *s.rows3x3;
+  const int results = CeilDiv(rows.width, kStride);
+  for (int next = 0; next < results; next += kResults) {
+    const int first = Min(next, results - kResults);
+    const int left = first * kStride - 1;
+    const bool has_left = left >= 0, has_right = left + kInputs <= rows.width;
+    ForVectors(0, s.channels, [&](auto part, int c) DOPPIO_BODY {
+      Vector v[kResults][1];
+      DOPPIO_UNROLL for (auto& sum : v) sum[0] = Zeros();
+      for (int i = 0; i < rows.count; ++i) {
+        Vector w[3];
+        DOPPIO_UNROLL for (int j = 0; j < 3; ++j) w[j] =
+            Load(s.filter[rows.tap[i] + j * rows.tap_step] + c);
+        const float* from = s.x[s.source_pixel + rows.pixel[i] + left] + c;
+        DOPPIO_UNROLL for (int p = 0; p < kInputs; ++p, from = Opaque(from + s.x.pitch)) {
+          if ((p == 0 && !has_left) || (p == kInputs - 1 && !has_right)) continue;
+          const Vector x = part.Load(from);
+          DOPPIO_UNROLL for (int j = 0; j < 3; ++j) {
+            const int result = (p - j) / kStride;
+            if (p < j || (p - j) % kStride != 0 || result >= kResults) continue;
+            v[result][0] = hn::MulAdd(x, w[j], v[result][0]);
+          }
+        }
+      }
+      ApplyEpilogue(s.sink, v, s.result_pixel + first, c, part);
+    });
+    // The hardware is slow to foresee the new rows that the next row of results reads.
+    for (int i = 0; i < kStride && rows.count > 0; ++i) {
+      const int64_t pixel =
+          s.source_pixel + rows.pixel[rows.count - 1] + (i + 1) * rows.width + left;
+      for (const float* at = s.x[pixel]; at < s.x[pixel + kResults * kStride]; at += kLine)
+        Prefetch(at);
+    }
+  }
+}
+
+}  // namespace
+
+void RunStencil(const Stencil& s) {
+  if (s.rows3x3 != nullptr) return s.rows3x3->stride == 1 ? Filter3x3<1>(s) : Filter3x3<2>(s);
+  for (const PixelRun* run = s.runs; run != s.runs + s.run_count; ++run) {
+    switch (s.kind) {
+      case Stencil::kFilter:
+        GatherRun<Stencil::kFilter>(s, *run);
+        break;
+      case Stencil::kAverage:
+        GatherRun<Stencil::kAverage>(s, *run);
+        break;
+      case Stencil::kMax:
+        s.argmax ? GatherRun<Stencil::kMax, true>(s, *run) : GatherRun<Stencil::kMax>(s, *run);
+        break;
+      case Stencil::kUnpool:
+        GatherRun<Stencil::kUnpool>(s, *run);
+        break;
+      case Stencil::kFilterGrad:
+        AddFilterGradient(s, *run);
+    }
+  }
+}
+
+}  // namespace doppio::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace doppio::cpu {
+DOPPIO_EXPORT(Stencil)
+}  // namespace doppio::cpu
+#endif

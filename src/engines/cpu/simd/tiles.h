@@ -1,0 +1,79 @@
+// The transforms of Winograd's F(m x m, r x r), which turns the correlation of a tile of m + r - 1
+// pixels a side into one multiplication for each point of a grid of that size.
+#pragma once
+
+#include <array>
+
+#include "engines/cpu/simd/sink.h"
+
+namespace doppio::cpu {
+
+struct TileShape {
+  int m, r;
+
+  constexpr int size() const { return m + r - 1; }
+  constexpr int points() const { return size() * size(); }
+  bool operator==(const TileShape&) const = default;
+};
+
+// Each step in size nearly triples the rounding error.
+constexpr std::array<TileShape, 10> kTileShapes{
+    {{2, 3}, {4, 3}, {5, 3}, {6, 3}, {7, 3}, {4, 4}, {6, 4}, {2, 5}, {4, 5}, {5, 5}}};
+
+// The place of a tile's first result.
+struct Tile {
+  int item, y, x;
+};
+
+// The pixels of a tile are `step` apart, from (y - top, x - left).
+struct TiledImage {
+  int items = 0, height = 0, width = 0;
+  int top = 0, left = 0, step = 1;
+};
+
+// Transformed values. Channel c of row i at point p is at
+// data[p * point_stride + i * row_stride + c / kBlock * block_stride + c % kBlock].
+struct Spectrum {
+  static constexpr int kBlock = 16;
+  float* data = nullptr;
+  int64_t point_stride = 0, row_stride = 0, block_stride = kBlock;
+
+  int64_t ChannelOffset(int c) const { return c / kBlock * block_stride + c % kBlock; }
+  Spectrum From(int64_t row) const {
+    return {data + row * row_stride, point_stride, row_stride, block_stride};
+  }
+};
+
+// A spectrum's row is a tile. Its channels are padded to whole vectors, with any values.
+struct TileTransform {
+  enum Kind : uint8_t {
+    kSource,    // From `source`.
+    kGradient,  // From `source`, which is dy.
+    kResult,    // To `sink`.
+  };
+  Kind kind = kSource;
+  TileShape shape{};
+  const Tile* tiles = nullptr;
+  int count = 0, channels = 0;
+  TiledImage image;
+  ConstMatrix source;
+  Sink sink;
+  Spectrum spectrum;
+
+  void Run() const;
+};
+
+// A spectrum's row is an input channel, whose r * r taps are in the rows of `filter` that
+// `filter_rows` lists, or are absent where that has -1. All rows are padded to whole vectors.
+struct FilterTransform {
+  bool to_filter = false;  // For the gradient.
+  TileShape shape{};
+  int inputs = 0, outputs = 0;
+  const int* filter_rows = nullptr;
+  Matrix<float> filter;
+  Spectrum spectrum;
+
+  void Run() const;
+};
+
+}  // namespace doppio::cpu

@@ -1,0 +1,171 @@
+// What all simd/ share, once for each instruction set.
+#if defined(DOPPIO_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef DOPPIO_VECTORS_INL_H
+#undef DOPPIO_VECTORS_INL_H
+#else
+#define DOPPIO_VECTORS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "core/inline.h"
+#include "engines/cpu/simd/sink.h"
+
+#if HWY_COMPILER_MSVC
+#define DOPPIO_UNROLL
+#define DOPPIO_BODY
+#else
+// Loops over arrays of vectors must vanish for those to live in registers.
+#define DOPPIO_UNROLL _Pragma("GCC unroll 16")
+// Lambdas do not inherit the instruction set, nor the need to be inlined.
+#define DOPPIO_BODY HWY_ATTR __attribute__((always_inline))
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace doppio::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+constexpr int kLanes = static_cast<int>(hn::MaxLanes(Floats()));
+
+constexpr int kLine = 16;  // The floats in a cache line.
+
+HWY_INLINE Vector Splat(float value) { return hn::Set(Floats(), value); }
+HWY_INLINE Vector Zeros() { return hn::Zero(Floats()); }
+HWY_INLINE Vector Load(const float* from) { return hn::LoadU(Floats(), from); }
+HWY_INLINE void Store(Vector v, float* to) { hn::StoreU(v, Floats(), to); }
+
+// Keeps the compiler from working a pointer out anew, piece by piece, for each access.
+template <class T>
+HWY_INLINE T* Opaque(T* pointer) {
+#if !HWY_COMPILER_MSVC
+  asm("" : "+r"(pointer));
+#endif
+  return pointer;
+}
+
+// To the second-level cache. Any address will do.
+HWY_INLINE void Prefetch(const void* address) {
+#if HWY_COMPILER_MSVC
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
+#else
+  __builtin_prefetch(address, 0, 2);
+#endif
+}
+
+// The first `count` lanes, fewer than all, without touching the memory of the others.
+template <class D>
+HWY_INLINE hn::Vec<D> LoadFirst(D d, const hn::TFromD<D>* from, int count) {
+  constexpr int kHalf = static_cast<int>(hn::MaxLanes(D())) / 2;
+  if constexpr (kHalf == 0) {
+    return hn::Zero(d);
+  } else if constexpr (!HWY_MEM_OPS_MIGHT_FAULT) {
+    return hn::MaskedLoad(hn::FirstN(d, count), d, from);
+  } else {
+    const hn::Half<D> half;
+    if (count < kHalf) return Combine(d, hn::Zero(half), LoadFirst(half, from, count));
+    return Combine(d, LoadFirst(half, from + kHalf, count - kHalf), hn::LoadU(half, from));
+  }
+}
+
+template <class D>
+HWY_INLINE void StoreFirst(hn::Vec<D> v, D d, hn::TFromD<D>* to, int count) {
+  constexpr int kHalf = static_cast<int>(hn::MaxLanes(D())) / 2;
+  if constexpr (!HWY_MEM_OPS_MIGHT_FAULT) {
+    hn::BlendedStore(v, hn::FirstN(d, count), d, to);
+  } else if constexpr (kHalf > 0) {
+    const hn::Half<D> half;
+    if (count < kHalf) return StoreFirst(hn::LowerHalf(half, v), half, to, count);
+    hn::StoreU(hn::LowerHalf(half, v), half, to);
+    StoreFirst(UpperHalf(half, v), half, to + kHalf, count - kHalf);
+  }
+}
+
+// Two ways to reach a row's channels: a whole vector of them, or the few at its end.
+struct Whole {
+  template <class T>
+  HWY_INLINE auto Load(const T* from) const {
+    return hn::LoadU(hn::Rebind<T, Floats>(), from);
+  }
+  template <class V, class T>
+  HWY_INLINE void Store(V v, T* to) const {
+    hn::StoreU(v, hn::Rebind<T, Floats>(), to);
+  }
+};
+
+struct Rest {
+  int count;
+
+  template <class T>
+  HWY_INLINE auto Load(const T* from) const {
+    return LoadFirst(hn::Rebind<T, Floats>(), from, count);
+  }
+  template <class V, class T>
+  HWY_INLINE void Store(V v, T* to) const {
+    StoreFirst(v, hn::Rebind<T, Floats>(), to, count);
+  }
+};
+
+// Calls body(Whole or Rest, channel) to cover [first, last).
+template <class Body>
+HWY_INLINE void ForVectors(int first, int last, const Body& body) {
+  for (; first + kLanes <= last; first += kLanes) body(Whole(), first);
+  if (first < last) body(Rest{last - first}, first);
+}
+
+// Like fn::Relu, it keeps a NaN and makes no negative zero.
+HWY_INLINE Vector Activated(Vector v, Vector slope) {
+  return hn::IfThenElse(hn::Lt(v, Zeros()), hn::MulAdd(v, slope, Zeros()), v);
+}
+
+HWY_INLINE Vector Gated(Vector v, Vector gate, Vector slope) {
+  return hn::IfThenElse(hn::Gt(gate, Zeros()), v, hn::Mul(v, slope));
+}
+
+// Applies the epilogue to v[i][j], and stores it at `column` + j vectors, in row `row` + i or else
+// in the one that `table` lists there.
+template <int kRows, int kVectors, class Part = Whole>
+HWY_INLINE void ApplyEpilogue(const Sink& sink, Vector (&v)[kRows][kVectors], int64_t row,
+                              int column, Part part = {}, const int* table = nullptr) {
+  const auto each = [&](auto matrix, const auto& body) DOPPIO_BODY {
+    auto* at = matrix[row] + column;
+    DOPPIO_UNROLL for (int i = 0; i < kRows; ++i, at += matrix.pitch) {
+      at = Opaque(table != nullptr ? matrix[table[row + i]] + column : at);
+      DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) body(v[i][j], at + j * kLanes);
+    }
+  };
+  const auto add = [&](Vector& x, const float* at) DOPPIO_BODY { x = hn::Add(x, part.Load(at)); };
+  const auto all = [&](const auto& body) DOPPIO_BODY {
+    DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
+      DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) body(v[i][j], column + int64_t{j} * kLanes);
+    }
+  };
+  if (sink.bias != nullptr) all([&](Vector& x, int64_t at) DOPPIO_BODY { add(x, sink.bias + at); });
+  if (sink.residual) each(sink.residual, add);
+  if (sink.gate) {
+    each(sink.gate, [&](Vector& x, const float* at)
+                        DOPPIO_BODY { x = Gated(x, part.Load(at), Splat(sink.slope)); });
+  } else if (sink.slope != 1 && sink.slopes != nullptr) {
+    all([&](Vector& x, int64_t at) DOPPIO_BODY { x = Activated(x, part.Load(sink.slopes + at)); });
+  } else if (sink.slope != 1) {
+    all([&](Vector& x, int64_t) DOPPIO_BODY { x = Activated(x, Splat(sink.slope)); });
+    if (sink.stops_at_six) {
+      all([&](Vector& x, int64_t)
+              DOPPIO_BODY { x = hn::IfThenElse(hn::Gt(x, Splat(6)), Splat(6), x); });
+    }
+  }
+  each(sink.y, [&](Vector& x, float* at) DOPPIO_BODY { part.Store(x, at); });
+}
+
+template <class Part>
+HWY_INLINE void ApplyEpilogue(const Sink& sink, Vector v, int64_t row, int column, Part part) {
+  Vector one[1][1] = {{v}};
+  ApplyEpilogue(sink, one, row, column, part);
+}
+
+}  // namespace doppio::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

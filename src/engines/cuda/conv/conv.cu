@@ -1,0 +1,109 @@
+// Chooses a tile for a PackedConv, and launches its phases.
+#include <algorithm>
+#include <numeric>
+
+#include "engines/cuda/conv/conv_tile.cuh"
+#include "engines/cuda/primitives/staging.h"
+
+namespace doppio::cuda {
+namespace {
+
+ConvTiles TilesFor(Precision precision, const ChannelStats& stats) {
+  if (precision == Precision::kBf16) return Bf16ConvTiles(stats);
+  if (precision == Precision::kFp16) return Fp16ConvTiles(stats);
+  return precision == Precision::kTf32 ? Tf32ConvTiles(stats) : ExactConvTiles(stats);
+}
+
+// The taps that meet real pixels, rather than the zeros between them, at outputs of one phase.
+ConvAxis AxisOf(const WindowAxis& axis, int spread, int phase) {
+  const auto input_of = [&](int tap) { return phase - axis.pad + tap * axis.dilation; };
+  const int common = std::gcd(axis.dilation, spread), tap_step = spread / common;
+  int first = 0;
+  while (first < axis.kernel && input_of(first) % spread != 0) ++first;
+  return {axis.stride,
+          input_of(first) / spread,
+          axis.dilation / common,
+          CeilDiv(axis.kernel - first, tap_step),
+          first,
+          tap_step,
+          spread,
+          phase};
+}
+
+// The tile with the least estimated time, which is that of filling the stages.
+ConvTile Guess(const ConvTiles& tiles, const ConvProblem& p, int groups) {
+  return *std::ranges::min_element(tiles, {}, [&](const ConvTile& tile) {
+    if (ResidentBlocks(tile.kernel, 2 * tile.rows, tile.shared_bytes) == 0) return INT64_MAX;
+    const int64_t blocks =
+        int64_t{CeilDiv(p.pixels, tile.rows)} * groups * CeilDiv(p.group_outputs, tile.columns);
+    return CeilDiv(blocks, Gpu::Current().processors()) * (tile.rows + tile.columns);
+  });
+}
+
+std::optional<Kernel> MakeConv(const PackedConv& op, const ConvTiles& tiles, int variant) {
+  std::vector<ConvProblem> phases = PhasesOf(op);
+  const ConvTile tile =
+      variant == 0 ? Guess(tiles, phases[0], op.groups) : tiles[(variant - 1) % tiles.size()];
+  const int resident = ResidentBlocks(tile.kernel, 2 * tile.rows, tile.shared_bytes);
+  if (resident == 0) return std::nullopt;
+  int parts = 0;
+  for (ConvProblem& p : phases) {
+    p.steps = Max(1, CeilDiv(p.chunks, kRowChunks));
+    p.Cut(tile.rows, tile.columns, op.groups, resident);
+    parts += p.row_blocks;
+  }
+  const auto run = [=, &op](const KernelContext& context) {
+    const EpilogueParams whole(op.y, op.epilogue, op.stats, context.scratch);
+    EpilogueParams view = whole;
+    for (ConvProblem p : phases) {
+      p.x = Rows(op.x);
+      p.w = FilterRows(op.w);
+      Launch(tile.kernel, {p.blocks(), dim3(2 * tile.rows), tile.shared_bytes}, context, p, view);
+      view.partials += StatsBytes(op.stats, op.y, p.row_blocks) / sizeof(float);
+    }
+    ReduceStats(context, op.stats, whole, parts);
+  };
+  return Kernel{run, StatsBytes(op.stats, op.y, parts), OverwritableResidual(op.epilogue, op.x)};
+}
+
+}  // namespace
+
+std::vector<ConvProblem> PhasesOf(const PackedConv& op) {
+  const Shape& shape = op.y->shape;
+  std::vector<ConvProblem> phases;
+  for (int down = 0; down < Min<int64_t>(op.spread[0], shape[2]); ++down) {
+    for (int across = 0; across < Min<int64_t>(op.spread[1], shape[3]); ++across) {
+      ConvProblem& p = phases.emplace_back();
+      p.down = AxisOf(op.window.axis[0], op.spread[0], down);
+      p.across = AxisOf(op.window.axis[1], op.spread[1], across);
+      p.input = Plane(op.x);
+      p.output = Plane(op.y);
+      p.results = {CeilDiv(shape[2] - down, op.spread[0]),
+                   CeilDiv(shape[3] - across, op.spread[1])};
+      p.pixels = static_cast<int>(shape[0]) * p.results.height.value * p.results.width.value;
+      p.is_direct = op.spread[0] == 1 && op.spread[1] == 1;
+      p.group_inputs = static_cast<int>(op.x->channels()) / op.groups;
+      p.group_outputs = static_cast<int>(shape[1]) / op.groups;
+      p.filter_width = op.window.axis[1].kernel;
+      p.tap_chunks = Divisor(op.w->shape[1] / VectorLanes(op.w->type));
+      p.row_taps = Divisor(p.across.taps);
+      p.chunks = p.down.taps * p.across.taps * p.tap_chunks.value;
+      p.is_thin = (op.window.taps() > 1 && p.tap_chunks.value < kRowChunks) ||
+                  p.group_inputs != op.w->shape[1];
+    }
+  }
+  return phases;
+}
+
+Implementations ConvKernels(Precision precision) {
+  const auto make = [precision](const PackedConv& op, int variant) -> std::optional<Kernel> {
+    if (op.NeedsPatches()) return std::nullopt;
+    // What feeds a label stays float in a 16-bit plan.
+    const Precision own = op.x->type == NarrowType(precision) ? precision : Precision::kFp32;
+    return MakeConv(op, TilesFor(own, op.stats), variant);
+  };
+  const auto variants = 1 + static_cast<int>(TilesFor(precision, {}).size());
+  return {ImplementStaged<PackedConv>("cuda conv", make, variants)};
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,256 @@
+// A convolution as a product of pixels by filters, and how a tile of that product is finished.
+#pragma once
+
+#include "engines/cuda/primitives/epilogue.cuh"
+#include "engines/cuda/primitives/tiles.cuh"
+
+namespace doppio::cuda {
+
+// One axis of one phase of a PackedConv. Result o is y's o * spread + phase, and its tap t joins
+// input o * stride + start + t * step with tap first_tap + t * tap_step of the filter.
+struct ConvAxis {
+  int stride, start, step, taps, first_tap, tap_step, spread, phase;
+};
+
+struct ConvProblem {
+  Rows x, w;
+  ConvAxis down, across;
+  Plane input, results, output;
+  Divisor strips;  // An image's results may be this many planes side by side.
+  int pixels;      // Of results.
+  int group_inputs, group_outputs, filter_width;
+  // The product's depth is `chunks` vectors: for each tap, those of a group's inputs.
+  Divisor tap_chunks, row_taps;
+  int chunks;
+  int steps;                          // Of kRowChunks chunks.
+  Divisor group_tiles, column_tiles;  // Across one group's outputs, and across all.
+  int row_blocks;                     // The blocks that share the rows of one column of tiles.
+  bool is_thin;                       // Then x is read through L1, and may end within a vector.
+
+  bool is_direct;  // Whether the results are y's pixels, in order.
+
+  // In tiles, for about this many blocks.
+  void Cut(int rows, int columns, int groups, int most_blocks) {
+    group_tiles = Divisor(CeilDiv(group_outputs, columns));
+    column_tiles = Divisor(group_tiles.value * groups);
+    row_blocks = Max(1, Min(most_blocks / column_tiles.value, CeilDiv(pixels, rows)));
+  }
+  dim3 blocks() const { return row_blocks * column_tiles.value; }
+
+  // The first pixel of the tile that is visited where `pixel` would start one.
+  template <int kRows>
+  __device__ int Directed(Direction direction, int pixel) const {
+    return direction.reverses ? (pixels - 1U) / kRows * kRows - pixel : pixel;
+  }
+
+  __device__ Pixel ResultAt(int pixel) const {
+    Pixel at = results.At(pixel);
+    at.across += strips.Split(at.item) * results.width.value;
+    return at;
+  }
+
+  // Negative if the result is not wanted.
+  __device__ int OutputRow(int pixel) const {
+    if (pixel >= pixels) return -1;
+    if (is_direct) return pixel;
+    const Pixel at = ResultAt(pixel);
+    const int row = at.down * down.spread + down.phase,
+              column = at.across * across.spread + across.phase;
+    return output.Has(row, column) ? output.Row(at.item, row, column) : -1;
+  }
+};
+
+// A packed filter, with a row for each output.
+inline Rows FilterRows(Value w) {
+  Rows rows(w);
+  rows.pitch = static_cast<int>(w->shape.Count(1)) * SizeOf(w->type);
+  return rows;
+}
+
+// All but what depends on the tile and on addresses.
+std::vector<ConvProblem> PhasesOf(const PackedConv& op);
+
+// A block's column of tiles, and which of its row_blocks it is.
+struct TilePlace {
+  int row_block, group, offset;
+  int first, end;  // Channels.
+
+  __device__ TilePlace(const ConvProblem& p, int columns) : row_block(blockIdx.x) {
+    group = p.column_tiles.Split(row_block);
+    offset = p.group_tiles.Split(group) * columns;
+    first = group * p.group_outputs + offset;
+    end = first + Min(columns, p.group_outputs - offset);
+  }
+};
+
+// The column of a tile that computes a channel. Tensor cores give a lane two columns of every
+// eight; this order makes them whole packets, which can go straight to global memory.
+template <class T>
+__host__ __device__ constexpr int ColumnOf(int channel) {
+  constexpr int V = kLanes<T>;
+  return channel / (4 * V) * (4 * V) + channel % V / 2 * 8 + channel / V % 4 * 2 + channel % 2;
+}
+
+// Finishes a warp's rows of a tile of kColumns channels, for a block of kWarps such warps. It has
+// kParts times 16 rows, which are 64 apart, and takes at most kMostPackets at once.
+template <class T, unsigned kFeatures, int kColumns, int kWarps, int kParts = 1,
+          int kMostPackets = 8>
+class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
+ public:
+  static constexpr int V = kLanes<T>;
+  using Base = EpilogueWriter<T, V, kFeatures>;
+  static constexpr int kSharedBytes =
+      (Base::kTableRows + (kFeatures == kWithoutStats ? 0 : 2 * kWarps)) * kColumns * sizeof(float);
+
+  // For channels [first, end). The warps must synchronise before they finish anything.
+  __device__ TileEpilogue(const EpilogueParams& view, void* shared, int first, int end, int thread)
+      : Base(view, static_cast<float*>(shared), first, kColumns),
+        view_(view),
+        totals_(static_cast<float*>(shared) + Base::kTableRows * kColumns),
+        first_(first),
+        end_(end),
+        thread_(thread) {
+    this->FillTable(thread, kWarps * kWarp);
+    if (!this->takes_stats()) return;
+    for (int i = thread; i < 2 * kWarps * kColumns; i += kWarps * kWarp) totals_[i] = 0;
+  }
+
+  static constexpr int kOwnRows = 2 * kParts, kAllBands = kColumns / Base::kBandChannels;
+  static constexpr int kBands =
+      kAllBands / std::bit_ceil<unsigned>(CeilDiv(kOwnRows * kAllBands, kMostPackets));
+  static_assert(kAllBands % kBands == 0);
+
+  // The images that the epilogue reads take turns in one block of registers.
+  struct Pending {
+    Place<kOwnRows, kBands> place;
+    typename Base::template Block<kOwnRows * kBands> input;
+  };
+
+  __device__ Pending Locate(const ConvProblem& problem, int first_pixel) const {
+    Pending pending{{.c = first_ + thread_ % 4 * V}};
+    pending.place.bands = CeilDiv(Max(end_ - pending.place.c, 0), Base::kBandChannels);
+    const int pixel = first_pixel + thread_ % kWarp / 4;
+    Each<kParts, 2>([&](int part, int half) {
+      pending.place.rows[2 * part + half] = problem.OutputRow(pixel + 64 * part + 8 * half);
+    });
+    return pending;
+  }
+
+  // Starts to load the first image. It must precede Apply().
+  __device__ void FetchFirst(Pending& pending) const {
+    if (!this->Has(kImageInputs)) return;
+    const Feature first =
+        this->Has(kResidual) ? kResidual : (this->Has(kGate) ? kGate : kGradients);
+    pending.input = Base::Load(view_.Input(first), pending.place);
+  }
+
+  // Starts to bring the images to L2, but for one that FetchFirst() has in full.
+  __device__ void Prefetch(const Pending& pending, bool has_fetched) const {
+    const int c = first_ + thread_ % 4 * (kRowBytes / sizeof(T));
+    Each<3, 1>([&](int i, int /*j*/) {
+      const Feature feature = i == 0 ? kResidual : (i == 1 ? kGate : kGradients);
+      if (!this->Has(feature) || (has_fetched && kBands == kAllBands && IsFirst(feature))) return;
+      for (const int row : pending.place.rows) {
+        const std::byte* line = view_.Input(feature).template At<T>(row, c);
+        if (row >= 0 && c < end_) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+      }
+    });
+  }
+
+  __device__ void Apply(Pending& pending, const float (&d)[kParts][kColumns / 2]) const {
+    auto& place = pending.place;
+    const auto input = [&](Feature feature) -> const auto& {
+      if (this->Has(feature) && !IsFirst(feature))
+        pending.input = Base::Load(view_.Input(feature), place);
+      return pending.input;
+    };
+#pragma unroll
+    for (int band = 0; band < kAllBands; band += kBands) {
+      if (band > 0) {
+        if (first_ + band * Base::kBandChannels >= end_) break;
+        place.c += kBands * Base::kBandChannels;
+        place.bands -= kBands;
+        FetchFirst(pending);
+      }
+      float v[kOwnRows * kBands][V];
+      Each<kOwnRows * kBands, V>([&](int n, int i) {
+        const int r = n / kBands;
+        v[n][i] = d[r / 2][(band + n % kBands) * 2 * V + i / 2 * 4 + r % 2 * 2 + i % 2];
+      });
+      const auto y = Base::Store(v, place, input);
+      if (!this->takes_stats()) continue;
+      const auto& x = input(kGradients);
+#pragma unroll
+      for (int b = 0; b < kBands; ++b) {
+        float sums[2 * V] = {};
+        Base::Count(y, x, place, b, sums);
+        AddUp(sums, place.c - first_ + b * Base::kBandChannels);
+      }
+    }
+  }
+
+  // After the warps have synchronised.
+  __device__ void StoreStats(int part) const {
+    for (int i = thread_; i < 2 * kColumns; i += kWarps * kWarp) {
+      float total = 0;
+      for (int warp = 0; warp < kWarps; ++warp) total += totals_[warp * 2 * kColumns + i];
+      const int c = first_ + i % kColumns;
+      if (c < Min(end_, view_.channels)) {
+        view_.partials[(int64_t{part} * 2 + i / kColumns) * view_.channels + c] = total;
+      }
+    }
+  }
+
+ private:
+  __device__ bool IsFirst(Feature feature) const {
+    return !this->Has(kImageInputs & (feature - 1));
+  }
+
+  // Sums over the eight lanes that share channels. Each exchange halves what a lane holds.
+  __device__ void AddUp(float (&sums)[2 * V], int column) const {
+    const int lane = thread_ % kWarp;
+#pragma unroll
+    for (int level = 0; level < 3; ++level) {
+      const int distance = 16 >> level, count = V >> level;
+      const bool upper = (lane & distance) != 0;
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        if (i >= count) break;
+        const float low = sums[i], high = sums[i + count];
+        sums[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+      }
+    }
+    const int index = lane / 4 * (V / 4);
+    float* totals = totals_ + (thread_ / kWarp * 2 + index / V) * kColumns + column + index % V;
+#pragma unroll
+    for (int i = 0; i < V / 4; ++i) totals[i] += sums[i];
+  }
+
+  const EpilogueParams& view_;
+  float* totals_;  // [kWarps][2][kColumns]
+  int first_, end_, thread_;
+};
+
+// A compiled tile shape.
+struct ConvTile {
+  void (*kernel)(ConvProblem, EpilogueParams);
+  int rows, columns, shared_bytes;
+};
+
+using ConvTiles = std::vector<ConvTile>;
+
+// Returns visit(features), the argument being a constant's type.
+template <class Visit>
+auto WithFeatures(const ChannelStats& stats, const Visit& visit) {
+  if (stats.moments) return visit(std::integral_constant<unsigned, kWithMoments>{});
+  if (stats.gradients) return visit(std::integral_constant<unsigned, kWithGradients>{});
+  return visit(std::integral_constant<unsigned, kWithoutStats>{});
+}
+
+// Each is compiled in a file of its own.
+ConvTiles ExactConvTiles(const ChannelStats& stats);
+ConvTiles Tf32ConvTiles(const ChannelStats& stats);
+ConvTiles Bf16ConvTiles(const ChannelStats& stats);
+ConvTiles Fp16ConvTiles(const ChannelStats& stats);
+
+}  // namespace doppio::cuda

@@ -1,0 +1,146 @@
+// Rearranging filters and their gradients for the convolution kernels.
+#include "engines/cuda/primitives/packet.cuh"
+
+namespace doppio::cuda {
+namespace {
+
+// A block has 32 channels of 32 rows, so that it uses whole sectors of w either way round.
+constexpr int kPackSide = 32, kPackThreads = 256;
+
+struct PackTable {
+  static constexpr int kCapacity = 40;  // A kernel's arguments may take 4 KiB.
+  struct Entry {
+    Packing packing;
+    int first_block;
+    Divisor columns;
+    int start, depth;  // In the packed tensor.
+    bool rounds_to_tf32;
+    const float* w;
+    Elements packed;
+  };
+  int size = 0;
+  Entry entries[kCapacity];
+};
+
+// Neighbouring blocks have the taps of one square.
+__global__ void __launch_bounds__(kPackThreads)
+    PackKernel(const __grid_constant__ PackTable table) {
+  constexpr int kRowsAtOnce = kPackThreads / kPackSide, kOwnRows = kPackSide / kRowsAtOnce;
+  const PackTable::Entry& entry = EntryOfBlock(table);
+  const Packing packing = entry.packing;
+  int square = (blockIdx.x - entry.first_block) / packing.taps;
+  const int tap = blockIdx.x - entry.first_block - square * packing.taps;
+  const int channel = entry.columns.Split(square) * kPackSide + threadIdx.x;
+  const int first_row = square * kPackSide + threadIdx.y;
+  AwaitEarlierKernels();
+  if (channel >= packing.depth) return;
+  float values[kOwnRows];
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) {
+    const int row = Min(first_row + i * kRowsAtOnce, packing.rows - 1);
+    const int source = packing.WeightIndex(row, tap, channel);
+    values[i] = source >= 0 ? entry.w[source] : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) {
+    const int64_t row = first_row + i * kRowsAtOnce;
+    const float value =
+        entry.rounds_to_tf32 ? __uint_as_float(RoundToTf32(__float_as_uint(values[i]))) : values[i];
+    if (row < packing.rows)
+      entry.packed.Set(entry.start + (row * packing.taps + tap) * entry.depth + channel, value);
+  }
+}
+
+Kernel MakePack(const PackFilters& op, Precision precision) {
+  return {[=, &op](const KernelContext& context) {
+    for (size_t next = 0; next < op.entries.size();) {
+      PackTable table;
+      int blocks = 0;
+      for (; next < op.entries.size() && table.size < PackTable::kCapacity; ++next) {
+        const auto& [packing, w, packed, first_row, first_channel] = op.entries[next];
+        const Divisor columns(CeilDiv(packing.depth, kPackSide));
+        const auto depth = static_cast<int>(packed->channels());
+        table.entries[table.size++] = {
+            packing,   blocks,
+            columns,   first_row * packing.taps * depth + first_channel,
+            depth,     precision == Precision::kTf32 && packed->rank() > 1,
+            DataOf(w), Elements(packed)};
+        blocks += columns.value * CeilDiv(packing.rows, kPackSide) * packing.taps;
+      }
+      Launch(PackKernel, {dim3(blocks), {kPackSide, kPackThreads / kPackSide}}, context, table);
+    }
+  }};
+}
+
+constexpr int kUnpackThreads = 256;
+
+struct UnpackProblem {
+  Packing packing;
+  Divisor row_runs, depth;
+  unsigned count;
+  int splits, pitch;
+  float *dw, *bias_gradient;
+};
+
+// Threads along x have V elements each, of one tap, and those along y share their splits.
+template <class T, int V>
+__global__ void UnpackKernel(const T* parts, const __grid_constant__ UnpackProblem p) {
+  struct alignas(V * sizeof(T)) Run {
+    T of[V];
+  };
+  __shared__ float shared[V][kUnpackThreads];
+  const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
+  int row = Min(index, p.count - 1);
+  int tap = p.row_runs.Split(row) * V;
+  const T* from = parts + int64_t{row} * p.pitch + tap;
+  const int channel = p.depth.Split(tap);
+  AwaitEarlierKernels();
+  float totals[V] = {};
+#pragma unroll 8
+  for (int split = threadIdx.y; split < p.splits; split += blockDim.y) {
+    const Run run = *reinterpret_cast<const Run*>(from + int64_t{split} * p.packing.rows * p.pitch);
+    for (int i = 0; i < V; ++i) totals[i] += static_cast<float>(run.of[i]);
+  }
+  for (int i = 0; i < V; ++i) shared[i][threadIdx.y * blockDim.x + threadIdx.x] = totals[i];
+  __syncthreads();
+  for (int i = threadIdx.y; i < V && index < p.count; i += blockDim.y) {
+    float total = 0;
+    for (int sharer = 0; sharer < blockDim.y; ++sharer)
+      total += shared[i][sharer * blockDim.x + threadIdx.x];
+    if (tap == p.packing.taps) {
+      if (i == 0) p.bias_gradient[row] = total;
+    } else if (const int source = p.packing.WeightIndex(row, tap, channel + i); source >= 0) {
+      p.dw[source] = total;
+    }
+  }
+}
+
+}  // namespace
+
+void UnpackGradient(const KernelContext& context, const PartialGradients& partials,
+                    const Packing& packing, Value dw, Value bias_gradient) {
+  const int run = (packing.depth | partials.pitch) % 4 == 0 ? 4 : 1;
+  const int length = packing.taps * packing.depth / run + (bias_gradient != nullptr ? 1 : 0);
+  const UnpackProblem p{packing,
+                        Divisor(length),
+                        Divisor(packing.depth),
+                        static_cast<unsigned>(length) * packing.rows,
+                        partials.splits,
+                        partials.pitch,
+                        DataOf(dw),
+                        DataOf(bias_gradient)};
+  const unsigned sharers = Min(std::bit_ceil(static_cast<unsigned>(CeilDiv(p.splits, 8))), 32U);
+  const unsigned lanes = kUnpackThreads / sharers;
+  WithType(partials.type, [&]<class T>(T) {
+    Launch(run == 4 ? UnpackKernel<T, 4> : UnpackKernel<T, 1>,
+           {CeilDiv(p.count, lanes), {lanes, sharers}}, context,
+           static_cast<const T*>(partials.data), p);
+  });
+}
+
+Implementations PackingKernels(Precision precision) {
+  const auto make_pack = [precision](const PackFilters& op) { return MakePack(op, precision); };
+  return {Implement<PackFilters>("cuda pack", make_pack)};
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,257 @@
+// Convolutions of few channels, from a patch of x that a block keeps in shared memory.
+//
+// A unit is 8 bytes of one pixel: what a lane gives one Mma(), whose depth may be in any order. So
+// each lane reads its tap from the patch, and no window is ever copied out. The products are so
+// short that instructions bound these kernels, and so threads walk down columns, whose addresses
+// and bounds take the fewest.
+#pragma once
+
+#include "engines/cuda/conv/conv_tile.cuh"
+#include "engines/cuda/primitives/pool.cuh"
+
+namespace doppio::cuda {
+
+using Unit = uint2;
+constexpr int kUnitBytes = sizeof(Unit);
+constexpr int kMostPatchDepth = 64;  // With more channels, other kernels always win.
+
+// Rows this far apart let half a warp read four units from each of four, with no bank conflict.
+DOPPIO_INLINE constexpr int UnitPitch(int bytes) { return (CeilDiv(bytes, 32) | 1) * 32; }
+
+template <class T>
+__device__ Unit ReadUnit(const std::byte* from) {
+  const Unit unit = *reinterpret_cast<const Unit*>(from);
+  if constexpr (std::is_same_v<T, float>) return {RoundToTf32(unit.x), RoundToTf32(unit.y)};
+  return unit;
+}
+
+// A box that moves over an image, and is copied to shared memory with zeros beyond that.
+struct InputPatch {
+  const std::byte* data = nullptr;
+  int64_t item_stride;
+  int channel_stride, down_stride, across_stride;  // In bytes.
+  int channels, size, height, width;
+  Columns box;
+  int pitch;  // Of the copy's pixels.
+
+  InputPatch() = default;
+  InputPatch(Value x, const Columns& box, int pitch)
+      : channels(static_cast<int>(x->channels())),
+        size(SizeOf(x->type)),
+        height(static_cast<int>(x->shape[2])),
+        width(static_cast<int>(x->shape[3])),
+        box(box),
+        pitch(pitch) {
+    const auto stride = [&](int axis) { return x->shape[axis] > 1 ? x->strides[axis] * size : 0; };
+    item_stride = stride(0);
+    channel_stride = static_cast<int>(stride(1));
+    down_stride = static_cast<int>(stride(2));
+    across_stride = static_cast<int>(stride(3));
+  }
+
+  DOPPIO_INLINE int row_bytes() const { return box.width.value * pitch; }
+  int bytes() const { return RoundUp(box.height * row_bytes(), kVectorBytes); }
+
+  // The top of a column of the image, and its height: 0 if there is none.
+  __device__ const std::byte* Top(int item, int across, unsigned& rows) const {
+    rows = static_cast<unsigned>(across) < width ? height : 0;
+    return OffsetBy(data + item * item_stride, across, across_stride);
+  }
+
+  // Starts to copy vectors from channel `first` on.
+  __device__ void Copy(std::byte* to, Pixel corner, int first) const {
+    box.ForEach([&](const Columns::Column& own) {
+      const int start = first * size + own.vector * kVectorBytes;
+      const int bytes = Max(0, Min(channels * size - start, kVectorBytes));
+      unsigned rows = 0;
+      const std::byte* top = Top(corner.item, corner.across + own.across, rows) + start;
+      uint32_t cell = SharedAddress(to) + own.begin * row_bytes() + own.across * pitch +
+                      own.vector * kVectorBytes;
+#pragma unroll 2
+      for (int down = corner.down + own.begin; down < corner.down + own.end; ++down) {
+        CopyChunk(cell, OffsetBy(top, down, down_stride), down < rows ? bytes : 0);
+        cell += row_bytes();
+      }
+    });
+  }
+};
+
+// Brings patches of x. A thin one may be floats in any layout, and goes through registers.
+template <class T>
+class PatchLoader {
+ public:
+  __device__ PatchLoader(const InputPatch& x, bool is_thin) : x_(x), is_thin_(is_thin) {}
+
+  __device__ void Start(std::byte* patch, Pixel corner) {
+    if (!is_thin_) return x_.Copy(patch, corner, 0);
+    if (threadIdx.x < x_.box.count) Fetch(corner, x_.box.At(threadIdx.x));
+  }
+
+  // The caller must then await the copies.
+  __device__ void Finish(std::byte* patch, Pixel corner) {
+    if (!is_thin_) return;
+    bool is_fetched = true;
+    x_.box.ForEach([&](Columns::Column own) {
+#pragma unroll 1
+      for (; own.begin < own.end; own.begin += kAhead, is_fetched = false) {
+        if (!is_fetched) Fetch(corner, own);
+        Put(patch + own.begin * x_.row_bytes() + own.across * sizeof(Cell), own.end - own.begin);
+      }
+    });
+  }
+
+ private:
+  static constexpr int kAhead = 6;
+  using Cell = Packet<T, kThinDepth>;
+
+  __device__ bool IsFloat() const { return sizeof(T) == 4 || x_.size == 4; }
+
+  // A missing channel repeats the last, and its weights are 0.
+  __device__ void Fetch(Pixel corner, const Columns::Column& own) {
+    unsigned rows = 0;
+    const std::byte* top = x_.Top(corner.item, corner.across + own.across, rows);
+    rows = Min<int>(rows, Max(corner.down + own.end, 0));
+    const auto fetch = [&]<class Bits>(Bits) {
+      Each<kAhead, kThinChannels>([&](int k, int c) {
+        const int down = corner.down + own.begin + k;
+        const std::byte* plane = OffsetBy(top, Min(c, x_.channels - 1), x_.channel_stride);
+        const auto* from = reinterpret_cast<const Bits*>(OffsetBy(plane, down, x_.down_stride));
+        bits_[k][c] = down < rows ? *from : 0;
+      });
+    };
+    IsFloat() ? fetch(uint32_t{}) : fetch(uint16_t{});
+  }
+
+  __device__ void Put(std::byte* to, int count) const {
+    const auto put = [&](const auto& make) {
+      Each<kAhead, 1>([&](int k, int /*j*/) {
+        if (k < count) make(bits_[k]).Store(to + k * x_.row_bytes());
+      });
+    };
+    if (IsFloat()) {
+      put([](const uint32_t* b) {
+        return Cell::Of({__uint_as_float(b[0]), __uint_as_float(b[1]), __uint_as_float(b[2]), 0});
+      });
+    } else {
+      put([](const uint32_t* b) { return Cell{{b[0] | b[1] << 16, b[2]}}; });
+    }
+  }
+
+  const InputPatch& x_;
+  bool is_thin_;
+  uint32_t bits_[kAhead][kThinChannels] = {};
+};
+
+// How the results of a convolution are cut in tiles, and where a tile finds its inputs.
+struct Patches {
+  // The convolution, of x to `depth` channels of `size` bytes, and the window from its results to
+  // y.
+  struct Job {
+    Value x;
+    bool is_thin;
+    Window window;
+    int depth, size;
+    Window next_op;
+    Value y;
+
+    int pixel_bytes() const { return is_thin ? depth * size : UnitPitch(depth * size); }
+    int Results(int axis, int outputs) const { return Reach(next_op.axis[axis], outputs); }
+    int Inputs(int axis, int outputs) const {
+      return Reach(window.axis[axis], Results(axis, outputs));
+    }
+    static int Reach(const WindowAxis& axis, int count) {
+      return (count - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
+    }
+  };
+
+  InputPatch x;
+  bool is_thin;
+  WindowAxis down, across, next_down, next_across;
+  Divisor tap_units, row_taps;
+  int units;                      // Of one filter.
+  Plane tiles, outputs, results;  // The last two of one tile.
+  int count;
+
+  // Those with the least work whose sides are multiples of `step`, and that have at most `pixels`
+  // results and `room` bytes of inputs.
+  static std::optional<Patches> Best(const Job& job, int step, int pixels, int room, int threads);
+
+  DOPPIO_INLINE int pixels() const { return results.height.value * results.width.value; }
+
+  // From a tile's place among the tiles to its first output, and on to its first result and input.
+  __device__ Pixel FirstOutput(Pixel tile) const {
+    return {tile.item, tile.down * outputs.height.value, tile.across * outputs.width.value};
+  }
+  __device__ Pixel FirstResult(Pixel tile) const {
+    return Origin(FirstOutput(tile), next_down, next_across);
+  }
+  __device__ Pixel FirstInput(Pixel tile) const { return Origin(FirstResult(tile), down, across); }
+  __device__ static Pixel Origin(Pixel at, const WindowAxis& down, const WindowAxis& across) {
+    return {at.item, at.down * down.stride - down.pad, at.across * across.stride - across.pad};
+  }
+
+  // Added, these say where a unit of a window is. Both stay within the patch for any argument.
+  __device__ int WindowOffset(int result) const {
+    int row = Min(result, pixels() - 1);
+    const int column = results.width.Split(row);
+    return row * down.stride * x.row_bytes() + column * across.stride * x.pitch;
+  }
+  __device__ int UnitOffset(int unit) const {
+    int row = Min(unit, units - 1);
+    const int within = tap_units.Split(row), column = row_taps.Split(row);
+    return row * down.dilation * x.row_bytes() + column * across.dilation * x.pitch +
+           within * kUnitBytes;
+  }
+};
+
+constexpr int kCopyStart = 5;  // For Columns.
+
+inline std::optional<Patches> Patches::Best(const Job& job, int step, int pixels, int room,
+                                            int threads) {
+  const Shape& shape = job.y->shape;
+  const auto evened = [&](int axis, int most) {
+    return static_cast<int>(RoundUp(CeilDiv(shape[axis], CeilDiv(shape[axis], most)), step));
+  };
+  const auto fits = [&](int rows, int columns) {
+    return job.Results(0, rows) * job.Results(1, columns) <= pixels &&
+           int64_t{job.Inputs(0, rows)} * job.Inputs(1, columns) * job.pixel_bytes() +
+                   kVectorBytes <=
+               room;
+  };
+  Patches p{.is_thin = job.is_thin,
+            .down = job.window.axis[0],
+            .across = job.window.axis[1],
+            .next_down = job.next_op.axis[0],
+            .next_across = job.next_op.axis[1],
+            .tap_units = Divisor(job.depth * job.size / kUnitBytes),
+            .row_taps = Divisor(job.window.axis[1].kernel)};
+  int64_t least = INT64_MAX;
+  int most_rows = static_cast<int>(RoundUp(Min<int64_t>(shape[2], pixels), step));
+  for (int columns = step; columns < shape[3] + step; columns += step) {
+    while (most_rows > 0 && !fits(most_rows, columns)) most_rows -= step;
+    if (most_rows == 0) break;
+    const int rows = evened(2, most_rows);
+    const Plane tiles(CeilDiv(shape[2], rows), CeilDiv(shape[3], columns));
+    // In results. A row of a patch wastes about a sector, and an input costs about a quarter of
+    // one.
+    const int64_t work = int64_t{tiles.height.value} * tiles.width.value *
+                         (pixels + job.Inputs(0, rows) * (job.Inputs(1, columns) + 8) / 4);
+    if (work >= least) continue;
+    least = work;
+    p.tiles = tiles;
+    p.outputs = {rows, columns};
+  }
+  if (least == INT64_MAX) return std::nullopt;
+  const int rows = p.outputs.height.value, columns = p.outputs.width.value;
+  const int vectors = job.is_thin ? 1 : job.depth * job.size / kVectorBytes;
+  if (vectors > threads) return std::nullopt;
+  p.x = {job.x,
+         {job.Inputs(0, rows), job.Inputs(1, columns), vectors, threads, kCopyStart},
+         job.pixel_bytes()};
+  p.units = static_cast<int>(job.window.taps()) * p.tap_units.value;
+  p.results = {job.Results(0, rows), job.Results(1, columns)};
+  p.count = static_cast<int>(shape[0]) * p.tiles.height.value * p.tiles.width.value;
+  return p;
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,188 @@
+// Lays a PackedConv out for the TMA kernel.
+#include <algorithm>
+
+#include "engines/cuda/conv/tma_problem.cuh"
+#include "engines/cuda/primitives/staging.h"
+
+namespace doppio::cuda {
+namespace {
+
+TmaTiles TilesFor(DType type, const ChannelStats& stats) {
+  if (type == DType::kFloat) return Tf32TmaTiles(stats);
+  return type == DType::kHalf ? Fp16TmaTiles(stats) : Bf16TmaTiles(stats);
+}
+
+// What one patch of x is for: a tap, or all taps of a run of pixels or of part of a strip.
+enum class Patching : uint8_t { kByTap, kRuns, kStrips };
+constexpr int kPatchings = 3, kStripWidth = 8;
+
+// Says which slices make each step. Returns the pixels of a patch, or 0 if they are too many.
+int ArrangeSteps(TmaProblem& p, int rows, int depth_bytes, int element_bytes, bool halo) {
+  const ConvProblem& conv = p.conv;
+  const int taps = conv.down.taps * conv.across.taps, slices = CeilDiv(depth_bytes, kSliceBytes);
+  const int patch_taps = halo ? taps : 1;
+  // With few channels, one step has the slices of several taps.
+  const int tap_slices = Min(slices, 4);
+  p.row_bytes = static_cast<int>(std::bit_ceil<unsigned>(tap_slices * kSliceBytes));
+  p.taps = taps / patch_taps;
+  p.chunks = CeilDiv(slices, 4);
+  p.patch_slices = patch_taps * tap_slices;
+  p.steps = CeilDiv(p.patch_slices, 4);
+  p.step_stride = (halo && slices < 4 ? kRowBytes : depth_bytes) / element_bytes;
+  p.last_slices = p.chunks == 1 ? 4 : slices - 4 * (p.chunks - 1);
+  if (p.patch_slices > TmaProblem::kMostSlices) return 0;
+  const int width = p.has_strips ? p.group_rows : conv.results.width.value;
+  int shift = 0;
+  for (int i = 0; i < p.patch_slices; ++i) {
+    const int tap = i / tap_slices;
+    shift =
+        tap / conv.across.taps * conv.down.step * width + tap % conv.across.taps * conv.across.step;
+    p.offsets[i] = static_cast<uint16_t>((shift * p.row_bytes + i % tap_slices * kSliceBytes) / 16);
+  }
+  const int pixels = (rows / 8 - 1) * p.group_rows + 8 + shift;
+  return pixels <= kMostMapPixels ? pixels : 0;
+}
+
+// Shares out the memory. Returns false if there is too little.
+bool ArrangeRings(TmaProblem& p, int columns, int room) {
+  constexpr int kMostPatches = 12;
+  const int patch = RoundUp(p.patch_bytes, kSwizzleBytes), filter = columns * kRowBytes;
+  const int all_filters = p.taps * p.chunks * p.steps;
+  const int wanted_patches = p.steps > 1 ? 2 : 4;
+  p.keeps_filters =
+      all_filters <= RingShape::kMostSlots && all_filters * filter + wanted_patches * patch <= room;
+  int filters = p.steps > 1 ? (room - wanted_patches * patch) / filter : room / (patch + filter);
+  filters = p.keeps_filters ? all_filters : Min(filters, 8);
+  p.filters = {filters, filter};
+  p.patches = {Min((room - p.filters.bytes()) / patch, kMostPatches), patch};
+  return p.keeps_filters || filters >= 3;
+}
+
+// The rows of each band are read in the order of ColumnOf().
+CUtensorMap FilterMap(const PackedConv& op, int columns) {
+  const int size = SizeOf(op.w->type), lanes = VectorLanes(op.w->type);
+  const int64_t length = op.w->shape.Count(1), row = length * size;
+  return BoxMap(op.w, {{length, size, kRowBytes / size},
+                       {op.w->shape[0], row, 2},
+                       {4, lanes * row, 4},
+                       {lanes / 2, 2 * row, lanes / 2},
+                       {CeilDiv(op.y->channels() / op.groups, 4 * lanes), 4 * lanes * row,
+                        columns / (4 * lanes)}});
+}
+
+CUtensorMap StripMap(Value x, const TmaProblem& p) {
+  const int size = SizeOf(x->type);
+  const int64_t pitch = RoundUp(x->pitch() * size, kVectorBytes), item = pitch * x->pixels();
+  return BoxMap(x, {{x->channels(), size, p.row_bytes / size},
+                    {x->shape[3], pitch, p.group_rows},
+                    {x->shape[2], pitch * x->shape[3], p.patch_bytes / p.row_bytes / p.group_rows},
+                    {x->items(), item, 1},
+                    {1, item, 1}});
+}
+
+// Of a batch that is cut in strips, and those in tiles of this many.
+int64_t StripPixels(Value y, int rows) {
+  return y->items() * RoundUp(y->shape[2], rows / kStripWidth) * RoundUp(y->shape[3], kStripWidth);
+}
+
+// Whether all that the op stores is the maxima of whole squares of 2 by 2, and then rectifies.
+bool PoolsSquares(const PackedConv& op) {
+  return op.pool && op.pool->method == PoolMethod::kMax && !op.stores_y && !op.pools_to_plain &&
+         op.pool->window.taps() == 4 && op.pool->y->count() * 4 == op.y->count() &&
+         op.epilogue.activation.IsIdentity();
+}
+
+std::optional<Kernel> MakeTmaConv(const PackedConv& op, const TmaTile& tile, Patching patching) {
+  const int size = SizeOf(op.x->type), depth_bytes = static_cast<int>(op.w->shape[1]) * size;
+  const bool halo = patching != Patching::kByTap;
+  // Zeros beyond x's channels fill up a slice, whose filters then run on into the next tap.
+  const bool has_slices = depth_bytes % kSliceBytes == 0 ||
+                          (op.groups == 1 && (!halo || depth_bytes > kRowBytes - kSliceBytes));
+  const std::optional<std::array<Traversal, 2>> axes = TraversalOf(op.window, op.x, op.y, halo);
+  const auto kernel = op.pool ? tile.pooling_kernel : tile.kernel;
+  TmaProblem p{
+      .conv = PhasesOf(op)[0], .has_strips = patching == Patching::kStrips, .group_rows = 8};
+  if (op.spread[0] > 1 || op.spread[1] > 1 || !has_slices || !axes || kernel == nullptr ||
+      (p.has_strips ? StripPixels(op.y, tile.rows) > kMaxCount / 2 : op.pool.has_value()))
+    return std::nullopt;
+  ConvProblem& conv = p.conv;
+  conv.results = {(*axes)[0].count, (*axes)[1].count};
+  if (p.has_strips) {
+    conv.results = {RoundUp(op.y->shape[2], tile.rows / kStripWidth), kStripWidth};
+    conv.strips = Divisor(CeilDiv(op.y->shape[3], kStripWidth));
+    p.group_rows = kStripWidth + (conv.across.taps - 1) * conv.across.step;
+  }
+  conv.pixels = static_cast<int>(op.y->items()) * conv.strips.value * conv.results.height.value *
+                conv.results.width.value;
+  conv.is_direct = !p.has_strips && conv.pixels == RowsOf(op.y);
+  if (op.pool) conv.output = Plane(op.pool->y);
+  const int pixels = ArrangeSteps(p, tile.rows, depth_bytes, size, halo);
+  p.patch_bytes = pixels * p.row_bytes;
+  const int other_bytes = 2 * RingShape::kBarrierBytes + tile.epilogue_bytes;
+  const auto most_bytes = static_cast<int>(Gpu::Current().properties().sharedMemPerBlockOptin);
+  if (pixels == 0 || !ArrangeRings(p, tile.columns, most_bytes - other_bytes)) return std::nullopt;
+  conv.Cut(tile.rows, tile.columns, op.groups, ResidentBlocks(kernel, kTmaThreads, most_bytes));
+  const Grid grid{conv.blocks(), kTmaThreads, p.patches.bytes() + p.filters.bytes() + other_bytes};
+  const auto run = [=, &op](const KernelContext& context) {
+    TmaProblem placed = p;
+    placed.x = p.has_strips ? StripMap(op.x, p) : PixelMap(op.x, *axes, pixels, p.row_bytes);
+    placed.w = FilterMap(op, tile.columns);
+    EpilogueParams view(op.y, op.epilogue, op.stats, context.scratch);
+    if (op.pool) {
+      view = {op.pool->y, {.bias = op.epilogue.bias, .activation = op.pool->epilogue.activation}};
+      placed.argmax = Rows(op.pool->argmax);
+    }
+    Launch(kernel, grid, context, placed, view);
+    ReduceStats(context, op.stats, view, p.conv.row_blocks);
+  };
+  return Kernel{run, StatsBytes(op.stats, op.y, conv.row_blocks),
+                OverwritableResidual(op.epilogue, op.x)};
+}
+
+// Only if the op fills the GPU, and is deep enough for the products to matter.
+std::optional<Kernel> Guess(const PackedConv& op, const TmaTiles& tiles) {
+  constexpr int kLeastDepthBytes = 512, kLeastRunWidth = 16, kMostRunWidth = 100;
+  const int64_t outputs = op.y->channels() / op.groups, width = op.y->shape[3];
+  const TmaTile tile = *std::ranges::min_element(tiles, {}, [&](const TmaTile& each) {
+    if (op.pool && each.pooling_kernel == nullptr) return INT64_MAX;
+    return CeilDiv(outputs, each.columns) * (64 + each.columns);
+  });
+  const int64_t count = RowsOf(op.y) / tile.rows * CeilDiv(outputs, tile.columns) * op.groups;
+  if (count < Gpu::Current().processors() ||
+      op.w->shape.Count(1) * SizeOf(op.w->type) < kLeastDepthBytes)
+    return std::nullopt;
+  Patching best = width >= kLeastRunWidth ? Patching::kRuns : Patching::kByTap;
+  if (op.pool || width > kMostRunWidth) best = Patching::kStrips;
+  const std::optional<Kernel> kernel = MakeTmaConv(op, tile, best);
+  return kernel ? kernel : MakeTmaConv(op, tile, Patching::kByTap);
+}
+
+bool HasTma(Precision precision) {
+  return precision != Precision::kFp32 && Gpu::Current().instructions().wgmma;
+}
+
+std::optional<Kernel> Make(const PackedConv& op, Precision precision, int variant) {
+  if (op.x->type != NarrowType(precision) || op.is_thin || (op.NeedsPatches() && !PoolsSquares(op)))
+    return std::nullopt;
+  const TmaTiles tiles = TilesFor(op.x->type, op.stats);
+  if (variant-- == 0) return Guess(op, tiles);
+  return MakeTmaConv(op, tiles[variant / kPatchings], static_cast<Patching>(variant % kPatchings));
+}
+
+}  // namespace
+
+bool TmaConvFusesPooling(const PackedConv& op, Precision precision) {
+  constexpr int kPoolingCost = 700;  // Of a value on its own, in multiplications on an H100.
+  const int64_t pixels = RowsOf(op.y), waste = StripPixels(op.y, 128) - pixels;
+  return HasTma(precision) && waste * op.w->shape.Count(1) < pixels * kPoolingCost &&
+         Make(op, precision, 0);
+}
+
+Implementations TmaConvKernels(Precision precision) {
+  if (!HasTma(precision)) return {};
+  const auto make = [=](const PackedConv& op, int variant) { return Make(op, precision, variant); };
+  const auto tiles = static_cast<int>(TilesFor(NarrowType(precision), {}).size());
+  return {ImplementStaged<PackedConv>("cuda tma conv", make, 1 + kPatchings * tiles)};
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,214 @@
+// The convolution kernel for Hopper's large problems. One thread has the copy engine fill two
+// rings, with patches of x and with filters. Two warpgroups take tiles in turn, so that one
+// multiplies while the other stores.
+//
+// At stride 1 a patch can have a halo. Pixels are then numbered through images that include their
+// padding, so every tap is the same patch seen some rows on, and x is copied once and not for each.
+// Wide images are cut in strips of 8 columns instead, whose halos are smaller. A thread then has
+// results of two neighbouring rows, and can pool them.
+#pragma once
+
+#include "engines/cuda/conv/tma_problem.cuh"
+#include "engines/cuda/primitives/pool.cuh"
+
+namespace doppio::cuda {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <class T, int kRows>
+__device__ void FillRings(const TmaProblem& p, Direction direction, const TilePlace& place,
+                          Ring patches, Ring filters) {
+  constexpr int kChunk = kRowBytes / sizeof(T);
+  const ConvProblem& conv = p.conv;
+  bool copies_filters = true;
+  for (int pixel = place.row_block * kRows; pixel < conv.pixels; pixel += conv.row_blocks * kRows) {
+    const Pixel at = conv.ResultAt(conv.Directed<kRows>(direction, pixel));
+    const Pixel start{at.item, at.down * conv.down.stride + conv.down.start,
+                      at.across * conv.across.stride + conv.across.start};
+    for (int tap = 0; tap < p.taps; ++tap) {
+      int down = tap;
+      const int across = conv.row_taps.Split(down);
+      for (int chunk = 0; chunk < p.chunks; ++chunk) {
+        patches.Claim(p.patch_bytes);
+        const int channel = place.group * conv.group_inputs + chunk * kChunk;
+        if (p.has_strips) {
+          patches.CopyBox(p.x, {channel, start.across, start.down, start.item, 0});
+        } else {
+          patches.CopyPixels(patches.buffer(), p.x, channel, start, down * conv.down.step,
+                             across * conv.across.step);
+        }
+        patches.Advance();
+        for (int step = 0; copies_filters && step < p.steps; ++step) {
+          filters.Claim(p.filters.slot_bytes);
+          filters.CopyBox(p.w, {(tap + step) * p.step_stride + chunk * kChunk,
+                                place.first - place.offset, 0, 0, place.offset / (4 * kLanes<T>)});
+          filters.Advance();
+        }
+      }
+    }
+    copies_filters = !p.keeps_filters;
+  }
+}
+
+// Starts the products of one tile, and returns the barriers to free once they have ended.
+template <class T, int kParts, int kCount>
+__device__ uint2 MultiplyTile(const TmaProblem& p, Ring& patches, Ring& filters,
+                              float (&d)[kParts][kCount]) {
+  const int part_step = 64 / 8 * p.group_rows * p.row_bytes / 16;
+  uint2 used{0, 0};
+  for (int patch = 0, chunk = 0; patch < p.taps * p.chunks; ++patch) {
+    chunk = chunk == p.chunks ? 1 : chunk + 1;
+    const int most_slices = chunk == p.chunks ? p.last_slices : 4;
+    patches.AwaitFull();
+    const uint64_t x = MatrixDescriptor(patches.buffer(), kVectorBytes, p.row_bytes, p.group_rows);
+#pragma unroll 1
+    for (int step = 0; step < p.steps; ++step) {
+      const int slices = Min(most_slices, p.patch_slices - 4 * step);
+      filters.AwaitFull();
+      const uint64_t w = MatrixDescriptor(filters.buffer());
+      const auto multiply = [&]<int kSlices>() {
+        FenceWgmma();
+#pragma unroll
+        for (int i = 0; i < kSlices * kParts; ++i) {
+          const int slice = i / kParts, part = i % kParts;
+          Wgmma<T>(d[part], x + (p.offsets[4 * step + slice] + part * part_step), w + 2 * slice);
+        }
+        CommitWgmma();
+      };
+      if (slices == 4) {
+        multiply.template operator()<4>();
+      } else if (slices == 3) {
+        multiply.template operator()<3>();
+      } else if (slices == 2) {
+        multiply.template operator()<2>();
+      } else {
+        multiply.template operator()<1>();
+      }
+      AwaitWgmma<1>();
+      Ring::Free(used.x);
+      Ring::Free(used.y);
+      used = {step + 1 == p.steps ? patches.free_barrier() : 0,
+              p.keeps_filters ? 0 : filters.free_barrier()};
+      filters.Advance();
+    }
+    patches.Advance();
+  }
+  return used;
+}
+
+// Finishes the maxima of squares of 2 by 2 results, for a warp's rows from `pixel` on. The lanes
+// that have a square's two columns take one of every two bands each.
+template <class T, int kParts, int kCount>
+__device__ void PoolTile(const TmaProblem& p, const EpilogueWriter<T, kLanes<T>, kBias>& epilogue,
+                         const TilePlace& place, int pixel, const float (&d)[kParts][kCount]) {
+  constexpr int V = kLanes<T>;
+  const int lane = threadIdx.x % kWarp, is_right = lane / 4 % 2;
+  Each<kParts, kCount / (4 * V)>([&](int part, int pair) {
+    float v[V] = {};
+    Taps<T> taps = {};
+    Each<V, 2>([&](int i, int down) {
+      const int n = pair * 4 * V + i / 2 * 4 + down * 2 + i % 2;
+      // Choosing between elements of d itself would make ptxas wait for each step's products.
+      const float first = d[part][n], second = d[part][n + 2 * V];
+      const float other = __shfl_xor_sync(kAllLanes, is_right ? first : second, 4);
+      const float left = is_right ? other : first, right = is_right ? second : other;
+      const float best = right > left ? right : left;
+      if (down == 1 && !(best > v[i])) return;
+      v[i] = best;
+      const uint32_t tap = 2 * down + (right > left ? 1 : 0);
+      taps.word[i / 4] = __byte_perm(taps.word[i / 4], tap, 0x3210 ^ (i % 4 ^ 4) << 4 * (i % 4));
+    });
+    const Pixel at = p.conv.ResultAt(pixel + 64 * part + lane / 4);
+    const int c = place.first + ((2 * pair + is_right) * 4 + lane % 4) * V;
+    if (c >= place.end || !p.conv.output.Has(at.down / 2, at.across / 2)) return;
+    const int row = p.conv.output.Row(at.item, at.down / 2, at.across / 2);
+    epilogue.Apply(v, {}, row, c);
+    if (p.argmax.present()) Taps<T>::At(p.argmax, row, c) = taps;
+  });
+}
+
+#endif
+
+template <class T, unsigned kFeatures, int kRows, int kColumns, bool kPools = false>
+__global__ void __launch_bounds__(kTmaThreads, 1)
+    TmaConvKernel(const __grid_constant__ TmaProblem p,
+                  const __grid_constant__ EpilogueParams view) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kWorkers = 2 * kWarpgroup, kParts = kRows / 64;
+  constexpr int kTurnBarrier = 1, kWorkersBarrier = 3;
+  extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
+  const ConvProblem& conv = p.conv;
+  const TilePlace place(conv, kColumns);
+  std::byte* barriers = shared + p.patches.bytes() + p.filters.bytes();
+  Ring patches(p.patches, SharedAddress(shared), SharedAddress(barriers));
+  Ring filters(p.filters, SharedAddress(shared + p.patches.bytes()),
+               SharedAddress(barriers + RingShape::kBarrierBytes));
+  if (threadIdx.x < kWarp) {
+    patches.Initialize(kWarpgroup / kWarp);
+    filters.Initialize(kWarpgroup / kWarp);
+  }
+  if (threadIdx.x == kWorkers) {
+    PrefetchMap(p.x);
+    PrefetchMap(p.w);
+  }
+  __syncthreads();
+  AwaitEarlierKernels();
+  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+  if (warpgroup == 2) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == kWorkers) FillRings<T, kRows>(p, view, place, patches, filters);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    const TileEpilogue<T, kFeatures, kColumns, kWorkers / kWarp, kParts, 16> epilogue(
+        view, barriers + 2 * RingShape::kBarrierBytes, place.first, place.end, threadIdx.x);
+    BarrierSync(kWorkersBarrier, kWorkers);
+    const int stride = conv.row_blocks * kRows, warp_row = threadIdx.x % kWarpgroup / kWarp * 16;
+    for (int turn = warpgroup; place.row_block * kRows + turn * stride < conv.pixels; turn += 2) {
+      const int pixel = place.row_block * kRows + turn * stride;
+      patches.Seek(turn * p.taps * p.chunks);
+      filters.Seek(p.keeps_filters ? 0 : turn * p.taps * p.chunks * p.steps);
+      float d[kParts][kColumns / 2] = {};
+      const int own = conv.Directed<kRows>(view, pixel) + warp_row;
+      auto pending = epilogue.Locate(conv, own);
+      epilogue.FetchFirst(pending);
+      epilogue.Prefetch(pending, true);
+      for (auto& part : d) PinRegisters(part);
+      if (turn > 0) BarrierSync(kTurnBarrier + warpgroup, kWorkers);
+      const uint2 used = MultiplyTile<T>(p, patches, filters, d);
+      if (pixel + stride < conv.pixels) BarrierArrive(kTurnBarrier + 1 - warpgroup, kWorkers);
+      AwaitWgmma<0>();
+      for (auto& part : d) PinRegisters(part);
+      Ring::Free(used.x);
+      Ring::Free(used.y);
+      if constexpr (kPools) {
+        PoolTile<T>(p, epilogue, place, own, d);
+      } else {
+        epilogue.Apply(pending, d);
+      }
+    }
+    if (epilogue.takes_stats()) {
+      BarrierSync(kWorkersBarrier, kWorkers);
+      epilogue.StoreStats(place.row_block);
+    }
+  }
+#endif
+}
+
+template <class T, int kRows, int kColumns>
+TmaTile TmaTileOf(const ChannelStats& stats) {
+  TmaTile tile = WithFeatures(stats, [](auto features) {
+    return TmaTile{TmaConvKernel<T, features(), kRows, kColumns>, kRows, kColumns,
+                   TileEpilogue<T, features(), kColumns, 2 * kWarpgroup / kWarp>::kSharedBytes};
+  });
+  if constexpr (kColumns % 64 == 0)
+    tile.pooling_kernel = TmaConvKernel<T, kBias, kRows, kColumns, true>;
+  return tile;
+}
+
+template <class T>
+TmaTiles TmaTilesOf(const ChannelStats& stats) {
+  return {TmaTileOf<T, 256, 32>(stats), TmaTileOf<T, 128, 64>(stats), TmaTileOf<T, 256, 64>(stats),
+          TmaTileOf<T, 128, 96>(stats), TmaTileOf<T, 128, 128>(stats)};
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,43 @@
+// What the TMA convolution kernel is told. See tma_conv.cuh.
+#pragma once
+
+#include "engines/cuda/conv/conv_tile.cuh"
+#include "engines/cuda/primitives/ring.cuh"
+
+namespace doppio::cuda {
+
+constexpr int kTmaThreads = 3 * kWarpgroup;
+
+struct TmaProblem {
+  static constexpr int kMostSlices = 256;
+
+  CUtensorMap x, w;
+  ConvProblem conv;
+  RingShape patches, filters;
+  int patch_bytes, row_bytes;
+  bool has_strips;
+  int group_rows;      // From each 8 results' pixels in a patch to the next's.
+  Rows argmax;         // Of a pooling, whose y is then the problem's output.
+  bool keeps_filters;  // All fit in their ring, so they are copied once.
+  // A tile takes a patch for each of `taps` and of `chunks` of 128 bytes of channels, and each
+  // patch serves `steps` steps. A step has up to four slices, and the filters for them.
+  int taps, chunks, steps;
+  int step_stride;                // In elements of a filter.
+  int patch_slices, last_slices;  // The most in a patch, and in a step of the last chunk.
+  uint16_t offsets[kMostSlices];  // Of each slice in its patch, in units of 16 bytes.
+};
+
+struct TmaTile {
+  void (*kernel)(TmaProblem, EpilogueParams);
+  int rows, columns, epilogue_bytes;
+  void (*pooling_kernel)(TmaProblem, EpilogueParams) = nullptr;
+};
+
+using TmaTiles = std::vector<TmaTile>;
+
+// Each is compiled in a file of its own.
+TmaTiles Tf32TmaTiles(const ChannelStats& stats);
+TmaTiles Bf16TmaTiles(const ChannelStats& stats);
+TmaTiles Fp16TmaTiles(const ChannelStats& stats);
+
+}  // namespace doppio::cuda

@@ -1,0 +1,233 @@
+// A filter's gradient: dw[(tap, input), output] = the sum over pixels of x * dy. Blocks share out
+// the pixels of each tile, and their parts are added up as the filter is unpacked.
+#include <algorithm>
+
+#include "engines/cuda/conv/weight_product.cuh"
+#include "engines/cuda/primitives/staging.h"
+
+namespace doppio::cuda {
+namespace {
+
+using namespace weights;  // NOLINT(google-build-using-namespace)
+
+struct WeightGradProblem : Direction {
+  Rows x, dy;
+  WindowAxis down, across;
+  Plane input, output;
+  int pixels, group_inputs, group_outputs, outputs;
+  Divisor tap_chunks, row_taps, row_tiles, column_tiles;
+  int chunks;    // Vectors of real taps and inputs.
+  int pitch;     // Of the result. It has one more vector if that starts with the bias's gradient.
+  float* parts;  // [gridDim.y][outputs][pitch]
+};
+
+template <class T, int kColumns>
+class Loader {
+ public:
+  using P = Panels<T, kColumns>;
+
+  __device__ Loader(const WeightGradProblem& p, std::byte* shared, int group, int first_row,
+                    int first_column)
+      : p_(p),
+        shared_(SharedAddress(shared)),
+        pixel_(blockIdx.y * P::kWidth + threadIdx.x / kRowChunks) {
+    const int chunk = threadIdx.x % kRowChunks;
+#pragma unroll
+    for (int i = 0; i < P::kOfX; ++i) {
+      int index = first_row / kLanes<T> + i * kRowChunks + chunk;
+      const bool is_real = index < p.chunks;
+      channel_[i] = group * p.group_inputs + p.tap_chunks.Split(index) * kLanes<T>;
+      across_[i] = p.row_taps.Split(index) * p.across.dilation - p.across.pad;
+      down_[i] = index * p.down.dilation - p.down.pad;
+      if (!is_real) channel_[i] = -1;
+    }
+    const int column = first_column + chunk * kLanes<T>;
+    dy_ = p.dy.At<T>(0, group * p.group_outputs + column);
+    columns_left_ = p.group_outputs - column;
+  }
+
+  __device__ void Next() {
+    const uint32_t stage = shared_ + count_++ % P::kStages * P::kStageBytes +
+                           ChunkOffset(threadIdx.x / kRowChunks, threadIdx.x % kRowChunks);
+#pragma unroll
+    for (int row = 0; row < P::kWidth; row += kRowsAtOnce) {
+      const bool real = pixel_ + row < p_.pixels;
+      const int pixel = real ? p_.Nth(pixel_ + row, p_.pixels) : 0;
+      const Pixel at = p_.output.At(pixel);
+      const uint32_t to = stage + row * kRowBytes;
+#pragma unroll
+      for (int i = 0; i < P::kOfX; ++i) {
+        const int down = at.down * p_.down.stride + down_[i];
+        const int across = at.across * p_.across.stride + across_[i];
+        if (channel_[i] < 0) continue;
+        CopyChunk(to + i * P::kBytes, p_.x.At<T>(p_.input.Row(at.item, down, across), channel_[i]),
+                  real && p_.input.Has(down, across) ? kVectorBytes : 0);
+      }
+#pragma unroll
+      for (int i = 0; i < P::kOfDy; ++i) {
+        CopyChunk(to + (P::kOfX + i) * P::kBytes, OffsetBy(dy_, pixel, p_.dy.pitch) + i * kRowBytes,
+                  real && i * P::kWidth < columns_left_ ? kVectorBytes : 0);
+      }
+    }
+    pixel_ += gridDim.y * P::kWidth;
+    CommitCopies();
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = kThreads / kRowChunks;
+
+  const WeightGradProblem& p_;
+  uint32_t shared_;
+  int pixel_, columns_left_;
+  unsigned count_ = 0;
+  const std::byte* dy_;
+  int channel_[P::kOfX], down_[P::kOfX], across_[P::kOfX];
+};
+
+// The bias's gradient. A thread keeps one vector of dy's columns, and visits some of its pixels.
+template <class T, int kColumns>
+class ColumnSums {
+ public:
+  __device__ void Add(const std::byte* dy) {
+    if (threadIdx.x >= kSharers * kVectors) return;
+#pragma unroll 4
+    for (int pixel = threadIdx.x / kVectors; pixel < Panels<T, 64>::kWidth; pixel += kSharers) {
+      const Packet<T> packet = Read<T, V>(dy, pixel, threadIdx.x % kVectors * V);
+#pragma unroll
+      for (int i = 0; i < V; ++i) sums_[i] += packet[i];
+    }
+  }
+
+  // For the whole block. A thread gets the column of its number.
+  __device__ float Total(float* shared) const {
+    __syncthreads();
+    Packet<float, V>::Of(sums_).Store(shared + threadIdx.x * V);
+    __syncthreads();
+    float total = 0;
+    for (int i = 0; i < kSharers; ++i) total += shared[i * kColumns + threadIdx.x];
+    return total;
+  }
+
+ private:
+  static constexpr int V = kLanes<T>, kVectors = kColumns / V, kSharers = kThreads / kVectors;
+
+  float sums_[V] = {};
+};
+
+template <class T, bool kExact, int kColumns>
+__global__ void __launch_bounds__(kThreads, kColumns > 128 ? 1 : 2)
+    WeightGradKernel(const __grid_constant__ WeightGradProblem p) {
+  using P = Panels<T, kColumns>;
+  constexpr bool kWgmma = kHasWgmma && !kExact;
+  using Product =
+      std::conditional_t<kWgmma, std::conditional_t<sizeof(T) == 2, NarrowProduct, Tf32Product>,
+                         ExactProduct>;
+  extern __shared__ __align__(1024) std::byte shared[];
+  int group = blockIdx.x;
+  const int first_row = p.row_tiles.Split(group) * kTileRows;
+  const int first_column = p.column_tiles.Split(group) * kColumns;
+  Loader<T, kColumns> loader(p, shared, group, first_row, first_column);
+  AwaitEarlierKernels();
+#pragma unroll 1
+  for (int i = 0; i < P::kStages - 1; ++i) loader.Next();
+
+  float d[kColumns / 2] = {};
+  ColumnSums<T, kColumns> sums;
+  const int length = p.chunks * kLanes<T>;
+  const bool sums_columns = p.pitch > length && first_row + kTileRows >= length;
+  unsigned count = 0;
+#pragma unroll 1
+  for (int pixel = blockIdx.y * P::kWidth; pixel < p.pixels; pixel += gridDim.y * P::kWidth) {
+    AwaitCopies<P::kStages - 2>(kWgmma && sizeof(T) == 2);
+    const std::byte* x = shared + count++ % P::kStages * P::kStageBytes;
+    Product::template Start<T>(d, x, x + P::kOfX * P::kBytes, shared + P::kStages * P::kStageBytes);
+    loader.Next();
+    if (sums_columns) sums.Add(x + P::kOfX * P::kBytes);
+    if constexpr (kWgmma) AwaitWgmma<0>();
+    PinRegisters(d);
+  }
+  AwaitCopies<0>(false);
+
+  float* part = p.parts + (int64_t{blockIdx.y} * p.outputs + group * p.group_outputs) * p.pitch;
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    const int row = first_row + Product::Row(threadIdx.x / kWarp, threadIdx.x % kWarp / 4, i);
+    const int column = first_column + Product::Column(threadIdx.x % 4, i);
+    if (row < length && column < p.group_outputs) part[int64_t{column} * p.pitch + row] = d[i];
+  }
+  if (!sums_columns) return;
+  const float total = sums.Total(reinterpret_cast<float*>(shared));
+  const int column = first_column + threadIdx.x;
+  if (threadIdx.x < kColumns && column < p.group_outputs)
+    part[int64_t{column} * p.pitch + length] = total;
+}
+
+struct Tile {
+  void (*kernel)(WeightGradProblem);
+  int columns, shared_bytes;
+};
+
+template <class T, bool kExact, int... kColumns>
+std::vector<Tile> TilesOf() {
+  return {{WeightGradKernel<T, kExact, kColumns>, kColumns, Panels<T, kColumns>::kSharedBytes}...};
+}
+
+// After the guess, each tile with the GPU filled by blocks, and with half and a quarter of it.
+constexpr int kFillings = 3;
+
+std::optional<Kernel> MakeWeightGrad(const PackedWeightGrad& op, const std::vector<Tile>& tiles,
+                                     int variant) {
+  if (op.NeedsPatches()) return std::nullopt;
+  const int lanes = VectorLanes(op.x->type);
+  WeightGradProblem p{.down = op.window.axis[0],
+                      .across = op.window.axis[1],
+                      .input = Plane(op.x),
+                      .output = Plane(op.dy),
+                      .pixels = RowsOf(op.dy),
+                      .group_inputs = static_cast<int>(op.x->channels()) / op.groups,
+                      .group_outputs = static_cast<int>(op.dy->channels()) / op.groups,
+                      .outputs = static_cast<int>(op.dy->channels()),
+                      .tap_chunks = Divisor(op.packing.depth / lanes),
+                      .row_taps = Divisor(op.window.axis[1].kernel)};
+  p.chunks = op.packing.taps * p.tap_chunks.value;
+  p.pitch = (p.chunks + (op.bias_gradient != nullptr ? 1 : 0)) * lanes;
+  const size_t guess = p.group_outputs > 64 && tiles.size() > 1 ? 1 : 0;
+  const Tile tile = tiles[variant == 0 ? guess : (variant - 1) / kFillings];
+  const int resident = ResidentBlocks(tile.kernel, kThreads, tile.shared_bytes);
+  if (resident == 0) return std::nullopt;
+  p.row_tiles = Divisor(CeilDiv(p.chunks * lanes, kTileRows));
+  p.column_tiles = Divisor(CeilDiv(p.group_outputs, tile.columns));
+  const int blocks = p.row_tiles.value * p.column_tiles.value * op.groups;
+  const int most = Min(resident / blocks, CeilDiv(p.pixels, kRowChunks * lanes));
+  const int splits = Max(1, most >> (variant == 0 ? 0 : (variant - 1) % kFillings));
+  const auto run = [=, &op](const KernelContext& context) {
+    WeightGradProblem placed = p;
+    placed.x = Rows(op.x);
+    placed.dy = Rows(op.dy);
+    placed.parts = static_cast<float*>(context.scratch);
+    Launch(tile.kernel, {dim3(blocks, splits), kThreads, tile.shared_bytes}, context, placed);
+    UnpackGradient(context, {placed.parts, DType::kFloat, splits, p.pitch}, op.packing, op.dw,
+                   op.bias_gradient);
+  };
+  return Kernel{run, sizeof(float) * splits * p.outputs * p.pitch};
+}
+
+std::vector<Tile> TilesFor(Precision precision) {
+  if (precision == Precision::kBf16) return TilesOf<__nv_bfloat16, false, 64, 128, 192, 256>();
+  if (precision == Precision::kFp16) return TilesOf<__half, false, 64, 128, 192, 256>();
+  return precision == Precision::kTf32 ? TilesOf<float, false, 64, 128, 192, 256>()
+                                       : TilesOf<float, true, 64, 128>();
+}
+
+}  // namespace
+
+Implementations WeightGradKernels(Precision precision) {
+  const std::vector<Tile> tiles = TilesFor(precision);
+  const auto make = [tiles](const PackedWeightGrad& op, int variant) {
+    return MakeWeightGrad(op, tiles, variant);
+  };
+  return {ImplementStaged<PackedWeightGrad>("cuda weight gradient", make,
+                                            1 + kFillings * static_cast<int>(tiles.size()))};
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,135 @@
+// Softmax and its loss, where each item has one row of scores.
+#include <cfloat>
+
+#include "engines/cuda/primitives/launch.cuh"
+#include "ops/classes.h"
+
+namespace doppio::cuda {
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+// Combines a value of each thread along x, which are a power of 2 within a warp or the whole block.
+template <class Combine>
+__device__ float CombineAlongRow(float value, const Combine& combine) {
+  __shared__ float shared[kMostThreads / kWarp];
+  for (int distance = Min<int>(blockDim.x, kWarp) / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  if (blockDim.x <= kWarp) return value;
+  __syncthreads();
+  if (threadIdx.x % kWarp == 0) shared[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  value = shared[0];
+  for (int warp = 1; warp < blockDim.x / kWarp; ++warp) value = combine(value, shared[warp]);
+  return value;
+}
+
+struct SoftmaxProblem {
+  const float* x;  // Absent once p is known.
+  float* p;
+  int rows, classes;
+  const float* labels;  // Absent unless there is one block, which then takes the loss.
+  IndexRule rule;
+  Clock* clock;
+  float fixed_divisor;
+  float *loss, *divisor;
+};
+
+__device__ void TakeSoftmax(const SoftmaxProblem& s) {
+  const int row = blockIdx.x * blockDim.y + threadIdx.y;
+  const int64_t start = int64_t{row} * s.classes;
+  const int classes = row < s.rows ? s.classes : 0;
+  float largest = -INFINITY, sum = 0;
+#pragma unroll 4
+  for (int c = threadIdx.x; c < classes; c += blockDim.x) largest = Max(largest, s.x[start + c]);
+  largest = CombineAlongRow(largest, [](float a, float b) { return Max(a, b); });
+#pragma unroll 4
+  for (int c = threadIdx.x; c < classes; c += blockDim.x) sum += Exp(s.x[start + c] - largest);
+  sum = CombineAlongRow(sum, [](float a, float b) { return a + b; });
+  for (int c = threadIdx.x; c < classes; c += blockDim.x) {
+    s.p[start + c] = Exp(s.x[start + c] - largest) / sum;
+  }
+}
+
+__device__ void TakeLoss(const SoftmaxProblem& s) {
+  __shared__ float shared[2][kMostThreads / kWarp];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  float loss = 0, count = 0;
+  for (int row = thread; row < s.rows; row += threads) {
+    const int label = s.rule.Read(s.labels[row], s.classes, *s.clock);
+    if (label < 0) continue;
+    loss -= Log(Max(s.p[int64_t{row} * s.classes + label], FLT_MIN));
+    ++count;
+  }
+  loss = SumAcross(loss);
+  count = SumAcross(count);
+  if (thread % kWarp == 0) {
+    shared[0][thread / kWarp] = loss;
+    shared[1][thread / kWarp] = count;
+  }
+  __syncthreads();
+  if (thread >= kWarp) return;
+  loss = SumAcross(thread < threads / kWarp ? shared[0][thread] : 0);
+  count = SumAcross(thread < threads / kWarp ? shared[1][thread] : 0);
+  if (thread != 0) return;
+  const float divisor = s.fixed_divisor > 0 ? s.fixed_divisor : Max(count, 1.0F);
+  *s.divisor = divisor;
+  *s.loss = loss / divisor;
+}
+
+__global__ void __launch_bounds__(kMostThreads)
+    SoftmaxKernel(const __grid_constant__ SoftmaxProblem s) {
+  AwaitEarlierKernels();
+  if (s.x != nullptr) TakeSoftmax(s);
+  __syncthreads();
+  if (s.labels != nullptr) TakeLoss(s);
+}
+
+// About four scores for a thread.
+Grid GridOf(Value x) {
+  const unsigned lanes =
+      std::bit_ceil(static_cast<unsigned>(Min<int64_t>(x->channels() / 4, kMostThreads)));
+  const auto threads =
+      static_cast<unsigned>(Min<int64_t>(RoundUp(x->items() * lanes, kWarp), kMostThreads));
+  const unsigned rows = lanes > kWarp ? 1 : threads / lanes;
+  return {static_cast<unsigned>(CeilDiv(x->items(), rows)), {lanes, rows}};
+}
+
+SoftmaxProblem ProblemOf(Value x, Value p) {
+  return {DataOf(x), DataOf(p), static_cast<int>(x->items()), static_cast<int>(x->channels())};
+}
+
+bool HasRows(Value x) { return x->pixels() == 1 && x->count() > 0; }
+
+std::optional<Kernel> MakeSoftmax(const Softmax& op) {
+  if (!HasRows(op.x)) return std::nullopt;
+  return Kernel{[&op](const KernelContext& context) {
+    Launch(SoftmaxKernel, GridOf(op.x), context, ProblemOf(op.x, op.y));
+  }};
+}
+
+std::optional<Kernel> MakeSoftmaxLoss(const SoftmaxLoss& op) {
+  if (!HasRows(op.x)) return std::nullopt;
+  return Kernel{[&op](const KernelContext& context) {
+    SoftmaxProblem s = ProblemOf(op.x, op.p);
+    Grid grid = GridOf(op.x);
+    if (grid.blocks.x > 1) {
+      Launch(SoftmaxKernel, grid, context, s);
+      s.x = nullptr;
+      grid = {1, kMostThreads};
+    }
+    Launch(SoftmaxKernel, grid, context,
+           {s.x, s.p, s.rows, s.classes, DataOf(op.labels), op.rule, op.clock->As<Clock>(),
+            op.fixed_divisor, DataOf(op.loss), DataOf(op.divisor)});
+  }};
+}
+
+}  // namespace
+
+Implementations SoftmaxKernels() {
+  return {Implement<Softmax>("cuda softmax", MakeSoftmax),
+          Implement<SoftmaxLoss>("cuda softmax loss", MakeSoftmaxLoss)};
+}
+
+}  // namespace doppio::cuda

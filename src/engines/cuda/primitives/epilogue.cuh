@@ -1,0 +1,238 @@
+// What every image kernel does with its results: the epilogue, the store and the stats.
+#pragma once
+
+#include "engines/cuda/primitives/packet.cuh"
+
+namespace doppio::cuda {
+
+// What a kernel is compiled to handle. Whether its op asks for each is found as it runs.
+enum Feature : unsigned {
+  kBias = 1,
+  kResidual = 2,
+  kGate = 4,
+  kMoments = 8,     // Of d = y - pivot: the sums of d and d^2.
+  kGradients = 16,  // With g and x as in NormalizeSums: the sums of g and g * (x - mean).
+  kRectifies = 32,  // The activation's slope is 0,
+  kLeaks = 64,      // or is neither 0 nor 1. Every kernel handles these two.
+  kImageInputs = kResidual | kGate | kGradients,
+  // What a convolution may have with each kind of stats.
+  kWithoutStats = kBias | kResidual | kGate,
+  kWithMoments = kBias | kMoments,
+  kWithGradients = kWithoutStats | kGradients,
+  kAllFeatures = kWithoutStats | kMoments | kGradients,
+};
+
+inline unsigned FeaturesOf(const Epilogue& epilogue, const ChannelStats& stats = {}) {
+  return (epilogue.bias != nullptr ? kBias : 0) | (epilogue.residual != nullptr ? kResidual : 0) |
+         (epilogue.gate != nullptr ? kGate : 0) | (stats.moments ? kMoments : 0) |
+         (stats.gradients ? kGradients : 0);
+}
+
+struct EpilogueParams : Direction {
+  unsigned features;
+  int channels;
+  Rows y, residual, gate, x;  // Without y nothing is stored.
+  const float* bias;
+  float slope, x_slope;
+  NormalizationView norm;
+  Elements pivot;   // Near the mean of each channel, or absent for 0.
+  float* partials;  // Each block's sums: [blocks][2][channels].
+
+  EpilogueParams(Value result, const Epilogue& epilogue, const ChannelStats& stats = {},
+                 void* scratch = nullptr)
+      : features(FeaturesOf(epilogue, stats) |
+                 (epilogue.activation.slope == 0
+                      ? kRectifies
+                      : (epilogue.activation.IsIdentity() ? 0 : kLeaks))),
+        channels(static_cast<int>(result->channels())),
+        y(result),
+        residual(epilogue.residual),
+        gate(epilogue.gate),
+        x(stats.gradients ? stats.gradients->norm.x : nullptr),
+        bias(DataOf(epilogue.bias)),
+        slope(epilogue.activation.slope),
+        x_slope(stats.gradients ? stats.gradients->activation.slope : 1),
+        norm(stats.gradients ? stats.gradients->norm : Normalization{}),
+        pivot(epilogue.activation.IsIdentity() ? epilogue.bias : nullptr),
+        partials(static_cast<float*>(scratch)) {}
+
+  __device__ const Rows& Input(Feature feature) const {
+    return feature == kResidual ? residual : (feature == kGate ? gate : x);
+  }
+};
+
+inline size_t StatsBytes(const ChannelStats& stats, Value y, int blocks) {
+  return stats.empty() ? 0 : sizeof(float) * 2 * blocks * y->channels();
+}
+
+// Adds up the partial sums of this many blocks, and stores what the stats asks for.
+void ReduceStats(const KernelContext& context, const ChannelStats& stats,
+                 const EpilogueParams& view, int blocks);
+
+// A thread's packets: some rows, each negative if it is not wanted, by some bands of channels that
+// are four packets apart. Only the first `bands` are real.
+template <int kRows, int kBands = 1>
+struct Place {
+  int rows[kRows];
+  int c, bands = kBands;
+};
+
+// Finishes packets of V channels. What it needs of each channel is in a table in shared memory.
+// It takes many at once, since a branch on a feature costs as much as the work on one packet.
+template <class T, int V, unsigned kFeatures>
+class EpilogueWriter {
+ public:
+  static constexpr int kTableRows = 4, kBandChannels = 4 * V;
+
+  template <int kCount>
+  struct Block {
+    Packet<T, V> at[kCount];  // Row by row.
+  };
+  template <int kCount>
+  struct InputsOf {
+    Block<kCount> residual, gate, x;
+  };
+  using Inputs = InputsOf<1>;
+
+  // The table has room for channels [first, first + width).
+  __device__ EpilogueWriter(const EpilogueParams& view, float* table, int first, int width)
+      : view_(view), table_(table), first_(first), width_(width) {}
+
+  __device__ bool Has(unsigned features) const {
+    return (kFeatures & features) != 0 && (view_.features & kFeatures & features) != 0;
+  }
+  __device__ bool takes_stats() const { return Has(kMoments | kGradients); }
+
+  // For the whole block, which must then synchronise.
+  __device__ void FillTable(int thread, int threads) const {
+    if (!Has(kBias | kMoments | kGradients)) return;
+    for (int i = thread; i < width_; i += threads) {
+      const int c = Min(first_ + i, view_.channels - 1);
+      if (Has(kBias)) table_[kBiasRow * width_ + i] = view_.bias[c];
+      if (Has(kMoments)) {
+        table_[kMeanRow * width_ + i] = view_.pivot.data != nullptr ? view_.pivot.Get(c) : 0;
+      }
+      if (Has(kGradients)) {
+        const ChannelNorm norm = view_.norm.Channel(c);
+        table_[kMeanRow * width_ + i] = norm.mean;
+        table_[kGainRow * width_ + i] = norm.gain;
+        table_[kShiftRow * width_ + i] = norm.shift;
+      }
+    }
+  }
+
+  template <int R, int B>
+  __device__ static Block<R * B> Load(const Rows& image, const Place<R, B>& place) {
+    Block<R* B> block = {};
+#pragma unroll
+    for (int n = 0; n < R * B; ++n) {
+      const std::byte* row = image.At<T>(Max(place.rows[n / B], 0), place.c);
+      if (n % B < place.bands) block.at[n] = Packet<T, V>::Load(row + n % B * kBandBytes);
+    }
+    return block;
+  }
+
+  template <int R>
+  __device__ InputsOf<R> Fetch(const Place<R>& place) const {
+    InputsOf<R> in = {};
+    if (Has(kResidual)) in.residual = Load(view_.residual, place);
+    if (Has(kGate)) in.gate = Load(view_.gate, place);
+    if (Has(kGradients)) in.x = Load(view_.x, place);
+    return in;
+  }
+  __device__ Inputs Fetch(int row, int c) const { return Fetch(Place<1>{{row}, c}); }
+
+  // Stores the epilogue of v, and returns it. input(feature) gives the residual, and then the gate.
+  template <int R, int B, class Input>
+  __device__ Block<R * B> Store(float (&v)[R * B][V], const Place<R, B>& place,
+                                const Input& input) const {
+    constexpr int kWords = Packet<T, V>::kWords;
+    if (Has(kBias)) {
+      Each<R * B, V>([&](int n, int i) { v[n][i] += Table(kBiasRow, place.c, n % B)[i]; });
+    }
+    if (Has(kResidual)) {
+      const Block<R* B>& residual = input(kResidual);
+      Each<R * B, V>([&](int n, int i) { v[n][i] += residual.at[n][i]; });
+    }
+    const Block<R* B>& gate = input(kGate);
+    if ((view_.features & kLeaks) != 0) {
+      Each<R * B, V>([&](int n, int i) {
+        if (!((Has(kGate) ? gate.at[n][i] : v[n][i]) > 0)) v[n][i] = fmaf(v[n][i], view_.slope, 0);
+      });
+    }
+    Block<R * B> y;
+    Each<R * B, 1>([&](int n, int /*i*/) { y.at[n] = Packet<T, V>::Of(v[n]); });
+    if ((view_.features & kRectifies) != 0 && Has(kGate)) {
+      Each<R * B, kWords>(
+          [&](int n, int i) { y.at[n].word[i] &= GreaterMask<T>(gate.at[n].word[i], 0); });
+    } else if ((view_.features & kRectifies) != 0) {
+      Each<R * B, kWords>([&](int n, int i) { y.at[n].word[i] = Rectified<T>(y.at[n].word[i]); });
+    }
+    Each<R, B>([&](int r, int b) {
+      std::byte* row = view_.y.At<T>(place.rows[r], place.c);
+      if (place.rows[r] >= 0 && b < place.bands) y.at[r * B + b].Store(row + b * kBandBytes);
+    });
+    return y;
+  }
+
+  // Adds one band's stats to the first V and second V sums.
+  template <int R, int B>
+  __device__ void Count(const Block<R * B>& y, const Block<R * B>& x, const Place<R, B>& place,
+                        int band, float (&sums)[2 * V]) const {
+    const Packet<float, V> mean = Table(kMeanRow, place.c, band);
+    if ((kFeatures & kGradients) == 0 || Has(kMoments)) {
+      Each<R, V>([&](int r, int i) {
+        const float d = y.at[r * B + band][i] - mean[i];
+        if (place.rows[r] < 0) return;
+        sums[i] += d;
+        sums[V + i] += d * d;
+      });
+      return;
+    }
+    const Packet<float, V> gain = Table(kGainRow, place.c, band),
+                           shift = Table(kShiftRow, place.c, band);
+    Each<R, V>([&](int r, int i) {
+      const float d = x.at[r * B + band][i] - mean[i];
+      // Skipping the sums instead would make a branch of each value.
+      float g = (place.rows[r] < 0 ? Packet<T, V>{} : y.at[r * B + band])[i];
+      if (!(fmaf(d, gain[i], shift[i]) > 0)) g *= view_.x_slope;
+      sums[i] += g;
+      sums[V + i] += g * d;
+    });
+  }
+
+  // Both, from what Fetch() gave.
+  template <int R>
+  __device__ void Apply(float (&v)[R][V], const InputsOf<R>& in, const Place<R>& place,
+                        float (&sums)[2 * V]) const {
+    const Block<R> y = Store(v, place, [&](Feature feature) -> const Block<R>& {
+      return feature == kResidual ? in.residual : in.gate;
+    });
+    if (takes_stats()) Count(y, in.x, place, 0, sums);
+  }
+  __device__ void Apply(const float (&v)[V], const Inputs& in, int row, int c,
+                        float (&sums)[2 * V]) const {
+    __builtin_assume(row >= 0);
+    float own[1][V];
+    Each<1, V>([&](int n, int i) { own[n][i] = v[i]; });
+    Apply(own, in, Place<1>{{row}, c}, sums);
+  }
+  __device__ void Apply(const float (&v)[V], const Inputs& in, int row, int c) const {
+    float unused[2 * V] = {};
+    Apply(v, in, row, c, unused);
+  }
+
+ private:
+  static constexpr int kBandBytes = kBandChannels * sizeof(T);
+  enum TableRow { kBiasRow, kMeanRow, kGainRow, kShiftRow };
+
+  __device__ Packet<float, V> Table(TableRow row, int c, int band) const {
+    return Packet<float, V>::Load(table_ + row * width_ + (c - first_) + band * kBandChannels);
+  }
+
+  const EpilogueParams& view_;
+  float* table_;
+  int first_, width_;
+};
+
+}  // namespace doppio::cuda

@@ -1,0 +1,191 @@
+// Bringing tiles to shared memory, and multiplying them on tensor cores.
+//
+// A tile has rows of 128 bytes, which are eight chunks. Chunk j of row r is kept in place
+// j ^ (r % 8), which avoids bank conflicts and is the layout that wgmma calls "128B swizzle".
+#pragma once
+
+#include "engines/cuda/primitives/packet.cuh"
+
+namespace doppio::cuda {
+
+constexpr int kRowBytes = 128;
+constexpr int kRowChunks = kRowBytes / kVectorBytes;
+constexpr int kWarpgroup = 128;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasWgmma = true;
+#else
+constexpr bool kHasWgmma = false;
+#endif
+
+__device__ __forceinline__ int ChunkOffset(int row, int chunk) {
+  return row * kRowBytes + (chunk ^ row % kRowChunks) * kVectorBytes;
+}
+
+__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to copy the first `bytes` of a chunk, and zeroes the rest. kCached goes through L1.
+template <bool kCached = false>
+__device__ __forceinline__ void CopyChunk(uint32_t to, const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kCached) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+  }
+#endif
+}
+
+// The same for 8 bytes, or none.
+__device__ __forceinline__ void CopyHalfChunk(uint32_t to, const void* from, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+               "r"(wanted ? 8 : 0));
+#endif
+}
+
+__device__ __forceinline__ void CommitCopies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Synchronises the block, after which wgmma sees what its threads have put in shared memory.
+__device__ __forceinline__ void ShareWithWgmma() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  __syncthreads();
+}
+
+// Waits until the whole block's copies have arrived, but for the last kPending commits.
+template <int kPending>
+__device__ __forceinline__ void AwaitCopies(bool for_wgmma) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+  for_wgmma ? ShareWithWgmma() : __syncthreads();
+}
+
+// This lane's part of a warp's A operand: 16 rows from `row`, and two chunks from `chunk`.
+__device__ __forceinline__ void LoadFragment(uint32_t (&a)[4], uint32_t tile, int row, int chunk) {
+  const int lane = threadIdx.x % kWarp;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+               : "r"(tile + ChunkOffset(row + lane % 16, chunk + lane / 16))
+               : "memory");
+}
+
+// d[16, 8] += a * b for a warp, 32 bytes deep. With g = lane / 4 and t = lane % 4, a lane has the
+// words of a at (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4); of b at (t, g) and (t + 4, g);
+// and d at (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
+template <class T>
+__device__ __forceinline__ void Mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+#define DOPPIO_MMA(kind)                                                                          \
+  asm("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, float>) {
+    DOPPIO_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    DOPPIO_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  } else {
+    DOPPIO_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  }
+#endif
+}
+
+// ---- wgmma: a warpgroup multiplies 64 rows by N columns, 32 bytes deep, while it does other work.
+// Warp w has rows 16w to 16w + 15, and d[4j..4j + 3] are laid out for columns 8j on as in Mma.
+
+// `panel_bytes` is the distance between one row's worth of columns and the next of a transposed
+// operand. Its groups of 8 rows start `group_rows` apart. The swizzle follows the address, so they
+// may start at any row of a tile.
+__device__ __forceinline__ uint64_t MatrixDescriptor(uint32_t tile, int panel_bytes = kVectorBytes,
+                                                     int row_bytes = kRowBytes,
+                                                     int group_rows = 8) {
+  const uint64_t swizzle = row_bytes == 128 ? 1 : (row_bytes == 64 ? 2 : 3);
+  return swizzle << 62 | static_cast<uint64_t>(group_rows * row_bytes / 16) << 32 |
+         (panel_bytes / 16 << 16 | (tile & 0x3FFFF) / 16);
+}
+
+// Keeps the compiler from moving uses of d across this point.
+template <int kCount>
+__device__ __forceinline__ void PinRegisters(float (&d)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+template <int = 0>
+__device__ __forceinline__ void FenceWgmma() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+template <int = 0>
+__device__ __forceinline__ void CommitWgmma() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void AwaitWgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Inline assembly wants every register named, so each width is spelt out by the preprocessor.
+// clang-format off
+#define DOPPIO_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define DOPPIO_D16(i) DOPPIO_D4(i), DOPPIO_D4(i + 4), DOPPIO_D4(i + 8), DOPPIO_D4(i + 12)
+#define DOPPIO_D_32 DOPPIO_D16(0)
+#define DOPPIO_D_64 DOPPIO_D_32, DOPPIO_D16(16)
+#define DOPPIO_D_96 DOPPIO_D_64, DOPPIO_D16(32)
+#define DOPPIO_D_128 DOPPIO_D_96, DOPPIO_D16(48)
+#define DOPPIO_D_192 DOPPIO_D_128, DOPPIO_D16(64), DOPPIO_D16(80)
+#define DOPPIO_D_256 DOPPIO_D_192, DOPPIO_D16(96), DOPPIO_D16(112)
+#define DOPPIO_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" \
+  #t "8,%" #t "9"
+#define DOPPIO_TO_9 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
+#define DOPPIO_TO_39 DOPPIO_TO_9 DOPPIO_TEN(1) DOPPIO_TEN(2) DOPPIO_TEN(3)
+#define DOPPIO_TO_59 DOPPIO_TO_39 DOPPIO_TEN(4) DOPPIO_TEN(5)
+#define DOPPIO_TO_89 DOPPIO_TO_59 DOPPIO_TEN(6) DOPPIO_TEN(7) DOPPIO_TEN(8)
+#define DOPPIO_NAMES_32 DOPPIO_TO_9 ",%10,%11,%12,%13,%14,%15"
+#define DOPPIO_NAMES_64 DOPPIO_TO_9 DOPPIO_TEN(1) DOPPIO_TEN(2) ",%30,%31"
+#define DOPPIO_NAMES_96 DOPPIO_TO_39 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define DOPPIO_NAMES_128 DOPPIO_TO_59 ",%60,%61,%62,%63"
+#define DOPPIO_NAMES_192 DOPPIO_TO_89 ",%90,%91,%92,%93,%94,%95"
+#define DOPPIO_NAMES_256 DOPPIO_TO_89 DOPPIO_TEN(9) DOPPIO_TEN(10) DOPPIO_TEN(11) \
+  ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define DOPPIO_WGMMA(n, shape, operands, ...)                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n shape " {" DOPPIO_NAMES_##n "}, "      \
+               operands ";" : DOPPIO_D_##n : __VA_ARGS__)
+// p to t are the numbers of the operands after d.
+#define DOPPIO_DEFINE_WGMMA(n, p, q, r, s, t)                                                \
+  template <class T, int kTransposed = 0>                                                    \
+  __device__ __forceinline__ void Wgmma(float (&d)[n / 2], uint64_t a, uint64_t b) {         \
+    if constexpr (std::is_same_v<T, float>) {                                                \
+      DOPPIO_WGMMA(n, "k8.f32.tf32.tf32", "%" #p ", %" #q ", 1, 1, 1", "l"(a), "l"(b));      \
+    } else if constexpr (std::is_same_v<T, __half>) {                                        \
+      DOPPIO_WGMMA(n, "k16.f32.f16.f16", "%" #p ", %" #q ", 1, 1, 1, %" #r ", %" #r,         \
+                   "l"(a), "l"(b), "n"(kTransposed));                                        \
+    } else {                                                                                 \
+      DOPPIO_WGMMA(n, "k16.f32.bf16.bf16", "%" #p ", %" #q ", 1, 1, 1, %" #r ", %" #r,       \
+                   "l"(a), "l"(b), "n"(kTransposed));                                        \
+    }                                                                                        \
+  }                                                                                          \
+  template <class T>                                                                         \
+  __device__ __forceinline__ void Wgmma(float (&d)[n / 2], const uint32_t (&a)[4],           \
+                                        uint64_t b) {                                        \
+    DOPPIO_WGMMA(n, "k8.f32.tf32.tf32", "{%" #p ",%" #q ",%" #r ",%" #s "}, %" #t ", 1, 1, 1", \
+                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                        \
+  }
+DOPPIO_DEFINE_WGMMA(32, 16, 17, 18, 19, 20)
+DOPPIO_DEFINE_WGMMA(64, 32, 33, 34, 35, 36)
+DOPPIO_DEFINE_WGMMA(96, 48, 49, 50, 51, 52)
+DOPPIO_DEFINE_WGMMA(128, 64, 65, 66, 67, 68)
+DOPPIO_DEFINE_WGMMA(192, 96, 97, 98, 99, 100)
+DOPPIO_DEFINE_WGMMA(256, 128, 129, 130, 131, 132)
+// clang-format on
+
+}  // namespace doppio::cuda

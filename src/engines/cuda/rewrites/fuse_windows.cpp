@@ -1,0 +1,139 @@
+// Rewrites that have a convolution do its neighbour's work as well.
+#include <algorithm>
+
+#include "engines/cuda/kernels.h"
+#include "engines/cuda/rewrites/rewrite.h"
+
+namespace doppio::cuda {
+namespace {
+
+// The convolution that makes x, if `op` could join it.
+const PackedConv* Joinable(const Op& op, Value x, Value y) {
+  const auto* conv = ProducerAs<PackedConv>(x);
+  const bool suits =
+      conv != nullptr && !conv->pool && !conv->depthwise && conv->stats.empty() &&
+      conv->epilogue.residual == nullptr && conv->epilogue.gate == nullptr &&
+      (conv->epilogue.activation.IsIdentity() || conv->epilogue.activation.slope == 0) &&
+      x->producer->stage == op.stage && x->type == y->type;
+  return suits ? conv : nullptr;
+}
+
+void JoinDepthwise(Graph& graph, Op& op, const Depthwise& depthwise) {
+  constexpr int kMostDepth = 128;  // Beyond, patches are too small for their halos.
+  Value x = depthwise.source.x;
+  const PackedConv* conv = Joinable(op, x, depthwise.y);
+  if (conv == nullptr || !IsPrivate(x) || !depthwise.source.IsPlain() ||
+      depthwise.window.taps() != 9 || !depthwise.stats.empty() ||
+      depthwise.epilogue.residual != nullptr || depthwise.epilogue.gate != nullptr ||
+      conv->w->shape.Count(1) > kMostDepth)
+    return;
+  PackedConv joined = *conv;
+  joined.depthwise = depthwise;
+  joined.stores_y = false;
+  if (FitsPatches(joined)) graph.Replace(op, joined, {x->producer});
+}
+
+void JoinLrn(Graph& graph, Op& op, Pool pool) {
+  const auto* lrn = ProducerAs<Lrn>(pool.x);
+  if (lrn == nullptr || !IsPrivate(pool.x) || pool.window.rank != 2 || pool.y->count() == 0 ||
+      pool.method != PoolMethod::kMax || !SuitsTiles(pool) || pool.window.taps() != 9 ||
+      lrn->x->type != pool.y->type || !HasLrnKernel(lrn->formula, lrn->x))
+    return;
+  pool.x = lrn->x;
+  graph.Replace(op, LrnPool{lrn->formula, pool}, {lrn->y->producer});
+}
+
+// The patch kernel is the slower where the products bound it, or a few blocks' long depth.
+bool SuitsPatches(const PackedConv& conv) {
+  constexpr int64_t kShallow = 320, kLongBytes = 2048, kFewPixels = 2048;
+  const int64_t depth = conv.w->shape.Count(1), size = SizeOf(conv.w->type);
+  const int64_t few_multiplies = size == 2 ? 1 << 30 : 1 << 28;
+  const bool is_serial = depth * size > kLongBytes && RowsOf(conv.y) < kFewPixels;
+  return conv.is_thin || depth <= kShallow ||
+         (depth * conv.y->count() <= few_multiplies && !is_serial);
+}
+
+void JoinPool(Graph& graph, Op& op, const Pool& pool, Precision precision) {
+  constexpr int64_t kFewValues = 1 << 18;
+  const PackedConv* conv = Joinable(op, pool.x, pool.y);
+  if (conv == nullptr || !SuitsTiles(pool)) return;
+  PackedConv joined = *conv;
+  joined.pool = pool;
+  joined.stores_y = !IsPrivate(pool.x);
+  const bool has_patches = SuitsPatches(*conv) && FitsPatches(joined);
+  if (!has_patches && !TmaConvFusesPooling(joined, precision)) return;
+  std::vector<Op*> absorbed{&op};
+  const Copy* copy = IsPrivate(pool.y) ? pool.y->readers[0]->As<Copy>() : nullptr;
+  if (has_patches && copy != nullptr && copy->y->IsDense(Layout::kPlain) &&
+      copy->y->type == pool.y->type && copy->y->shape == pool.y->shape &&
+      pool.y->count() <= kFewValues) {
+    joined.pool->y = copy->y;
+    joined.pools_to_plain = true;
+    absorbed.push_back(pool.y->readers[0]);
+  }
+  graph.Replace(*pool.x->producer, joined, absorbed);
+}
+
+// The gradient of a max pooling at stride 2 with no padding, if that is all there is to dy.
+const PoolGrad* Unpooling(Value dy) {
+  const auto* pool = ProducerAs<PoolGrad>(dy);
+  const bool suits = pool != nullptr && IsPrivate(dy) && pool->epilogue.empty() &&
+                     dy->count() > 0 && (IsSquareMax(*pool, 2, 2) || IsSquareMax(*pool, 3, 2)) &&
+                     pool->window.axis[0].pad == 0 && pool->window.axis[1].pad == 0;
+  return suits ? pool : nullptr;
+}
+
+void JoinLrnGrad(Graph& graph, Op& op, LrnGrad grad) {
+  const PoolGrad* pool = Unpooling(grad.dy);
+  if (pool == nullptr || pool->window.taps() != 9 || !HasLrnKernel(grad.formula, grad.x) ||
+      grad.epilogue.residual != nullptr ||
+      grad.x->channels() > int64_t{LrnPoolGrad::kMostVectors} * VectorLanes(grad.x->type))
+    return;
+  Op* absorbed = std::exchange(grad.dy, pool->dy)->producer;
+  graph.Replace(op, LrnPoolGrad{{grad, pool->window, pool->argmax}}, {absorbed});
+}
+
+void JoinUnpool(Graph& graph, Op& op, PackedWeightGrad grad) {
+  const PoolGrad* pool = Unpooling(grad.dy);
+  if (!grad.is_thin || pool == nullptr) return;
+  grad.unpool = *pool;
+  graph.Replace(op, grad, {grad.dy->producer});
+}
+
+}  // namespace
+
+bool SuitsTiles(const Pool& pool) {
+  const auto suits = [&](int i) {
+    const auto [kernel, stride, pad, dilation] = pool.window.axis[i];
+    const int64_t last = (pool.y->shape[2 + i] - 1) * stride - pad, size = pool.x->shape[2 + i];
+    return stride == 2 && (kernel == 2 || kernel == 3) && kernel == pool.window.axis[0].kernel &&
+           pad < kernel && last < size && last + kernel >= size;
+  };
+  return suits(0) && suits(1) && pool.epilogue.residual == nullptr && pool.epilogue.gate == nullptr;
+}
+
+void FuseBiasGradients(Graph& graph) {
+  graph.ForEach<PackedWeightGrad>([&](Op& op, PackedWeightGrad grad) {
+    const auto sums_channels = [&](const Op* reader) {
+      const auto* reduce = reader->As<Reduce>();
+      return reduce != nullptr && reduce->f.Is<fn::Identity>() && reader->layers == op.layers &&
+             reader->stage == op.stage && reduce->domain == grad.dy->shape &&
+             reduce->y->shape == Shape{1, grad.dy->channels(), 1, 1};
+    };
+    const auto sum = std::ranges::find_if(grad.dy->readers, sums_channels);
+    if (sum == grad.dy->readers.end()) return;
+    grad.bias_gradient = (*sum)->As<Reduce>()->y;
+    graph.Replace(op, grad, {*sum});
+  });
+}
+
+void FuseWindows(Graph& graph, Precision precision) {
+  graph.ForEach(JoinLrn);
+  graph.ForEach(JoinLrnGrad);
+  if (precision == Precision::kFp32) return;  // The rest need tensor cores.
+  graph.ForEach(JoinDepthwise);
+  graph.ForEach<Pool>([&](Op& op, const Pool& pool) { JoinPool(graph, op, pool, precision); });
+  graph.ForEach(JoinUnpool);
+}
+
+}  // namespace doppio::cuda

@@ -1,0 +1,276 @@
+#include "engines/cuda/rewrites/rewrite.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "engines/cuda/kernels.h"
+#include "ops/classes.h"
+#include "ops/conv.h"
+#include "ops/shapes.h"
+#include "ops/training.h"
+
+namespace doppio::cuda {
+namespace {
+
+bool HasEmptyOperand(const Op& op) {
+  return std::ranges::any_of(op.operands(),
+                             [](const Operand& operand) { return operand.value()->count() == 0; });
+}
+
+// Puts the ops of cuda/ops.h in place of 2-D convolutions.
+class ConvRewriter {
+ public:
+  ConvRewriter(Graph& graph, const RewriteTarget& target)
+      : graph_(graph), target_(target), lanes_(VectorLanes(NarrowType(target.precision))) {}
+
+  void Run() {
+    graph_.ForEach([&](Op& op) {
+      const auto rewrite = [&](const auto* fields) {
+        if (fields == nullptr || fields->window.rank != 2 || HasEmptyOperand(op)) return;
+        graph_.InsertBefore(op);
+        Rewrite(op, *fields);
+      };
+      rewrite(op.As<Conv>());
+      rewrite(op.As<ConvDataGrad>());
+      rewrite(op.As<ConvWeightGrad>());
+    });
+  }
+
+ private:
+  // Groups are merged until they are whole vectors, and wide enough for a tile.
+  Packing PackingOf(Value w, int groups, bool transposed) const {
+    constexpr int kLeastOutputs = 32;
+    const auto size = [&](int axis) { return static_cast<int>(w->shape[axis]); };
+    Packing packing{size(0) / groups, size(1), size(2) * size(3)};
+    const auto suits = [&](int merged) {
+      const int outputs = merged * packing.group_outputs;
+      return groups % merged == 0 && merged * packing.group_inputs % lanes_ == 0 &&
+             outputs % lanes_ == 0 && outputs >= kLeastOutputs;
+    };
+    while (packing.merged < groups && !suits(packing.merged)) ++packing.merged;
+    packing.transposed = transposed;
+    packing.rows = groups * (transposed ? packing.group_inputs : packing.group_outputs);
+    packing.depth = RoundUp(
+        packing.merged * (transposed ? packing.group_outputs : packing.group_inputs), lanes_);
+    return packing;
+  }
+
+  Value Pack(Value w, const Packing& packing) {
+    const int group_rows =
+        packing.merged * (packing.transposed ? packing.group_inputs : packing.group_outputs);
+    Value packed =
+        NewFilter(graph_, w->shape.With(0, packing.rows).With(1, packing.depth), group_rows);
+    graph_.Add(PackFilters{{{packing, w, packed}}});
+    return packed;
+  }
+
+  // If so, gives the packing its depth.
+  bool IsThin(Value x, const Window& window, int groups, Packing& packing) const {
+    const bool is_thin = target_.precision != Precision::kFp32 && groups == 1 &&
+                         x->channels() <= kThinChannels && HasSmallWindow(window) &&
+                         x->pixels() <= kMaxCount / int64_t{sizeof(float)};
+    if (is_thin) packing.depth = kThinDepth;
+    return is_thin;
+  }
+
+  void Rewrite(Op& op, const Conv& conv) {
+    if (IsDepthwise(conv.window, conv.groups, conv.w)) {
+      graph_.Replace(op, Depthwise{conv.window, {{conv.x}}, conv.w, conv.y, conv.epilogue});
+      return;
+    }
+    Packing packing = PackingOf(conv.w, conv.groups, false);
+    PackedConv packed{.window = conv.window,
+                      .groups = conv.groups / packing.merged,
+                      .x = conv.x,
+                      .y = conv.y,
+                      .epilogue = conv.epilogue};
+    packed.is_thin = IsThin(conv.x, conv.window, conv.groups, packing);
+    packed.w = Pack(conv.w, packing);
+    graph_.Replace(op, packed);
+  }
+
+  void Rewrite(Op& op, const ConvDataGrad& grad) {
+    if (IsDepthwise(grad.window, grad.groups, grad.w)) {
+      graph_.Replace(op, DepthwiseGrad{grad.window, grad.dy, grad.w, grad.dx, grad.epilogue});
+      return;
+    }
+    const Packing packing = PackingOf(grad.w, grad.groups, true);
+    PackedConv packed{.groups = grad.groups / packing.merged,
+                      .x = grad.dy,
+                      .y = grad.dx,
+                      .epilogue = grad.epilogue};
+    for (const int i : {0, 1}) {
+      const auto [kernel, stride, pad, dilation] = grad.window.axis[i];
+      if (stride > 1 && target_.prefers_cudnn) return;
+      packed.window.axis[i] = {kernel, 1, dilation * (kernel - 1) - pad, dilation};
+      packed.spread[i] = stride;
+    }
+    packed.w = Pack(grad.w, packing);
+    graph_.Replace(op, packed);
+  }
+
+  void Rewrite(Op& op, const ConvWeightGrad& grad) {
+    if (IsDepthwise(grad.window, grad.groups, grad.dw)) {
+      graph_.Replace(
+          op,
+          DepthwiseGrad{.window = grad.window, .dy = grad.dy, .source = {{grad.x}}, .dw = grad.dw});
+      return;
+    }
+    PackedWeightGrad packed{grad.window, 1,       PackingOf(grad.dw, grad.groups, false),
+                            grad.x,      grad.dy, grad.dw};
+    packed.groups = grad.groups / packed.packing.merged;
+    packed.is_thin = IsThin(grad.x, grad.window, grad.groups, packed.packing);
+    graph_.Replace(op, packed);
+  }
+
+  Graph& graph_;
+  const RewriteTarget& target_;
+  int lanes_;
+};
+
+// Moves each op that comes before the writer of one of its inputs to just after that.
+void RestoreOrder(Graph& graph) {
+  std::unordered_set<const Op*> done;
+  std::unordered_map<const Op*, std::vector<Op*>> waiting;
+  const auto is_due = [&](const Operand& operand) {
+    const Op* producer = operand.value()->producer;
+    return operand.access == Access::kRead && producer != nullptr && !done.contains(producer);
+  };
+  const Op* last = nullptr;
+  graph.ForEach([&](Op& first) {
+    for (std::deque<Op*> ready{&first}; !ready.empty(); ready.pop_front()) {
+      Op* op = ready.front();
+      const auto due = std::ranges::find_if(op->operands(), is_due);
+      if (due != op->operands().end()) {
+        waiting[due->value()->producer].push_back(op);
+        continue;
+      }
+      if (op != &first) graph.MoveAfter(*op, *last);
+      last = op;
+      done.insert(op);
+      std::ranges::copy(waiting[op], std::back_inserter(ready));
+    }
+  });
+}
+
+// Each stage packs the parameters that it needs in one launch, as it starts. A launch is most of a
+// small parameter's cost, so those have their 16-bit copies made there too, and in a solver's step
+// the forward stage packs them for both.
+void MergePacks(Graph& graph) {
+  constexpr int64_t kSmall = 1 << 19;
+  const auto changes = [](Value w) { return w->producer == nullptr && !w->constant; };
+  graph.ForEach<Copy>([&](Op& op, const Copy& copy) {
+    Value w = copy.x;
+    if (!changes(w) || w->rank() != 2 || w->count() > kSmall || w->count() == 0 ||
+        w->type != DType::kFloat || SizeOf(copy.y->type) != 2 || copy.y->shape != w->shape)
+      return;
+    const auto rows = static_cast<int>(w->shape[0]), depth = static_cast<int>(w->shape[1]);
+    graph.Replace(op, PackFilters{{{{rows, depth, 1, 1, false, rows, depth}, w, copy.y}}});
+  });
+  const bool is_step =
+      std::ranges::any_of(graph.ops(), [](const Op* op) { return op->As<Update>() != nullptr; });
+  std::map<Stage, PackFilters> merged;
+  graph.ForEach<PackFilters>([&](Op& op, const PackFilters& pack) {
+    const auto is_made = [](Value w) { return w->producer != nullptr; };
+    if (std::ranges::any_of(pack.entries, is_made, &PackFilters::Entry::w) ||
+        std::ranges::none_of(pack.entries, changes, &PackFilters::Entry::w))
+      return;
+    const bool early = is_step && pack.entries[0].packed->count() <= kSmall / 8;
+    std::ranges::copy(pack.entries,
+                      std::back_inserter(merged[early ? Stage::kForward : op.stage].entries));
+    graph.Erase(op);
+  });
+  for (auto& [stage, pack] : merged) {
+    graph.InsertBefore(**std::ranges::find(graph.ops(), stage, &Op::stage));
+    graph.Add(std::move(pack));
+  }
+}
+
+// Gives an image whose channels are not whole vectors a pitch that is, if all its ops allow one.
+// A wide Concat's is whole pairs of sectors, which memory writes at once, so its parts split few.
+void PadPitches(Graph& graph) {
+  constexpr int kSectors = 64;
+  for (Tensor& tensor : graph.tensors()) {
+    if (tensor.storage || tensor.producer == nullptr || tensor.rank() != 4) continue;
+    if (const auto* pool = tensor.producer->As<Pool>();
+        pool != nullptr && pool->argmax == &tensor) {
+      tensor.strides = PaddedStrides(tensor.shape, kVectorBytes);
+      continue;
+    }
+    bool is_image = false, allowed = true;
+    const auto consult = [&](const Op* op) {
+      for (const Operand& operand : op->operands()) {
+        if (operand.value() != &tensor) continue;
+        is_image |= operand.role == Role::kImage;
+        allowed &= operand.role == Role::kImage || IsAny<Map, Copy, Reduce, Assemble, Extract>(*op);
+      }
+    };
+    consult(tensor.producer);
+    std::ranges::for_each(tensor.readers, consult);
+    const int size = SizeOf(tensor.type);
+    const bool is_wide =
+        tensor.producer->As<Assemble>() != nullptr && tensor.channels() * size > 4 * kSectors;
+    if (allowed && (is_image || (is_wide && !tensor.IsDense(Layout::kPlain))))
+      tensor.strides =
+          PaddedStrides(tensor.shape, is_wide ? kSectors / size : VectorLanes(tensor.type));
+  }
+}
+
+// The forward pass has reported any bad label, so the gradient need not wait for the clock's Tick.
+void DetachLossGradients(Graph& graph) {
+  graph.ForEach<SoftmaxLossGrad>([&](Op& op, SoftmaxLossGrad grad) {
+    grad.clock =
+        graph.Bind(std::make_shared<Storage>(sizeof(Clock)), grad.clock->shape, DType::kByte);
+    graph.Replace(op, grad);
+  });
+}
+
+}  // namespace
+
+bool IsDepthwise(const Window& window, int groups, Value w) {
+  const auto suits = [&](const WindowAxis& axis) {
+    return (axis.kernel == 3 || axis.kernel == 5) && axis.kernel == window.axis[0].kernel &&
+           axis.dilation == 1 && axis.stride <= 2 && axis.stride == window.axis[0].stride;
+  };
+  return groups > 1 && w->shape[0] == groups && w->shape[1] == 1 && suits(window.axis[0]) &&
+         suits(window.axis[1]);
+}
+
+Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows) {
+  constexpr int kBand = 32;  // Tiles read whole bands of rows.
+  Value packed = graph.NewTensor(shape.With(0, shape[0] + RoundUp(group_rows, kBand) - group_rows));
+  packed->strides = DenseStrides(packed->shape, Layout::kChannelsLast);
+  return packed;
+}
+
+void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& target, bool eager) {
+  // The convolution kernels need Ampere's asynchronous copies.
+  const bool has_convolutions = target.instructions.version >= 80;
+  // These give the engine's own kernels work that cuDNN would not take, or would be slow at.
+  const bool restates = has_convolutions && (eager || !target.prefers_cudnn);
+  if (moment == Engine::Moment::kBeforeBackward && restates &&
+      (eager || target.instructions.wgmma)) {
+    FoldBatchNorms(graph, target.precision, eager);
+  }
+  if (moment == Engine::Moment::kBeforeLayout && has_convolutions) {
+    UnfoldStrides(graph);
+    ConvRewriter(graph, target).Run();
+    FuseBiasGradients(graph);
+    if (restates) MergeTerms(graph);
+    FuseNormalizations(graph, target.precision);
+    if (restates) MergeSiblings(graph);
+    RestoreOrder(graph);
+  }
+  if (moment == Engine::Moment::kAfterLayout) {
+    graph.ForEach<PackedConv>(
+        [](Op& /*op*/, const PackedConv& conv) { conv.w->type = conv.y->type; });
+    MergePacks(graph);
+    PadPitches(graph);
+    FuseWindows(graph, target.precision);
+    DetachLossGradients(graph);
+  }
+}
+
+}  // namespace doppio::cuda

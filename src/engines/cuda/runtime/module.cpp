@@ -1,0 +1,166 @@
+// The GPU engines, and the entry point of their module.
+#include "core/error.h"
+#include "engines/cuda/kernels.h"
+#include "engines/cuda/kernels/input.h"
+#include "engines/cuda/rewrites/rewrite.h"
+#include "engines/cuda/runtime/examine.h"
+#include "engines/cuda/runtime/program.h"
+#include "engines/cuda/runtime/tuner.h"
+#include "engines/registry.h"
+
+#ifdef DOPPIO_CUDNN
+#include "engines/cudnn/conv.h"
+#endif
+
+namespace doppio::cuda {
+namespace {
+
+// Another library's kernels, and its version.
+struct Library {
+  Implementations kernels;
+  std::string version;
+};
+
+Library Cudnn([[maybe_unused]] const RewriteTarget& target) {
+#ifdef DOPPIO_CUDNN
+  return {cudnn::ConvKernels(target.precision, target.prefers_cudnn), cudnn::Version()};
+#else
+  Fail("this build has no cuDNN; use --engine=cuda, or install cuDNN 9 and build with USE_CUDNN=1");
+#endif
+}
+
+Implementations Chained(std::initializer_list<Implementations> lists) {
+  Implementations all;
+  for (const Implementations& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+// Kernels may be made by any thread.
+Implementations TakingTurns(Gpu& gpu, Implementations all) {
+  for (Implementation& one : all) {
+    one.make = [&gpu, make = std::move(one.make)](const Op& op, int variant) {
+      const Gpu::Lock lock(gpu);
+      return make(op, variant);
+    };
+  }
+  return all;
+}
+
+// All but the plain kernels.
+Implementations TunedKernels(const RewriteTarget& target, const Implementations& cudnn) {
+  const Precision precision = target.precision;
+  const Implementations own =
+      Chained({SmallConvKernels(precision), TmaConvKernels(precision), ConvKernels(precision),
+               PatchConvKernels(precision), HaloWeightGradKernels(precision),
+               WeightGradKernels(precision), PatchWeightGradKernels(precision)});
+  return Chained({target.prefers_cudnn ? cudnn : own, target.prefers_cudnn ? own : cudnn,
+                  PackingKernels(precision), UnfoldKernels(), DepthwiseKernels(),
+                  NormalizeKernels(), FoldBatchNormKernels(precision), PoolKernels(),
+                  NormalizedPoolKernels(), LrnKernels(), ElementwiseKernels(), SoftmaxKernels(),
+                  UpdateKernels(), InputKernels(), MatMulKernels(precision),
+                  CublasKernels(precision)});
+}
+
+class GpuEngine : public Engine {
+ public:
+  GpuEngine(const std::string& name, Gpu& gpu, const RewriteTarget& target,
+            const Implementations& tuned, const std::string& library_version)
+      : Engine({.name = name,
+                .device_name = gpu.properties().name,
+                .device = &gpu,
+                .precision = target.precision,
+                .filters_channels_last = true,
+                .tunes = true,
+                .reuse_delay = kReuseDelay},
+               TakingTurns(gpu, Chained({tuned, PlainKernels()}))),
+        gpu_(gpu),
+        target_(target),
+        tuner_(tuned, Str(gpu.properties().name, gpu.processors(), target.instructions.version,
+                          static_cast<int>(target.precision), CUDART_VERSION, CublasVersion(),
+                          library_version)) {}
+
+  void Rewrite(Graph& graph, Moment moment, bool eager) override {
+    const Gpu::Lock lock(gpu_);
+    RewriteForGpu(graph, moment, target_, eager);
+  }
+
+  void Differentiate(const Op& op, Gradients& gradients) const override {
+    if (const auto* fold = op.As<FoldBatchNorm>()) DifferentiateFold(*fold, gradients);
+  }
+
+  Task Select(const Op& op, bool may_time) override {
+    const Gpu::Lock lock(gpu_);
+    std::optional<Task> tuned = tuner_.Select(op, may_time);
+    return tuned ? std::move(*tuned) : Engine::Select(op, may_time);
+  }
+
+  std::unique_ptr<Program> Compile(std::vector<Task> tasks) override {
+    return NewProgram(gpu_, std::move(tasks));
+  }
+
+  std::unique_ptr<Stopwatch> NewStopwatch() override { return NewGpuStopwatch(gpu_); }
+
+ private:
+  static constexpr int kReuseDelay = 8;  // The ops of one Inception block's branches.
+
+  Gpu& gpu_;
+  RewriteTarget target_;
+  Tuner tuner_;
+};
+
+class Module : public GpuModule {
+ public:
+  int DeviceCount() override { return GpuCount(); }
+  void RequireDevice(int gpu) override { RequireGpu(gpu); }
+  GpuFindings Examine() override { return cuda::Examine(); }
+
+  std::vector<std::string> DescribeDevice(int gpu) override {
+    const cudaDeviceProp p = PropertiesOf(gpu);
+    const auto three = [](const int* sizes) {
+      return Str(sizes[0], ", ", sizes[1], ", ", sizes[2]);
+    };
+    const auto attribute = [&](cudaDeviceAttr name) {
+      int value = 0;
+      Check(cudaDeviceGetAttribute(&value, name, gpu), "describe the GPU");
+      return value;
+    };
+    return {Str("Device id:                     ", gpu),
+            Str("Major revision number:         ", p.major),
+            Str("Minor revision number:         ", p.minor),
+            Str("Name:                          ", p.name),
+            Str("Total global memory:           ", p.totalGlobalMem),
+            Str("Total shared memory per block: ", p.sharedMemPerBlock),
+            Str("Total registers per block:     ", p.regsPerBlock),
+            Str("Warp size:                     ", p.warpSize),
+            Str("Maximum threads per block:     ", p.maxThreadsPerBlock),
+            Str("Maximum dimension of block:    ", three(p.maxThreadsDim)),
+            Str("Maximum dimension of grid:     ", three(p.maxGridSize)),
+            Str("Clock rate:                    ", attribute(cudaDevAttrClockRate)),
+            Str("Total constant memory:         ", p.totalConstMem),
+            Str("Number of multiprocessors:     ", p.multiProcessorCount)};
+  }
+
+  std::unique_ptr<Engine> NewEngine(const std::string& name, int index,
+                                    Precision precision) override {
+#ifdef DOPPIO_CUDNN
+    const bool with_cudnn = name != "cuda";
+#else
+    const bool with_cudnn = name == "cudnn";
+#endif
+    Gpu& gpu = Gpu::Get(index);
+    const Gpu::Lock lock(gpu);
+    const bool has_tensor_cores = gpu.instructions().wgmma && precision != Precision::kFp32;
+    const RewriteTarget target{precision, gpu.instructions(), with_cudnn && !has_tensor_cores};
+    const Library library = with_cudnn ? Cudnn(target) : Library{};
+    return std::make_unique<GpuEngine>(with_cudnn ? "cudnn" : "cuda", gpu, target,
+                                       TunedKernels(target, library.kernels), library.version);
+  }
+};
+
+}  // namespace
+}  // namespace doppio::cuda
+
+extern "C" doppio::GpuModule* DoppioGpuModule() {
+  static doppio::cuda::Module module;
+  return &module;
+}

@@ -1,0 +1,34 @@
+// The quickest way for a few bytes to reach the host: a kernel writes them to its memory, and it
+// watches that. So it need not wait for the work that runs beside or after that kernel.
+#pragma once
+
+#include "engines/cuda/runtime/gpu.h"
+
+namespace doppio::cuda {
+
+class Readback {
+ public:
+  static constexpr size_t kMostBytes = 1 << 16;
+  struct HostBuffer {
+    uint32_t number;  // From 1. It is written last.
+    uint32_t words[kMostBytes / sizeof(uint32_t)];
+  };
+
+  static bool Takes(const void* from, size_t bytes);
+
+  explicit Readback(Gpu& gpu);
+
+  // Launches the kernel. Each time that it is to run, as in a graph, Expect() must be called.
+  void Send(cudaStream_t stream, const void* from, size_t bytes) const;
+  void Expect() { ++expected_; }
+  // Waits for the last buffer that is expected.
+  void Receive(void* to, size_t bytes) const;
+
+ private:
+  Gpu& gpu_;
+  Owned<HostBuffer*, cudaFreeHost> buffer_;
+  Buffer sent_;  // The count. Freeing it waits for the GPU, so it must go before the buffer.
+  uint32_t expected_ = 0;
+};
+
+}  // namespace doppio::cuda
