@@ -118,7 +118,7 @@ include(cmake/Install.cmake)
 include(cmake/Package.cmake)
 include(cmake/Tests.cmake)
 list(JOIN module_targets " " module_names)
-set_property(SOURCE src/net/doctor.cpp PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE src/inference/doctor.cpp PROPERTY COMPILE_DEFINITIONS
              DOPPIO_COMPILER="$<CONFIG>, $<CXX_COMPILER_ID> $<CXX_COMPILER_VERSION>"
              DOPPIO_FLAGS="${build_flags}" DOPPIO_MODULES="${module_names}")
 print_summary()

@@ -231,7 +231,8 @@ std::string NetText(const GradientCase& test) {
   text += LayerText(test.type, bottoms, tops, test.body);
   const std::string type = test.type;
   for (int t = 0; t < (type == "Pooling" ? 1 : test.tops); ++t) {  // A mask has no gradient.
-    const char* axes = IsLoss(type) && t == 0 ? "num_axes: 0" : "axis: 0 num_axes: -1";
+    const char* axes =
+        RoleOf(type) == LayerRole::kLoss && t == 0 ? "num_axes: 0" : "axis: 0 num_axes: -1";
     if (type == "Filter") axes = "axis: 1";  // Its rows change.
     text += LayerText("Scale", Str("y", t), Str("probed", t),
                       Str("loss_weight: 1 param { lr_mult: 0 } scale_param { ", axes, " }"));

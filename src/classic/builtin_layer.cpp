@@ -25,7 +25,7 @@ BuiltinLayer<Dtype>::~BuiltinLayer() = default;
 template <typename Dtype>
 void BuiltinLayer<Dtype>::LayerSetUp(const Blobs& bottom, const Blobs& top) {
   LayerParameter& own = this->layer_param_;
-  if (own.loss_weight().empty() && doppio::IsLoss(own.type())) own.add_loss_weight(1);
+  if (own.loss_weight().empty() && RoleOf(own.type()) == LayerRole::kLoss) own.add_loss_weight(1);
   LayerParameter layer = own;
   layer.clear_bottom();
   layer.clear_top();

@@ -8,7 +8,6 @@
 
 #include "caffe/layers/memory_data_layer.hpp"
 #include "core/os.h"
-#include "formats/text.h"
 #include "layers/layer.h"
 
 namespace caffe {
@@ -68,10 +67,11 @@ void LayerRegistry<Dtype>::AddCreator(const string& type, Creator creator) {
 template <typename Dtype>
 shared_ptr<Layer<Dtype>> LayerRegistry<Dtype>::CreateLayer(const LayerParameter& param) {
   const string& type = param.type();
-  const bool is_proposal =
-      type == "Python" && param.python_param().module() == "rpn.proposal_layer";
+  const doppio::LayerTraits traits = doppio::TraitsOf(type);
+  const bool is_python = traits.role == LayerRole::kPython;
+  const bool is_proposal = is_python && param.python_param().module() == "rpn.proposal_layer";
   try {
-    if (type == "Python") LoadPython();
+    if (is_python) LoadPython();
   } catch (const Error&) {
     if (!is_proposal) throw;
   }
@@ -80,11 +80,10 @@ shared_ptr<Layer<Dtype>> LayerRegistry<Dtype>::CreateLayer(const LayerParameter&
     if (auto layer = creator(param); layer || !is_proposal) return layer;
   }
   if (is_proposal) return std::make_shared<BuiltinLayer<Dtype>>(AsProposal(param), "Proposal");
-  if (type == "MemoryData") return std::make_shared<MemoryDataLayer<Dtype>>(param);
+  if (traits.reads_memory) return std::make_shared<MemoryDataLayer<Dtype>>(param);
   if (doppio::FindLayerType(type) != nullptr)
     return std::make_shared<BuiltinLayer<Dtype>>(param, type);
-  doppio::Require(type != "AnnotatedData" && type != "MultiBoxLoss" && type != "DetectionEvaluate",
-                  doppio::kNoSsdTraining);
+  doppio::RefuseUnsupportedType(type);
   const string nearest = doppio::DidYouMean(type, LayerTypeList());
   doppio::Fail("there is no layer type ", doppio::Quoted(type),
                !nearest.empty() ? nearest

@@ -124,12 +124,13 @@ void LowerHdf5Output(LayerBuilder& layer) {
 }  // namespace
 
 std::vector<LayerType> DataLayers() {
+  constexpr LayerRole kSource = LayerRole::kDataSource;
   return {
-      {"Data", {0, 0}, {1, 2}, LowerData},
-      {"ImageData", {0, 0}, {2, 2}, LowerImageData},
-      {"WindowData", {0, 0}, {2, 2}, LowerWindowData},
-      {"MemoryData", {0, 0}, {2, 2}, LowerMemoryData},
-      {"HDF5Data", {0, 0}, {1, kMany}, LowerHdf5Data},
+      {"Data", {0, 0}, {1, 2}, LowerData, {}, {.role = kSource, .reads_database = true}},
+      {"ImageData", {0, 0}, {2, 2}, LowerImageData, {}, {.role = kSource}},
+      {"WindowData", {0, 0}, {2, 2}, LowerWindowData, {}, {.role = kSource}},
+      {"MemoryData", {0, 0}, {2, 2}, LowerMemoryData, {}, {.role = kSource, .reads_memory = true}},
+      {"HDF5Data", {0, 0}, {1, kMany}, LowerHdf5Data, {}, {.role = kSource}},
       {"HDF5Output", {2, 2}, {0, 0}, LowerHdf5Output},
   };
 }

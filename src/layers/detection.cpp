@@ -311,10 +311,12 @@ void LowerProposal(LayerBuilder& layer) {
 }  // namespace
 
 std::vector<LayerType> DetectionLayers() {
+  constexpr LayerTraits kDetections{.role = LayerRole::kDetections, .reads_on_host = true};
+  constexpr LayerTraits kProposals{.role = LayerRole::kProposals, .reads_on_host = true};
   return {
       {"PriorBox", {2, 2}, {1, 1}, LowerPriorBox},
-      {"DetectionOutput", {3, 4}, {1, 1}, LowerDetectionOutput, {}, /*reads_on_host=*/true},
-      {"Proposal", {3, 3}, {1, 2}, LowerProposal, {}, /*reads_on_host=*/true},
+      {"DetectionOutput", {3, 4}, {1, 1}, LowerDetectionOutput, {}, kDetections},
+      {"Proposal", {3, 3}, {1, 2}, LowerProposal, {}, kProposals},
   };
 }
 

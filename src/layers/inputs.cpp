@@ -50,9 +50,9 @@ void LowerDummyData(LayerBuilder& layer) {
 
 std::vector<LayerType> InputLayers() {
   return {
-      {"Input", {0, 0}, {1, kMany}, LowerInput},
+      {"Input", {0, 0}, {1, kMany}, LowerInput, {}, {.role = LayerRole::kInput}},
       {"Parameter", {0, 0}, {1, 1}, LowerParameter},
-      {"DummyData", {0, 0}, {1, kMany}, LowerDummyData},
+      {"DummyData", {0, 0}, {1, kMany}, LowerDummyData, {}, {.role = LayerRole::kDataSource}},
   };
 }
 

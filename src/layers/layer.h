@@ -13,6 +13,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "data/source.h"
+#include "layers/traits.h"
 #include "ops/build.h"
 #include "ops/clock.h"
 
@@ -104,18 +105,25 @@ constexpr int kMany = INT_MAX;
 // Among fixed_bottoms: the layer checks indices, but a gradient that is asked of them is just 0.
 constexpr int kLenientIndices = INT_MAX;
 
-struct LayerType {
+struct LayerType : LayerTraits {
   struct Range {
     int least, most;
     void Check(const char* what, int64_t count) const;
   };
+  LayerType(const char* name, Range bottoms, Range tops, void (*lower)(LayerBuilder&),
+            std::vector<int> fixed_bottoms = {}, const LayerTraits& traits = {})
+      : LayerTraits(traits),
+        name(name),
+        bottoms(bottoms),
+        tops(tops),
+        lower(lower),
+        fixed_bottoms(std::move(fixed_bottoms)) {}
+
   const char* name;
   Range bottoms, tops;
   void (*lower)(LayerBuilder&);
   // The bottoms that cannot have a gradient: labels, indices and selectors. -1 is the last.
-  std::vector<int> fixed_bottoms{};
-  // Whether it uses FeedFrom(), so that the layers before it must have finished.
-  bool reads_on_host = false;
+  std::vector<int> fixed_bottoms;
 };
 
 // Null if there is none.
@@ -130,11 +138,6 @@ Value Rectified(Graph& graph, Value x, float slope);
 Value Transposed(Graph& graph, Value x, const std::vector<int>& order);
 
 HostArray ArrayOf(const Shape& shape, const std::vector<float>& values);
-
-// Whether its first top has a loss weight of 1 unless told otherwise.
-inline bool IsLoss(const std::string& type) {
-  return type.ends_with("Loss") || type.ends_with("LossOHEM");
-}
 
 // Whether a BatchNorm is NVCaffe's, with five blobs.
 inline bool HasOwnScale(const caffe::BatchNormParameter& param) {

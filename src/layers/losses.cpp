@@ -301,18 +301,21 @@ void LowerAccuracy(LayerBuilder& layer) {
 }  // namespace
 
 std::vector<LayerType> LossLayers() {
+  constexpr LayerTraits kLoss{.role = LayerRole::kLoss};
+  constexpr LayerTraits kSoftmax{.role = LayerRole::kLoss, .deploy_form = "Softmax"};
+  constexpr LayerTraits kSigmoid{.role = LayerRole::kLoss, .deploy_form = "Sigmoid"};
   return {
-      {"SoftmaxWithLoss", {2, 2}, {1, 3}, LowerSoftmaxWithEachLoss, {1}},
-      {"SoftmaxWithLossOHEM", {2, 2}, {1, 3}, LowerSoftmaxWithEachLoss, {1}},
-      {"SigmoidCrossEntropyLoss", {2, 2}, {1, 1}, LowerSigmoidCrossEntropyLoss, {1}},
-      {"InfogainLoss", {2, 3}, {1, 2}, LowerInfogainLoss, {1, 2}},
-      {"MultinomialLogisticLoss", {2, 2}, {1, 1}, LowerMultinomialLogisticLoss, {1}},
-      {"EuclideanLoss", {2, 2}, {1, 1}, LowerEuclideanLoss},
-      {"SmoothL1Loss", {2, 4}, {1, 2}, LowerSmoothL1Loss},
-      {"SmoothL1LossOHEM", {2, 4}, {1, 2}, LowerSmoothL1Loss},
-      {"HingeLoss", {2, 2}, {1, 1}, LowerHingeLoss, {1}},
-      {"ContrastiveLoss", {3, 3}, {1, 1}, LowerContrastiveLoss, {2}},
-      {"Accuracy", {2, 2}, {1, 2}, LowerAccuracy, {0, 1}},
+      {"SoftmaxWithLoss", {2, 2}, {1, 3}, LowerSoftmaxWithEachLoss, {1}, kSoftmax},
+      {"SoftmaxWithLossOHEM", {2, 2}, {1, 3}, LowerSoftmaxWithEachLoss, {1}, kSoftmax},
+      {"SigmoidCrossEntropyLoss", {2, 2}, {1, 1}, LowerSigmoidCrossEntropyLoss, {1}, kSigmoid},
+      {"InfogainLoss", {2, 3}, {1, 2}, LowerInfogainLoss, {1, 2}, kSoftmax},
+      {"MultinomialLogisticLoss", {2, 2}, {1, 1}, LowerMultinomialLogisticLoss, {1}, kLoss},
+      {"EuclideanLoss", {2, 2}, {1, 1}, LowerEuclideanLoss, {}, kLoss},
+      {"SmoothL1Loss", {2, 4}, {1, 2}, LowerSmoothL1Loss, {}, kLoss},
+      {"SmoothL1LossOHEM", {2, 4}, {1, 2}, LowerSmoothL1Loss, {}, kLoss},
+      {"HingeLoss", {2, 2}, {1, 1}, LowerHingeLoss, {1}, kLoss},
+      {"ContrastiveLoss", {3, 3}, {1, 1}, LowerContrastiveLoss, {2}, kLoss},
+      {"Accuracy", {2, 2}, {1, 2}, LowerAccuracy, {0, 1}, {.role = LayerRole::kMetric}},
   };
 }
 

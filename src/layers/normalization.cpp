@@ -185,12 +185,12 @@ void LowerSoftmax(LayerBuilder& layer) {
 
 std::vector<LayerType> NormalizationLayers() {
   return {
-      {"BatchNorm", {1, 1}, {1, 1}, LowerBatchNorm},
-      {"BN", {1, 1}, {1, 1}, LowerBn},
+      {"BatchNorm", {1, 1}, {1, 1}, LowerBatchNorm, {}, {.sums_statistics = true}},
+      {"BN", {1, 1}, {1, 1}, LowerBn, {}, {.has_two_forms = true}},
       {"Normalize", {1, 1}, {1, 1}, LowerNormalize},
       {"LRN", {1, 1}, {1, 1}, LowerLrn},
       {"MVN", {1, 1}, {1, 1}, LowerMvn},
-      {"Softmax", {1, 1}, {1, 1}, LowerSoftmax},
+      {"Softmax", {1, 1}, {1, 1}, LowerSoftmax, {}, {.role = LayerRole::kSoftmax}},
   };
 }
 

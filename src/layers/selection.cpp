@@ -71,7 +71,7 @@ void LowerArgMax(LayerBuilder& layer) {
 std::vector<LayerType> SelectionLayers() {
   return {
       {"BatchReindex", {2, 2}, {1, 1}, LowerBatchReindex, {1}},
-      {"Filter", {2, kMany}, {1, kMany}, LowerFilter, {-1}, /*reads_on_host=*/true},
+      {"Filter", {2, kMany}, {1, kMany}, LowerFilter, {-1}, {.reads_on_host = true}},
       {"ArgMax", {1, 1}, {1, 1}, LowerArgMax, {0}},
   };
 }

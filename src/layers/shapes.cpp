@@ -161,13 +161,14 @@ void LowerShuffleChannel(LayerBuilder& layer) {
 }  // namespace
 
 std::vector<LayerType> ShapeLayers() {
+  constexpr LayerTraits kSplit{.role = LayerRole::kSplit, .shares_bottom = true};
   return {
-      {"Split", {1, 1}, {1, kMany}, LowerSplit},
+      {"Split", {1, 1}, {1, kMany}, LowerSplit, {}, kSplit},
       {"Silence", {1, kMany}, {0, 0}, LowerSilence},
       {"Concat", {1, kMany}, {1, 1}, LowerConcat},
       {"Slice", {1, 1}, {1, kMany}, LowerSlice},
-      {"Flatten", {1, 1}, {1, 1}, LowerFlatten},
-      {"Reshape", {1, 1}, {1, 1}, LowerReshape},
+      {"Flatten", {1, 1}, {1, 1}, LowerFlatten, {}, {.shares_bottom = true}},
+      {"Reshape", {1, 1}, {1, 1}, LowerReshape, {}, {.shares_bottom = true}},
       {"Crop", {2, 2}, {1, 1}, LowerCrop},
       {"Tile", {1, 1}, {1, 1}, LowerTile},
       {"Permute", {1, 1}, {1, 1}, LowerPermute},

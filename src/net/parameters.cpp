@@ -35,7 +35,7 @@ bool Model::AdoptParam(int node_index, const char* role, bool is_statistic) {
       index < node.param().param_size() ? node.param().param(index) : caffe::ParamSpec();
   // Only Caffe's own BatchNorm objects to it. The published nets of forks keep their lr_mult.
   const bool is_lenient =
-      node.param().type() == "BN" || HasOwnScale(node.param().batch_norm_param());
+      TraitsOf(node.param().type()).has_two_forms || HasOwnScale(node.param().batch_norm_param());
   Require(!is_statistic || is_lenient || !spec.has_lr_mult() || spec.lr_mult() == 0, "its ", role,
           " is measured and not learned, so it cannot have lr_mult: ", spec.lr_mult(), "; write 0");
   auto number = static_cast<int>(learnables.size());

@@ -22,7 +22,7 @@ bool Owns(const Model& model, const Node& node, int blob) {
 // Its statistics then get new storage, so that no plan that used them is found again.
 void SettleKindOfBn(Node& node, const caffe::LayerParameter& stored) {
   auto& blobs = node.layer->blobs();
-  if (node.is_opaque() || node.param().type() != "BN" || node.param().param_size() > 2 ||
+  if (node.is_opaque() || !node.type->has_two_forms || node.param().param_size() > 2 ||
       node.param().bn_param().ByteSizeLong() > 0 || stored.blobs_size() != 2) {
     return;
   }
@@ -146,7 +146,7 @@ void WarnOfMissingWeights(const Model& model, bool were_loaded) {
       unfilled.push_back(param.name());
     }
     const auto& blobs = node.layer->blobs();
-    if (param.type() == "BatchNorm" && blobs.size() == 3 && IsFrozen(param) &&
+    if (TraitsOf(param.type()).sums_statistics && blobs.size() == 3 && IsFrozen(param) &&
         *blobs[2]->cpu_data() == 0) {
       unmeasured.push_back(param.name());
     }

@@ -125,7 +125,7 @@ void MakeLayer(Node& node, const LayerParameter& param, bool is_standalone) {
   if (typeid(layer) == typeid(Builtin) || typeid(layer) == typeid(caffe::MemoryDataLayer<float>)) {
     node.type = FindLayerType(layer.layer_param().type());
     node.layer->blobs().clear();
-    if (IsLoss(param.type())) node.loss_weights = {1};
+    if (node.type->role == LayerRole::kLoss) node.loss_weights = {1};
     tops = std::max<int>(tops, node.loss_weights.size());
     node.type->bottoms.Check("bottom", param.bottom_size());
     node.type->tops.Check("top", tops);
@@ -179,7 +179,7 @@ Model::Model(NetDefinition definition, caffe::Layer<float>* standalone) : standa
       blobs[blob].loss_weight = node.loss_weights[top];
       node.tops.push_back(blob);
       node.top_blobs.push_back(blobs[blob].blob.get());
-      if (param.type() == "Input") inputs.push_back(blob);
+      if (RoleOf(param.type()) == LayerRole::kInput) inputs.push_back(blob);
     }
   }
   for (const auto& [name, index] : blob_index) {

@@ -9,6 +9,7 @@
 
 #include "../progress_bar.h"
 #include "caffe/caffe.hpp"
+#include "caffe/layer_role.hpp"
 #include "caffe/util/outputs.hpp"
 #include "commands.h"
 #include "region_detector.h"
@@ -28,6 +29,8 @@ namespace {
 
 namespace fs = std::filesystem;
 using caffe::Error;
+using caffe::LayerRole;
+using caffe::RoleOf;
 using std::string;
 using std::to_string;
 using std::vector;
@@ -38,7 +41,7 @@ using Net = caffe::Net<float>;
 caffe::LayerParameter InputSettings(const Net& net) {
   caffe::LayerParameter settings;
   for (const auto& layer : net.layers()) {
-    if (!settings.has_type() && layer->layer_param().type() == "Input")
+    if (!settings.has_type() && RoleOf(layer->layer_param().type()) == LayerRole::kInput)
       settings = layer->layer_param();
   }
   const bool knows_pixels = settings.has_data_param() || settings.has_image_data_param();
@@ -77,15 +80,15 @@ int ScoresLayer(const Net& net) {
   int best = -1, best_merit = 0;
   for (int i = 0; i < std::ssize(net.layers()); ++i) {
     if (net.top_vecs()[i].empty()) continue;
-    const string type = net.layers()[i]->type();
+    const LayerRole role = RoleOf(net.layers()[i]->type());
     const bool counts =
         FLAGS_blob.empty()
             ? std::ranges::count(net.output_blobs(), net.top_vecs()[i][0]) > 0
             : std::ranges::count(net.layers()[i]->layer_param().top(), FLAGS_blob) > 0;
-    const int merit = !FLAGS_blob.empty()         ? 0
-                      : type == "DetectionOutput" ? 2
-                      : type == "Softmax"         ? 1
-                                                  : 0;
+    const int merit = !FLAGS_blob.empty()              ? 0
+                      : role == LayerRole::kDetections ? 2
+                      : role == LayerRole::kSoftmax    ? 1
+                                                       : 0;
     if (counts && merit >= best_merit) std::tie(best, best_merit) = std::pair(i, merit);
   }
   if (best < 0) {
@@ -197,7 +200,7 @@ struct Finder {
 Finder PlainFinder(Net& net, const caffe::LayerParameter& settings, int64_t images) {
   const int last = ScoresLayer(net);
   const caffe::LayerParameter& param = net.layers()[last]->layer_param();
-  const bool detects = param.type() == "DetectionOutput";
+  const bool detects = RoleOf(param.type()) == LayerRole::kDetections;
   const string& name = FLAGS_blob.empty() ? param.top(0) : FLAGS_blob;
   const Blob& scores = *net.blob_by_name(name);
   Blob& input = *net.input_blobs()[0];

@@ -3,6 +3,7 @@
 #include <map>
 #include <sstream>
 
+#include "caffe/layer_role.hpp"
 #include "commands.h"
 
 namespace doppio {
@@ -45,9 +46,10 @@ vector<Box> BoxesOf(const caffe::Net<float>& net) {
     caffe::Layer<float>& layer = *net.layers()[i];
     const string type = layer.type();
     const vector<int>&bottoms = net.bottom_ids(i), &tops = net.top_ids(i);
-    if (type == "Split" || (bottoms.size() == 1 && bottoms == tops)) {
+    const bool is_split = caffe::RoleOf(type) == caffe::LayerRole::kSplit;
+    if (is_split || (bottoms.size() == 1 && bottoms == tops)) {
       const int source = box_of_blob.at(bottoms[0]);
-      if (type != "Split") boxes[source].lines[1] += " + " + type;
+      if (!is_split) boxes[source].lines[1] += " + " + type;
       for (const int top : tops) box_of_blob[top] = source;
       continue;
     }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "caffe/builtin_layers.hpp"
+#include "caffe/layer_role.hpp"
 
 namespace doppio {
 namespace {
@@ -12,7 +13,8 @@ using Blob = caffe::Blob<float>;
 
 const Blob* RegionsOf(const caffe::Net<float>& net) {
   for (size_t i = 0; i < net.layers().size(); ++i) {
-    if (net.layers()[i]->layer_param().type() == "Proposal") return net.top_vecs()[i][0];
+    if (caffe::RoleOf(net.layers()[i]->layer_param().type()) == caffe::LayerRole::kProposals)
+      return net.top_vecs()[i][0];
   }
   return nullptr;
 }

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "caffe/caffe.hpp"
+#include "caffe/layer_role.hpp"
 #include "caffe/util/outputs.hpp"
 #include "commands.h"
 
@@ -62,7 +63,7 @@ void PrintLayers(const Net& net) {
   caffe::LayerWork all_work;
   for (size_t i = 0; i < net.layers().size(); ++i) {
     const string type = net.layers()[i]->type();
-    if (type == "Split") continue;
+    if (caffe::RoleOf(type) == caffe::LayerRole::kSplit) continue;
     int64_t params = 0, values = 0;
     string shapes;
     for (const auto& blob : net.layers()[i]->blobs())

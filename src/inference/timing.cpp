@@ -51,7 +51,7 @@ void MakeWorkReal(Model& model) {
   }
   for (const Node& node : model.nodes) {
     const auto& blobs = node.layer->blobs();
-    if (node.param().type() != "BatchNorm" || *blobs[2]->cpu_data() != 0) continue;
+    if (node.is_opaque() || !node.type->sums_statistics || *blobs[2]->cpu_data() != 0) continue;
     for (const int i : {1, 2}) Fill(*blobs[i], Blob<float>::kData, doppio::ConstantFiller(1));
   }
 }

@@ -1,0 +1,35 @@
+// What the rest of Doppio needs to know of a layer's type. Only this folder compares types' names.
+#pragma once
+
+#include <string>
+
+#include "caffe/layer_role.hpp"
+
+namespace doppio {
+
+using caffe::LayerRole;
+using caffe::RoleOf;
+
+struct LayerTraits {
+  LayerRole role = LayerRole::kOther;
+  // Of a loss: the type of the activation inside it, which replaces it in a deployed net.
+  const char* deploy_form = nullptr;
+
+  bool reads_on_host = false;   // It uses FeedFrom(), so the layers before it must have finished.
+  bool shares_bottom = false;   // As in Caffe, its tops show whatever is written to its bottom.
+  bool reads_database = false;  // Its records come from an LMDB or a LevelDB.
+  bool reads_memory = false;    // Its records come from the program, through a MemoryDataLayer.
+
+  // Its blobs are sums of means and of variances, and the weight of those sums, which starts at 0.
+  bool sums_statistics = false;
+  // It has two blobs in one fork and four in another, so that only stored weights tell which.
+  bool has_two_forms = false;
+};
+
+// Of any type. For one that is not built in they are guessed from its name.
+LayerTraits TraitsOf(const std::string& type);
+
+// Fails with the reason if the type is one of a fork's that Doppio knows and does not have.
+void RefuseUnsupportedType(const std::string& type);
+
+}  // namespace doppio
