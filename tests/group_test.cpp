@@ -1,7 +1,7 @@
 // Where AllReduce goes in a plan. tests/python/test_ranks.py runs real ranks.
 #include "ops/group.h"
 
-#include <algorithm>
+#include <cstring>
 
 #include "net/network.h"
 #include "nets.h"
@@ -13,9 +13,9 @@ namespace {
 
 // As if a second rank had gradients of zero.
 struct HalvingGroup : Group {
-  void Average(std::span<const Term> terms, void* /*stream*/) override {
-    for (const auto& [from, to, count] : terms)
-      std::transform(from, from + count, to, [](float x) { return x / 2; });
+  HalvingGroup() { size = 2; }
+  void Sum(std::span<const Term> terms, void* /*stream*/) override {
+    for (const auto& [from, to, count] : terms) std::memmove(to, from, count * sizeof(float));
   }
   void Broadcast(void* /*memory*/, size_t /*bytes*/, int /*from_rank*/) override {}
 };

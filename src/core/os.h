@@ -32,8 +32,12 @@ void LoadSharedLibrary(const std::string& path);
 std::string LibraryOf(const void* address);
 
 // The cores and bytes that this process may use, within its affinity, rlimits and cgroup.
-int UsableCores();
+// `in_cgroup` processes share the cgroup's quota equally, and `on_same_cores` share the affinity.
+int UsableCores(int in_cgroup = 1, int on_same_cores = 1);
 int64_t UsableMemory();
+
+// The lowest core of this process's affinity, which tells apart processes bound to different cores.
+int FirstAllowedCore();
 
 // The core that runs the calling thread now, or -1.
 int CurrentCore();
@@ -47,7 +51,7 @@ bool AfterFork(void (*in_child)());
 void* AllocateAligned(size_t bytes, size_t alignment);
 void FreeAligned(void* memory);
 
-enum class Signal : uint8_t { kInterrupt, kHangUp, kTerminate };
+enum class Signal : uint8_t { kInterrupt, kHangUp, kTerminate, kBrokenPipe };
 
 // From now on the signal does not end the process, but is kept for TakeSignal.
 void CatchSignal(Signal signal);
@@ -57,6 +61,10 @@ bool TakeSignal(Signal signal);
 
 // Waits until a file's bytes, or a folder's names, are on the disk. False, with errno, if not.
 bool SyncToDisk(const std::string& path);
+
+// Reserves a name in a folder for this process, until the result is destroyed or the process ends.
+// Null if another process has it. No file is made, and where locks are not supported all succeed.
+std::shared_ptr<const void> LockName(const std::string& path);
 
 // Points `bytes` at a file's own, for as long as the result lives.
 std::shared_ptr<const void> MapFile(const std::string& path, std::string_view& bytes);

@@ -14,7 +14,11 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <mutex>
+#include <random>
+#include <set>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/inline.h"
@@ -25,7 +29,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kSignalNumbers{SIGINT, SIGHUP, SIGTERM};  // In the order of Signal.
+constexpr std::array kSignalNumbers{SIGINT, SIGHUP, SIGTERM, SIGPIPE};  // In Signal's order.
 std::array<std::atomic<bool>, NSIG> caught;
 
 // The folders whose limits bind this process: its cgroup of either version, and those above.
@@ -52,6 +56,27 @@ int64_t NumberIn(const fs::path& path, int position = 0) {
   return file ? std::max<int64_t>(number, 0) : 0;
 }
 
+// The descriptors that hold LockName's locks. A forked child closes its copies, since a worker that
+// outlived a killed parent would otherwise keep the names locked.
+struct LockedFolders {
+  std::mutex mutex;
+  std::set<int> descriptors;
+
+  static LockedFolders& Get() {
+    static LockedFolders* const kFolders = [] {
+      const auto in_child = [] {
+        for (const int folder : std::exchange(Get().descriptors, {})) close(folder);
+        Get().mutex.unlock();
+      };
+      Require(
+          pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); }, in_child) == 0,
+          "cannot prepare for a fork");
+      return new LockedFolders;  // Never destroyed, since a static object may hold a lock.
+    }();
+    return *kFolders;
+  }
+};
+
 // Found while the working directory is still the one that a relative library path starts from.
 const fs::path kLibraryFolder = fs::path(LibraryOf(&caught)).parent_path();
 
@@ -77,12 +102,13 @@ std::string LibraryOf(const void* address) {
   return fs::weakly_canonical(fs::absolute(found.dli_fname, ignored), ignored).string();
 }
 
-int UsableCores() {
+int UsableCores(int in_cgroup, int on_same_cores) {
   cpu_set_t allowed;
   int64_t cores = std::thread::hardware_concurrency();
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
+  cores /= on_same_cores;
   const auto limit = [&](int64_t quota, int64_t period) {
-    if (quota > 0 && period > 0) cores = std::min(cores, CeilDiv(quota, period));
+    if (quota > 0 && period > 0) cores = std::min(cores, CeilDiv(quota, period) / in_cgroup);
   };
   for (const fs::path& folder : CgroupFolders("cpu")) {
     limit(NumberIn(folder / "cpu.max"), NumberIn(folder / "cpu.max", 1));
@@ -103,6 +129,14 @@ int64_t UsableMemory() {
   rlimit space{};
   if (getrlimit(RLIMIT_AS, &space) == 0) limit(static_cast<int64_t>(space.rlim_cur));
   return bytes;
+}
+
+int FirstAllowedCore() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 0;
+  int core = 0;
+  while (!CPU_ISSET(core, &allowed)) ++core;
+  return core;
 }
 
 int CurrentCore() { return sched_getcpu(); }
@@ -149,6 +183,37 @@ bool SyncToDisk(const std::string& path) {
   if (file < 0) return false;
   const bool synced = fsync(file) == 0 || errno == EINVAL;  // Some file systems cannot.
   return close(file) == 0 && synced;
+}
+
+// A folder takes only read locks, which never conflict. So each name has a range of the folder's
+// bytes, and a process locks one byte of its own there and then looks for locks on the rest.
+std::shared_ptr<const void> LockName(const std::string& path) {
+  LockedFolders& locked = LockedFolders::Get();
+  const pid_t process = getpid();
+  const fs::path folder = fs::path(path).replace_filename(".");
+  const std::shared_ptr<int> descriptor(new int(-1), [&locked, process](const int* opened) {
+    const std::scoped_lock guard(locked.mutex);
+    if (getpid() == process && locked.descriptors.erase(*opened) > 0) close(*opened);
+    delete opened;
+  });
+  const std::scoped_lock guard(locked.mutex);
+  *descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (*descriptor < 0) return descriptor;
+  locked.descriptors.insert(*descriptor);
+
+  constexpr off_t kRange = off_t{1} << 31;
+  static const off_t kSalt = std::random_device{}();  // Processes in containers have equal ids.
+  const off_t first =
+      static_cast<off_t>(fs::hash_value(fs::path(path).filename()) % kRange) * kRange;
+  const off_t own = first + 1 + (kSalt + process) % (kRange - 2);
+  const auto is_taken = [&](off_t begin, off_t end) {
+    struct flock range = {
+        .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = begin, .l_len = end - begin};
+    return fcntl(*descriptor, F_OFD_GETLK, &range) == 0 && range.l_type != F_UNLCK;
+  };
+  struct flock byte = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = own, .l_len = 1};
+  if (fcntl(*descriptor, F_OFD_SETLK, &byte) != 0) return descriptor;
+  return is_taken(first, own) || is_taken(own + 1, first + kRange) ? nullptr : descriptor;
 }
 
 std::shared_ptr<const void> MapFile(const std::string& path, std::string_view& bytes) {

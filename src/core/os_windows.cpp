@@ -19,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::array<std::atomic<bool>, 3> wanted, caught;  // In the order of Signal.
+std::array<std::atomic<bool>, 4> wanted, caught;  // In the order of Signal.
 
 // What the library needs is looked for beside it first.
 HMODULE Load(fs::path path) {
@@ -28,6 +28,13 @@ HMODULE Load(fs::path path) {
   if (library != nullptr) return library;
   const std::string reason = std::system_category().message(static_cast<int>(GetLastError()));
   Fail("cannot load ", path.string(), " or a DLL that it needs: ", reason);
+}
+
+// None if the process spans several groups of processors.
+DWORD_PTR AllowedCores() {
+  DWORD_PTR allowed = 0, all = 0;
+  GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);
+  return allowed;
 }
 
 // Ctrl-Break stands for SIGHUP, and closing the window for SIGTERM.
@@ -62,12 +69,14 @@ std::string LibraryOf(const void* address) {
   return fs::path(name).string();
 }
 
-int UsableCores() {
-  DWORD_PTR allowed = 0, all = 0;
-  GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);  // None if it spans several groups.
-  return allowed != 0 ? std::popcount(allowed)
-                      : static_cast<int>(GetActiveProcessorCount(ALL_PROCESSOR_GROUPS));
+int UsableCores(int /*in_cgroup*/, int on_same_cores) {
+  const DWORD_PTR allowed = AllowedCores();
+  const int cores = allowed != 0 ? std::popcount(allowed)
+                                 : static_cast<int>(GetActiveProcessorCount(ALL_PROCESSOR_GROUPS));
+  return std::max(cores / on_same_cores, 1);
 }
+
+int FirstAllowedCore() { return std::countr_zero(AllowedCores()); }
 
 int64_t UsableMemory() {
   MEMORYSTATUSEX status{.dwLength = sizeof(MEMORYSTATUSEX)};
@@ -100,6 +109,22 @@ bool SyncToDisk(const std::string& path) {
   if (file == INVALID_HANDLE_VALUE) return false;
   const bool synced = FlushFileBuffers(file) != 0;
   return CloseHandle(file) != 0 && synced;
+}
+
+// A named event exists while any handle to it is open. A second one tells whether it is ours.
+std::shared_ptr<const void> LockName(const std::string& path) {
+  std::error_code ignored;
+  const std::string name =
+      Str("Global\\doppio-", fs::hash_value(fs::weakly_canonical(fs::absolute(path), ignored)));
+  const auto events = std::make_shared<std::vector<std::shared_ptr<void>>>();
+  const auto existed = [&](const std::string& event) {
+    HANDLE handle = CreateEventA(nullptr, FALSE, FALSE, event.c_str());
+    const DWORD status = GetLastError();
+    if (handle != nullptr) events->emplace_back(handle, CloseHandle);
+    return status == ERROR_ALREADY_EXISTS || status == ERROR_ACCESS_DENIED;
+  };
+  const bool is_ours = existed(Str(name, "-", GetCurrentProcessId()));
+  return existed(name) && !is_ours ? nullptr : events;
 }
 
 std::shared_ptr<const void> MapFile(const std::string& path, std::string_view& bytes) {

@@ -16,10 +16,10 @@ bool Lowering::IsUpdated(const Learnable& learnable) const {
          (!rate_in_history && optimizer->weight_decay * learnable.decay_mult.value_or(1) != 0);
 }
 
-// Of each parameter that learns, and has one. Among ranks it is their mean, which its diff holds.
+// Of each parameter that learns, and has one. Among ranks it is their sum, which its diff holds.
 std::map<int, Value> Lowering::GradientsToApply(const Gradients& gradients) {
   std::map<int, Value> found;
-  std::vector<AllReduce::Entry> means;
+  std::vector<AllReduce::Entry> sums;
   for (int index = 0; index < std::ssize(model_.learnables); ++index) {
     const Learnable& learnable = model_.learnables[index];
     if (learnable.rate_factor() == 0) continue;
@@ -28,10 +28,10 @@ std::map<int, Value> Lowering::GradientsToApply(const Gradients& gradients) {
     };
     Value gradient = range_.empty() ? diff() : gradients.Of(ParamValue(index));
     if (gradient != nullptr && model_.group)
-      gradient = means.emplace_back(AllReduce::Entry{gradient, diff()}).y;
+      gradient = sums.emplace_back(AllReduce::Entry{gradient, diff()}).y;
     found[index] = gradient;
   }
-  if (model_.group) AverageGradients(graph_, *model_.group, means, pass_.optimizer->bucket_values);
+  if (model_.group) SumGradients(graph_, *model_.group, sums, pass_.optimizer->bucket_values);
   return found;
 }
 
@@ -65,8 +65,13 @@ void Lowering::AddUpdates(const Gradients& gradients) {
     sum_of_squares = AdjustLossScale(graph_, model_, sum_of_squares);
     Export(graph_, sum_of_squares, optimizer.sum_of_squares);
   }
+  // The update turns the ranks' sum into their mean, and clips by the mean's norm.
+  UpdateRule rule = optimizer.rule;
+  const auto ranks = static_cast<float>(model_.group ? model_.group->size : 1);
+  rule.gradient_scale /= ranks;
+  rule.clip_norm *= ranks;
   for (const Update::Entry& entry : entries) {
-    graph_.Add(Update{optimizer.rule, clock_, sum_of_squares, {entry}});
+    graph_.Add(Update{rule, clock_, sum_of_squares, {entry}});
   }
 }
 

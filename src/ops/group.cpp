@@ -8,10 +8,10 @@
 
 namespace doppio {
 
-// Gradients and their means live outside the arena. Otherwise the ops that took over their memory
+// Gradients and their sums live outside the arena. Otherwise the ops that took over their memory
 // would have to wait for the other ranks.
-void AverageGradients(Graph& graph, Group& group, std::vector<AllReduce::Entry> entries,
-                      int64_t bucket_values) {
+void SumGradients(Graph& graph, Group& group, std::vector<AllReduce::Entry> entries,
+                  int64_t bucket_values) {
   std::unordered_map<const Op*, int> places;
   for (const Op* op : graph.ops()) places.emplace(op, places.size());
   Value turn = graph.Bind(std::make_shared<Storage>(1), {1}, DType::kByte);

@@ -36,10 +36,11 @@ void SetIfAnyRankHas(Group& group, bool& first, bool& second) {
   group.flags.Assign(own.data(), sizeof own, group.device);
   auto* flags = static_cast<float*>(group.flags.Modify(group.device));
   const Group::Term term{flags, flags, own.size()};
-  group.Average({&term, 1}, nullptr);
-  const auto* means = static_cast<const float*>(group.flags.Read(nullptr));
-  first = means[0] > 0;
-  second = means[1] > 0;
+  group.Sum({&term, 1}, nullptr);
+  const auto* sums = static_cast<const float*>(group.flags.Read(nullptr));
+  group.RequireIntact();
+  first = sums[0] > 0;
+  second = sums[1] > 0;
 }
 
 }  // namespace doppio

@@ -239,8 +239,9 @@ void Trainer::FinishIteration(double loss) {
   // On a GPU the norm is known only of the iterations for which the host waits.
   const float limit = param().clip_gradients();
   if (limit >= 0 && (displays || CurrentEngine().traits().device == nullptr)) {
-    const float norm =
-        std::sqrt(*static_cast<const float*>(optimizer_.sum_of_squares->Read(nullptr)));
+    const float norm =  // Of the ranks' mean gradient.
+        std::sqrt(*static_cast<const float*>(optimizer_.sum_of_squares->Read(nullptr))) /
+        static_cast<float>(group() != nullptr ? group()->size : 1);
     LOG_IF(INFO, norm > limit) << "Gradient clipping: scaling down gradients (L2 norm " << norm
                                << " > " << limit << ") by scale factor " << limit / norm;
   }

@@ -35,10 +35,10 @@ class NcclGroup final : public Group {
   }
 
   // Calls in a group become one launch.
-  void Average(std::span<const Term> terms, void* stream) override {
+  void Sum(std::span<const Term> terms, void* stream) override {
     Check(ncclGroupStart());
     for (const auto& [from, to, count] : terms)
-      Check(ncclAllReduce(from, to, count, ncclFloat, ncclAvg, ranks_,
+      Check(ncclAllReduce(from, to, count, ncclFloat, ncclSum, ranks_,
                           static_cast<cudaStream_t>(stream)));
     Check(ncclGroupEnd());
   }

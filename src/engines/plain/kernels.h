@@ -20,7 +20,7 @@ void Run(const Backend& /*backend*/, const KernelContext& context, const AllRedu
   std::vector<Group::Term> terms;
   terms.reserve(op.entries.size());
   for (const auto& [x, y] : op.entries) terms.push_back({DataOf(x), DataOf(y), x->count()});
-  op.group->Average(terms, context.stream);
+  op.group->Sum(terms, context.stream);
 }
 
 template <class T, class Backend>

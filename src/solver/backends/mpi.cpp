@@ -33,12 +33,10 @@ class MpiGroup final : public Group {
     if (std::uncaught_exceptions() == 0) MPI_Finalize();
   }
 
-  void Average(std::span<const Term> terms, void* /*stream*/) override {
-    const float share = 1 / static_cast<float>(size);
+  void Sum(std::span<const Term> terms, void* /*stream*/) override {
     for (const auto& [from, to, count] : terms) {
       Check(MPI_Allreduce(from == to ? MPI_IN_PLACE : from, to, static_cast<int>(count), MPI_FLOAT,
                           MPI_SUM, MPI_COMM_WORLD));
-      std::transform(to, to + count, to, [=](float sum) { return sum * share; });
     }
   }
 
