@@ -5,11 +5,48 @@
 namespace doppio {
 namespace {
 
-// The first layer of each name.
-std::map<std::string, int> NodesByName(const Model& model) {
-  std::map<std::string, int> nodes;
-  for (int index = 0; index < std::ssize(model.nodes); ++index) {
-    nodes.try_emplace(model.nodes[index].param().name(), index);
+// The layers that have one name, by their places in a net or a file.
+struct SameName {
+  std::vector<int> all, with_blobs;
+};
+using LayersByName = std::map<std::string, SameName>;
+
+void AddLayer(LayersByName& layers, const std::string& name, int index, bool has_blobs) {
+  layers[name].all.push_back(index);
+  if (has_blobs) layers[name].with_blobs.push_back(index);
+}
+
+LayersByName NamesIn(const Model& model) {
+  LayersByName layers;
+  for (int index = 0; const Node& node : model.nodes)
+    AddLayer(layers, node.param().name(), index++, !node.layer->blobs().empty());
+  return layers;
+}
+
+LayersByName NamesIn(const caffe::NetParameter& weights) {
+  LayersByName layers;
+  for (int index = 0; const caffe::LayerParameter& layer : weights.layer())
+    AddLayer(layers, layer.name(), index++, !layer.blobs().empty());
+  return layers;
+}
+
+// The model's node for each of the source's layers that has one. Layers of one name pair up in
+// order. Those without blobs count only if that evens the numbers, as HDF5 omits shared blobs.
+std::map<int, int> MatchLayers(const LayersByName& source, const Model& model) {
+  std::map<int, int> nodes;
+  for (const auto& [name, ours] : NamesIn(model)) {
+    if (!source.contains(name)) continue;
+    const SameName& theirs = source.at(name);
+    const bool by_position =
+        theirs.all.size() == ours.all.size() &&
+        (ours.all.size() == 1 || theirs.with_blobs.size() != ours.with_blobs.size());
+    const std::vector<int>& from = by_position ? theirs.all : theirs.with_blobs;
+    const std::vector<int>& to = by_position ? ours.all : ours.with_blobs;
+    LOG_IF(WARNING, from.size() != to.size())
+        << "The source has weights for " << from.size() << " layers named " << Quoted(name)
+        << " and this net needs them for " << to.size()
+        << ", so they are paired in order; give each layer a name of its own";
+    for (size_t i = 0; i < std::min(from.size(), to.size()); ++i) nodes[from[i]] = to[i];
   }
   return nodes;
 }
@@ -42,12 +79,12 @@ std::string FirstFew(std::vector<std::string> names) {
 }  // namespace
 
 int LoadWeights(Model& model, const caffe::NetParameter& weights, const std::string& file) {
-  const std::map<std::string, int> nodes = NodesByName(model);
+  const std::map<int, int> nodes = MatchLayers(NamesIn(weights), model);
   const std::string source = file.empty() ? "the weights" : Quoted(file);
   std::vector<std::pair<Blob*, const caffe::BlobProto*>> loads;
   int matched = 0;
-  for (const caffe::LayerParameter& stored : weights.layer()) {
-    const auto found = nodes.find(stored.name());
+  for (int index = 0; const caffe::LayerParameter& stored : weights.layer()) {
+    const auto found = nodes.find(index++);
     if (found == nodes.end()) {
       LOG(INFO) << "Ignoring source layer " << stored.name();
       continue;
@@ -90,13 +127,10 @@ void RefuseWeights(const Model& model, const caffe::NetParameter& weights,
 }
 
 void ShareWeights(Model& model, const Model& source) {
-  const std::map<std::string, int> nodes = NodesByName(model);
   std::map<int, const Blob*> sources;  // By learnable.
-  for (const Node& theirs : source.nodes) {
-    const auto found = nodes.find(theirs.param().name());
-    if (found == nodes.end()) continue;
-    const Node& node = model.nodes[found->second];
-    const auto& from = theirs.layer->blobs();
+  for (const auto& [theirs, ours] : MatchLayers(NamesIn(source), model)) {
+    const Node& node = model.nodes[ours];
+    const auto& from = source.nodes[theirs].layer->blobs();
     const auto& blobs = node.layer->blobs();
     Require(from.size() == blobs.size(), node.place, "it has ", blobs.size(), " blobs, but ",
             from.size(),
