@@ -1,5 +1,7 @@
 #include "formats/disk.h"
 
+#include <glog/logging.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
@@ -7,6 +9,7 @@
 #include <system_error>
 #include <utility>
 
+#include "caffe/util/files.hpp"
 #include "core/error.h"
 #include "core/os.h"
 
@@ -111,7 +114,12 @@ Draft::Draft(const std::string& path) : name_(path) {
     target_ = draft_ = path;
     return;
   }
-  target_ = fs::weakly_canonical(fs::absolute(path, error), error);  // Writes through a link.
+  // Writes through a link, even one whose file is not there yet.
+  target_ = fs::absolute(path, error);
+  while (fs::is_symlink(target_, error) &&
+         fs::status(target_, error).type() == fs::file_type::not_found)
+    target_ = target_.parent_path() / fs::read_symlink(target_, error);
+  target_ = fs::weakly_canonical(target_, error);
   if (error) Fail("cannot write ", Quoted(path), ": ", error.message());
   if (!target_.has_filename()) target_ = target_.parent_path();
   if (!fs::is_directory(target_.parent_path(), error)) {
@@ -156,7 +164,29 @@ void RequireWritable(const std::string& path) {
   std::error_code ignored;
   Require(!std::filesystem::is_directory(path, ignored), "cannot write ", Quoted(path),
           ": it is a folder");
-  if (!std::ofstream(draft.path())) FailToWrite(path);
+  // Opening a pipe would wait for a reader, and closing it would end that reader's input.
+  if (!fs::is_fifo(path, ignored) && !std::ofstream(draft.path())) FailToWrite(path);
 }
 
 }  // namespace doppio
+
+namespace caffe {
+
+void WriteWholeFile(const std::string& path, const std::string& bytes) {
+  doppio::WriteFile(path, [&](std::ostream& file) { file << bytes; });
+}
+
+void SetAside(const std::string& path) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  if (!fs::is_regular_file(path, error)) return;
+  const fs::path file = fs::canonical(path, error);  // A link stays, and leads to the new file.
+  fs::path aside = file;
+  for (int number = 1; doppio::Exists(aside); ++number)
+    aside = fs::path(file).replace_extension(doppio::Str("old", number, file.extension().string()));
+  if (!error) fs::rename(file, aside, error);
+  doppio::Require(!error, "cannot set aside ", doppio::Quoted(path), ": ", error.message());
+  LOG(WARNING) << path << " is from an earlier run, and is kept as " << aside.filename().string();
+}
+
+}  // namespace caffe

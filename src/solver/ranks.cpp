@@ -7,6 +7,7 @@
 #include "caffe/parallel.hpp"
 #include "core/os.h"
 #include "core/threads.h"
+#include "net/model.h"
 
 namespace doppio {
 namespace {
@@ -29,6 +30,21 @@ void Broadcast(Group& group, Storage& storage, int from_rank) {
   void* memory =
       group.rank == from_rank ? storage.Modify(group.device) : storage.Overwrite(group.device);
   group.Broadcast(memory, storage.bytes(), from_rank);
+}
+
+void RequireSameRun(const Model& model, int iteration, const std::string& snapshot_prefix) {
+  Group& group = *model.group;
+  int64_t weights = 0;
+  for (const Learnable& learnable : model.learnables) weights += learnable.blob->count();
+  const std::array<int64_t, 2> own{iteration, weights}, first = FromFirstRank(group, own);
+  Require(own == first, "rank ", group.rank, " is at iteration ", own[0], " with ", own[1],
+          " weights, but the first is at ", first[0], " with ", first[1],
+          "; give all the same files");
+  const size_t prefix = std::hash<std::string>()(snapshot_prefix);
+  Require(prefix == FromFirstRank(group, prefix), "rank ", group.rank, " has the snapshot_prefix ",
+          Quoted(snapshot_prefix),
+          " and the first has another, but ranks train one net together; give all the same solver, "
+          "or launch separate runs one by one");
 }
 
 void SetIfAnyRankHas(Group& group, bool& first, bool& second) {

@@ -9,6 +9,8 @@
 
 namespace doppio {
 
+struct Model;
+
 struct MpiWorld {
   std::shared_ptr<Group> group;  // For the CPU. MPI ends with it.
   int local_rank = 0, local_count = 1;
@@ -22,8 +24,13 @@ T FromFirstRank(Group& group, const T& value) {
   Storage storage;
   storage.Assign(&value, sizeof value, nullptr);
   Broadcast(group, storage);
-  return *static_cast<const T*>(storage.Read(nullptr));
+  const T first = *static_cast<const T*>(storage.Read(nullptr));
+  group.RequireIntact();
+  return first;
 }
+
+// Fails on a rank that was given another net, state or solver than the first.
+void RequireSameRun(const Model& model, int iteration, const std::string& snapshot_prefix);
 
 // Sets each of the two that any rank has set.
 void SetIfAnyRankHas(Group& group, bool& first, bool& second);

@@ -44,28 +44,32 @@ const std::map<std::string, double (*)(const Param&, int, int&)> kPolicies{
 
 }  // namespace
 
-RateSchedule::RateSchedule(const SolverDefinition& definition) : param_(definition.param) {
+RateSchedule::RateSchedule(const SolverDefinition& definition)
+    : param_(definition.param), place_(definition.Place("lr_policy")) {
+  if (!param_.has_lr_policy()) return;
   const std::string& policy = param_.lr_policy();
-  const std::string place = definition.Place("lr_policy");
-  Require(
-      kPolicies.contains(policy), place,
-      param_.has_lr_policy() ? "there is no lr_policy " + Quoted(policy) : "lr_policy is missing",
-      ChooseOneOf(policy, KeysOf(kPolicies)));
+  Require(kPolicies.contains(policy), place_, "there is no lr_policy ", Quoted(policy),
+          ChooseOneOf(policy, KeysOf(kPolicies)));
   factor_ = kPolicies.at(policy);
-  Require(policy != "step" || param_.stepsize() > 0, place,
+  Require(policy != "step" || param_.stepsize() > 0, place_,
           "lr_policy \"step\" needs a stepsize of at least 1");
-  Require(policy != "poly" || param_.max_iter() > 0, place,
+  Require(policy != "poly" || param_.max_iter() > 0, place_,
           "lr_policy \"poly\" needs a max_iter of at least 1");
-  Require(policy != "cosine" || param_.max_iter() > param_.warmup_iter(), place,
+  Require(policy != "cosine" || param_.max_iter() > param_.warmup_iter(), place_,
           "lr_policy \"cosine\" needs a max_iter above warmup_iter, which is ",
           param_.warmup_iter());
   const bool falls_by_gamma = policy == "step" || policy == "exp" || !param_.stepvalue().empty();
   LOG_IF(WARNING, falls_by_gamma && policy != "fixed" && !param_.has_gamma())
-      << place
+      << place_
       << "gamma is missing and counts as 0, so the rate will drop to 0; set it, to 0.1 say";
 }
 
+void RateSchedule::RequirePolicy() const {
+  if (factor_ == nullptr) Fail(place_, "lr_policy is missing", ChooseOneOf("", KeysOf(kPolicies)));
+}
+
 float RateSchedule::Advance(int iteration) {
+  RequirePolicy();
   const double warmth =
       iteration < param_.warmup_iter() ? (iteration + 1.0) / param_.warmup_iter() : 1;
   return static_cast<float>(param_.base_lr() * factor_(param_, iteration, step) * warmth);

@@ -10,6 +10,9 @@ class RateSchedule {
   // Fails if the policy is unknown or lacks a setting. The definition must outlive the schedule.
   explicit RateSchedule(const SolverDefinition& definition);
 
+  // Fails if there is none. Only a solver that takes no steps can do without.
+  void RequirePolicy() const;
+
   // To be called once for each iteration in turn, since "multistep" takes at most one step a call.
   float Advance(int iteration);
 
@@ -17,7 +20,8 @@ class RateSchedule {
 
  private:
   const caffe::SolverParameter& param_;
-  double (*factor_)(const caffe::SolverParameter&, int iteration, int& step);
+  std::string place_;  // Of lr_policy.
+  double (*factor_)(const caffe::SolverParameter&, int iteration, int& step) = nullptr;
 };
 
 }  // namespace doppio

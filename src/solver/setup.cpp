@@ -146,6 +146,21 @@ void CheckTestNets(const SolverDefinition& solver, caffe::Net<float>& net,
           ChooseOneOf(name, outputs));
 }
 
+void WarnIfNothingLearns(const Model& model) {
+  bool has_loss = false, learns = false;
+  for (const Node& node : model.nodes) {
+    for (const float weight : node.loss_weights) has_loss |= weight != 0;
+    for (const int index : node.learnables)
+      learns |= node.runs_backward && model.learnables[index].rate_factor() != 0;
+  }
+  LOG_IF(WARNING, !has_loss)
+      << "The training net has no loss, so its steps will train nothing; add "
+         "a loss layer, or loss_weight: 1 to a loss of your own";
+  LOG_IF(WARNING, has_loss && !learns)
+      << "No parameter gets a gradient from the loss, so steps will train nothing; check lr_mult, "
+         "propagate_down and loss_weight";
+}
+
 std::string SnapshotPrefixOf(const SolverDefinition& solver) {
   const std::string& prefix = solver.param.snapshot_prefix();
   std::filesystem::path file = solver.file;

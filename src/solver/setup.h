@@ -8,6 +8,8 @@
 
 namespace doppio {
 
+struct Model;
+
 void CheckCounts(const SolverDefinition& solver);
 UpdateRule RuleOf(const SolverDefinition& solver);
 
@@ -21,5 +23,7 @@ std::string SnapshotPrefixOf(const SolverDefinition& solver);
 // Fails unless they name the classes as the training net does, and can serve keep_best.
 void CheckTestNets(const SolverDefinition& solver, caffe::Net<float>& net,
                    const std::vector<std::shared_ptr<caffe::Net<float>>>& tests);
+
+void WarnIfNothingLearns(const Model& model);
 
 }  // namespace doppio

@@ -1,13 +1,15 @@
 // Saving and restoring all that a Trainer needs to go on exactly as it would have.
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
 
+#include "caffe/util/files.hpp"
+#include "core/os.h"
 #include "formats/disk.h"
 #include "formats/hdf5.h"
 #include "net/loss_scale.h"
 #include "net/weights.h"
 #include "solver/ranks.h"
+#include "solver/saved_weights.h"
 #include "solver/setup.h"
 #include "solver/trainer.h"
 
@@ -56,13 +58,28 @@ void RestoreProgress(Network& network, const caffe::NetProgress& progress) {
   }
 }
 
-// A pair that has been moved still belongs together.
-std::string WeightsOf(const caffe::SolverState& state, const std::string& state_file) {
-  const std::filesystem::path beside =
-      std::filesystem::path(state_file)
-          .replace_filename(std::filesystem::path(state.learned_net()).filename());
-  std::error_code ignored;
-  return std::filesystem::is_regular_file(beside, ignored) ? beside.string() : state.learned_net();
+// Fails unless the state has the histories that this net and solver type need.
+void CheckHistories(const caffe::SolverState& state, const std::string& type,
+                    const Optimizer& optimizer) {
+  constexpr const char* kAdvice = "; to start another net or type from its weights, use --weights";
+  Require(!state.has_solver_type() || state.solver_type() == type, "it was saved by solver type ",
+          Quoted(state.solver_type()), ", and this solver's is ", Quoted(type), kAdvice);
+  Require(state.history_size() == std::ssize(optimizer.history), "it has ", state.history_size(),
+          " histories, but this net and solver type need ", optimizer.history.size(), kAdvice);
+  const UpdateRule::Kind kind = optimizer.rule.kind;
+  for (int i = 0; i < state.history_size(); ++i) {
+    const Shape shape = ShapeOf(*optimizer.history[i]);
+    Require(HasShape(state.history(i), shape), "history ", i, " has shape ",
+            ShapeOf(state.history(i)), ", but this net needs ", shape, kAdvice);
+    RequireAllValues(state.history(i));
+    // Caffe's states record no type, but momentum in the place of squares shows by its sign.
+    const bool holds_momentum = kind == UpdateRule::kSgd || kind == UpdateRule::kNesterov ||
+                                (kind == UpdateRule::kAdam && i < state.history_size() / 2);
+    Require(holds_momentum ||
+                std::ranges::none_of(state.history(i).data(), [](float x) { return x < 0; }),
+            "it was saved by another solver type than ", Quoted(type), ", since history ", i,
+            " has negative values", kAdvice);
+  }
 }
 
 }  // namespace
@@ -88,6 +105,21 @@ void Trainer::CheckSnapshotsPossible() const {
   });
 }
 
+std::shared_ptr<const void> Trainer::LockPrefix() const {
+  if (!is_first_rank()) return nullptr;
+  const std::string prefix = SnapshotPrefixOf(definition_);
+  std::shared_ptr<const void> lock = LockName(prefix + "_iter");
+  Require(lock != nullptr, definition_.Place("snapshot_prefix"),
+          "another process is training with the snapshot_prefix ", Quoted(prefix),
+          ", and each would replace the other's snapshots; stop it, or choose another prefix");
+  return lock;
+}
+
+void Trainer::LockPrefixForSteps() {
+  if (!prefix_lock_ && (param().snapshot() > 0 || param().has_keep_best()))
+    prefix_lock_ = LockPrefix();
+}
+
 template <class Message>
 void Trainer::Save(const char* what, const Message& message, const std::string& path) const {
   LOG(INFO) << "Snapshotting " << what << (saves_hdf5() ? "to HDF5 file " : "to binary proto file ")
@@ -95,7 +127,9 @@ void Trainer::Save(const char* what, const Message& message, const std::string& 
   saves_hdf5() ? WriteHdf5(message, path) : WriteBinary(message, path);
 }
 
-void Trainer::SaveWeightsAs(const std::string& path) const {
+caffe::NetParameter Trainer::WeightsToSave() const {
+  caffe::NetParameter weights = SaveWeights(model(), param().snapshot_diff(), saves_hdf5());
+  if (group() != nullptr) group()->RequireIntact();
   for (const Learnable& learnable : model().learnables) {
     const float* values = learnable.blob->cpu_data();
     Require(std::all_of(values, values + learnable.blob->count(),
@@ -104,7 +138,7 @@ void Trainer::SaveWeightsAs(const std::string& path) const {
             learnable.role,
             ", so no snapshot is written; lower base_lr, set clip_gradients, or check the data");
   }
-  Save("", SaveWeights(model(), param().snapshot_diff(), saves_hdf5()), path);
+  return weights;
 }
 
 // The best value of a loss is its least, and that of any other output its greatest.
@@ -115,8 +149,15 @@ void Trainer::KeepIfBest(double score) {
   const double sign = test.blob_loss_weights()[blob] != 0 ? -1 : 1;
   if (std::isnan(score) || (best_score_ && sign * score <= sign * *best_score_)) return;
   LOG(INFO) << "Iteration " << iteration_ << " has the best " << param().keep_best() << " so far";
-  SaveWeightsAs(SnapshotPath("_best.caffemodel"));
+  const auto lock = LockPrefix();
+  const std::string path = SnapshotPath("_best.caffemodel");
+  const caffe::NetParameter weights = WeightsToSave();
+  const uint64_t checksum = ChecksumOf(weights);
+  // Only the weights that these have beaten may be replaced.
+  if (!HoldsWeights(path, best_score_ ? best_checksum_ : checksum)) caffe::SetAside(path);
+  Save("", weights, path);
   best_score_ = score;
+  best_checksum_ = checksum;
 }
 
 // The weights come first, so that a state never names a file that is not there.
@@ -127,9 +168,19 @@ void Trainer::Snapshot() {
     saved_iteration_ = iteration_;
     return;
   }
+  const auto lock = LockPrefix();
   state.set_learned_net(SnapshotPath(Str("_iter_", iteration_, ".caffemodel")));
-  SaveWeightsAs(state.learned_net());
-  if (best_score_) state.set_best_score(*best_score_);
+  {
+    const caffe::NetParameter weights = WeightsToSave();  // Freed before the histories are copied.
+    Save("", weights, state.learned_net());
+    state.set_weights_checksum(ChecksumOf(weights));
+  }
+  state.set_solver_type(param().type());
+  if (best_score_) {
+    state.set_keep_best(param().keep_best());
+    state.set_best_score(*best_score_);
+    state.set_best_checksum(best_checksum_);
+  }
   state.set_iter(iteration_);
   state.set_current_step(rates_.step);
   if (const auto& scale = model().loss_scale)
@@ -152,27 +203,23 @@ void Trainer::Rescue() {
 void Trainer::Restore(const std::string& state_file) {
   const caffe::SolverState state = ReadSolverState(state_file);
   WithPlace(state_file + ": ", [&] {
-    Require(state.history_size() == std::ssize(optimizer_.history), "it has ", state.history_size(),
-            " histories, but this net and solver type need ", optimizer_.history.size(),
-            "; to start another net or type from these weights, use --weights");
-    for (int i = 0; i < state.history_size(); ++i) {
-      const Shape shape = ShapeOf(*optimizer_.history[i]);
-      Require(HasShape(state.history(i), shape), "history ", i, " has shape ",
-              ShapeOf(state.history(i)), ", but this net needs ", shape,
-              "; to start another net from these weights, use --weights");
-      RequireAllValues(state.history(i));
-    }
+    CheckHistories(state, param().type(), optimizer_);
     const auto is_negative = [](const caffe::NetProgress& progress) {
       return progress.passes() < 0;
     };
     Require(state.iter() >= 0 && state.current_step() >= 0 &&
                 std::ranges::none_of(state.progress(), is_negative),
             "it has a negative count; the file is damaged");
-    if (state.has_learned_net()) net->CopyTrainedLayersFrom(WeightsOf(state, state_file));
+    if (state.has_learned_net())
+      net->CopyTrainedLayersFrom(FindWeights(state, state_file, param().accept_edited_weights()));
   });
   has_weights_ = true;
   is_in_step_ = false;
-  best_score_ = state.has_best_score() ? std::optional(state.best_score()) : std::nullopt;
+  // The score of another output is none to beat.
+  const bool same_output = !state.has_keep_best() || state.keep_best() == param().keep_best();
+  best_score_ =
+      state.has_best_score() && same_output ? std::optional(state.best_score()) : std::nullopt;
+  best_checksum_ = state.best_checksum();
   iteration_ = state.iter();
   rates_.step = state.current_step();
   if (state.loss_scale() > 0) SetLossScale(model(), state.loss_scale());

@@ -37,6 +37,7 @@ Trainer::Trainer(SolverDefinition definition)
       optimizer_.history.push_back(std::make_shared<Blob>(weights->shape()));
   }
   CheckTestNets(definition_, *net, test_nets);
+  WarnIfNothingLearns(model());
   if (param().snapshot() > 0 || param().has_keep_best()) CheckSnapshotsPossible();
   for (const std::string& list : param().weights()) {
     for (const std::string& file : caffe::SplitList(list)) LoadWeights(file);
@@ -62,12 +63,7 @@ void Trainer::Join(const caffe::Ranks& ranks) {
 // Every rank takes the first's weights and seed.
 void Trainer::StartTogether() {
   Network& network = net->network();
-  int64_t weights = 0;
-  for (const Blob* blob : net->learnable_params()) weights += blob->count();
-  const std::array<int64_t, 2> own{iteration_, weights}, first = FromFirstRank(*group(), own);
-  Require(own == first, "rank ", group()->rank, " is at iteration ", own[0], " with ", own[1],
-          " weights, but the first is at ", first[0], " with ", first[1],
-          "; give all the same files");
+  RequireSameRun(model(), iteration_, SnapshotPrefixOf(definition_));
   network.SetProgress(FromFirstRank(*group(), model().seed), network.passes());
   for (const Learnable& learnable : model().learnables)
     Broadcast(*group(), *learnable.blob->storage(Blob::kData));
@@ -75,6 +71,7 @@ void Trainer::StartTogether() {
 
 void Trainer::Solve() {
   if (param().snapshot_after_train()) CheckSnapshotsPossible();
+  const auto lock = param().snapshot_after_train() ? LockPrefix() : nullptr;
   LOG(INFO) << "Solving " << net->name();
   LOG(INFO) << "Learning Rate Policy: " << param().lr_policy();
   saved_iteration_ = -1;
@@ -101,11 +98,14 @@ void Trainer::Solve() {
   }
   if (!stop_requested_ && Falls(param().test_interval(), iteration_)) TestAll();
   if (stop_requested_) LOG(INFO) << "Optimization stopped early.";
+  prefix_lock_.reset();
   LOG(INFO) << "Optimization Done.";
 }
 
 // Iterations are started in runs, and the host waits for the device only at the end of each.
 void Trainer::Step(int iterations, bool keeps_steps) {
+  if (iterations > 0) rates_.RequirePolicy();
+  LockPrefixForSteps();
   if (!std::exchange(has_started_, true)) WarnOfMissingWeights(model(), has_weights_);
   if (!model().loss_scale && CurrentEngine().traits().precision == Precision::kFp16)
     SetLossScale(model(), kFirstLossScale);

@@ -61,12 +61,16 @@ class Trainer {
   // In snapshots.cpp, with Snapshot() and Restore().
   bool saves_hdf5() const { return param().snapshot_format() == caffe::SolverParameter::HDF5; }
   void CheckSnapshotsPossible() const;
+  // Each fails if another process trains on the snapshot_prefix, and else keeps such out: while the
+  // result lives, or, if steps take snapshots, until prefix_lock_ is reset.
+  std::shared_ptr<const void> LockPrefix() const;
+  void LockPrefixForSteps();
   void Rescue();
   void KeepIfBest(double score);
   std::string SnapshotPath(const std::string& ending) const;
   template <class Message>
   void Save(const char* what, const Message& message, const std::string& path) const;
-  void SaveWeightsAs(const std::string& path) const;
+  caffe::NetParameter WeightsToSave() const;
 
   SolverDefinition definition_;
   RateSchedule rates_;
@@ -78,6 +82,8 @@ class Trainer {
   bool stop_heard_ = false, snapshot_heard_ = false;          // By this rank.
   bool stop_requested_ = false, snapshot_requested_ = false;  // As all ranks agree.
   std::optional<double> best_score_;
+  uint64_t best_checksum_ = 0;  // Of the weights that had that score.
+  std::shared_ptr<const void> prefix_lock_;
 
   int64_t collected_ = 0;             // The passes whose losses have been read.
   std::vector<float> pass_losses_;    // Of iterations that have run but are not finished.
