@@ -55,7 +55,7 @@ struct TanH {
   static constexpr bool kSlopeFromOutput = true;
   DOPPIO_INLINE float Value(float x) const {
     const float t = ExpMinusOne(-2 * fabsf(x));
-    return copysignf(t / (t + 2), x);
+    return copysignf(Quotient(t, t + 2), x);
   }
   DOPPIO_INLINE float Slope(float y) const { return 1 - y * y; }
 };

@@ -71,7 +71,23 @@ DOPPIO_INLINE float Softplus(float x) {
   return Max(x, 0.0F) + (kept == 0 ? small : Log(1 + kept) * small / kept);
 }
 
-DOPPIO_INLINE float Logistic(float x) { return 1 / (1 + Exp(-x)); }
+// a / b for |b| >= 1. A GPU's exact division takes five times as many instructions.
+DOPPIO_INLINE float Quotient(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(a, b);
+#else
+  return a / b;
+#endif
+}
+
+// On a GPU, the error of a negative x grows to about |x| units in the last place.
+DOPPIO_INLINE float Logistic(float x) {
+#ifdef __CUDA_ARCH__
+  return Quotient(1, 1 + __expf(-x));
+#else
+  return 1 / (1 + Exp(-x));
+#endif
+}
 
 DOPPIO_INLINE float Sign(float x) { return (x > 0 ? 1.0F : 0.0F) - (x < 0 ? 1.0F : 0.0F); }
 
