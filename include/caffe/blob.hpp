@@ -90,6 +90,7 @@ class Blob {
 
   // For Doppio's own use. A Net computes a blob only when it is first asked for, in `refresh`.
   const shared_ptr<doppio::Storage>& storage(Part part) const { return parts_[part]; }
+  void set_storage(Part part, const shared_ptr<doppio::Storage>& to) { parts_[part] = to; }
   void set_refresh(std::function<void(Part)> refresh) { refresh_ = std::move(refresh); }
 
  private:

@@ -54,7 +54,7 @@ class Caffe {
   // For the CPU, in the whole process.
   static void set_threads(int count);
 
-  // Nets that are made from now on repeat their random numbers.
+  // Restarts the random numbers of the nets that this thread makes or runs from now on.
   static void set_random_seed(uint64_t seed);
 
   // "CPU (2 threads), engine cpu, precision fp32". Fails if the settings cannot be met.

@@ -44,8 +44,8 @@ int CurrentCore();
 // Moves the calling thread to another core, if it may use one, without binding it there.
 void LeaveCurrentCore();
 
-// Has the child of every later fork make the call. False if there is no room for it.
-bool AfterFork(void (*in_child)());
+// Has every later fork make these calls, any of which may be null. False if there is no room.
+bool AtFork(void (*before)(), void (*in_parent)(), void (*in_child)());
 
 // Null if there is no memory. Large blocks get huge pages where the system grants them.
 void* AllocateAligned(size_t bytes, size_t alignment);

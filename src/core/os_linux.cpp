@@ -153,7 +153,9 @@ void LeaveCurrentCore() {
   }
 }
 
-bool AfterFork(void (*in_child)()) { return pthread_atfork(nullptr, nullptr, in_child) == 0; }
+bool AtFork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
+  return pthread_atfork(before, in_parent, in_child) == 0;
+}
 
 void* AllocateAligned(size_t bytes, size_t alignment) {
   constexpr size_t kHugePage = size_t{2} << 20;

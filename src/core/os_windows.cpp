@@ -87,7 +87,9 @@ int64_t UsableMemory() {
 // Threads stay where Windows puts them, and it has no fork.
 int CurrentCore() { return -1; }
 void LeaveCurrentCore() {}
-bool AfterFork(void (* /*in_child*/)()) { return true; }
+bool AtFork(void (* /*before*/)(), void (* /*in_parent*/)(), void (* /*in_child*/)()) {
+  return true;
+}
 
 void* AllocateAligned(size_t bytes, size_t alignment) { return _aligned_malloc(bytes, alignment); }
 void FreeAligned(void* memory) { _aligned_free(memory); }

@@ -18,24 +18,6 @@ void FillBytes(std::byte* memory, uint8_t byte, size_t bytes, Device* device) {
 
 }  // namespace
 
-Buffer::Buffer(size_t bytes, Device* device) : bytes_(bytes) {
-  const size_t padded = std::max(bytes, kAlignment);
-  void* memory = device != nullptr ? device->Allocate(padded) : AllocateAligned(padded, kAlignment);
-  Require(memory != nullptr, "out of memory: cannot allocate ",
-          ByteSize(static_cast<double>(bytes)), "; try a smaller batch_size");
-  memory_ = {static_cast<std::byte*>(memory), Release{device}};
-}
-
-void Buffer::Fill(uint8_t byte) const { FillBytes(data(), byte, bytes(), device()); }
-
-void Buffer::Release::operator()(std::byte* memory) const {
-  if (device != nullptr) {
-    device->Free(memory);
-  } else {
-    FreeAligned(memory);
-  }
-}
-
 void Storage::Reserve(size_t bytes) {
   const std::lock_guard lock(mutex_);
   if (bytes > bytes_) Renew(bytes);

@@ -7,50 +7,9 @@
 #include <memory>
 #include <mutex>
 
+#include "core/buffer.h"
+
 namespace doppio {
-
-class Uploader;
-
-// The memory of one GPU. Its work happens in the order of the calls, kernels included.
-// Wherever a Device* is taken, null means the host.
-class Device {
- public:
-  virtual ~Device() = default;
-
-  // Aligned to 256 bytes. Throws if there is not enough.
-  virtual void* Allocate(size_t bytes) = 0;
-  virtual void Free(void* memory) noexcept = 0;
-  virtual void Fill(void* memory, uint8_t byte, size_t bytes) = 0;
-  virtual void Copy(void* to, const void* from, size_t bytes) = 0;
-  // Returns once `from` may be reused, and does not wait for earlier kernels.
-  virtual void Upload(void* to, const void* from, size_t bytes) = 0;
-  // Waits for earlier kernels.
-  virtual void Download(void* to, const void* from, size_t bytes) = 0;
-  // See core/uploader.h.
-  virtual std::shared_ptr<Uploader> NewUploader() = 0;
-};
-
-// Owns uninitialised memory, aligned to kAlignment.
-class Buffer {
- public:
-  static constexpr size_t kAlignment = 256;
-
-  Buffer() = default;
-  Buffer(size_t bytes, Device* device);
-
-  std::byte* data() const { return memory_.get(); }
-  size_t bytes() const { return memory_ ? bytes_ : 0; }
-  Device* device() const { return memory_.get_deleter().device; }
-  void Fill(uint8_t byte) const;
-
- private:
-  struct Release {
-    Device* device;
-    void operator()(std::byte* memory) const;
-  };
-  std::unique_ptr<std::byte, Release> memory_{nullptr, Release{nullptr}};
-  size_t bytes_ = 0;
-};
 
 // Bytes that are brought to wherever they are asked for. Fresh ones read as zero.
 class Storage {

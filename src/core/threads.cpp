@@ -208,7 +208,7 @@ struct SharedPool {
 std::array<SharedPool, 2> pools;  // By PoolKind.
 
 // The workers do not exist in the child of a fork, which starts its own.
-[[maybe_unused]] const bool kForkHandler = AfterFork([] {
+[[maybe_unused]] const bool kForkHandler = AtFork(nullptr, nullptr, [] {
   for (SharedPool& shared : pools) {
     shared.pool = nullptr;
     shared.in_use = false;

@@ -36,6 +36,11 @@ class LayerBuilder {
   Value clock;
   bool replaying = false;  // The pass repeats an earlier one, and must change nothing.
 
+  // Matters only if a program changes a blob between the forward and the backward pass. A gradient
+  // then reads each bottom and top as it is now, but for these: in place of the first it reads the
+  // second's blob, or with null the value that it had. That is what Caffe's layer reads.
+  std::vector<std::pair<Value, Value>> backward_reads;
+
   bool training() const { return param.phase() == caffe::TRAIN; }
 
   // `bottom "data" of shape [64, 3, 28, 28]`

@@ -61,6 +61,10 @@ class Op {
   virtual const char* kind() const = 0;
   const Operands& operands() const { return operands_; }
 
+  // Of an op that packs weights: the numbers which, with its operands, decide its result, so that
+  // plans can share that. Empty unless its struct has a Form().
+  virtual std::vector<int64_t> Form() const = 0;
+
   // Null if the op is of another kind.
   template <class T>
   const T* As() const;
@@ -78,10 +82,20 @@ class Op {
 };
 
 template <class T>
+concept HasForm = std::is_member_function_pointer_v<decltype(&T::Form)>;
+
+template <class T>
 class OpOf final : public Op {
  public:
   explicit OpOf(T fields) : fields(std::move(fields)) {}
   const char* kind() const override { return T::kKind; }
+  std::vector<int64_t> Form() const override {
+    if constexpr (HasForm<T>) {
+      return fields.Form();
+    } else {
+      return {};
+    }
+  }
 
   T fields;
 

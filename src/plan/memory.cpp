@@ -4,7 +4,7 @@
 #include <map>
 #include <numeric>
 
-#include "core/storage.h"
+#include "core/buffer.h"
 
 namespace doppio {
 namespace {

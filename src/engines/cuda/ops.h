@@ -64,6 +64,15 @@ struct PackFilters {
   };
   std::vector<Entry> entries;
 
+  std::vector<int64_t> Form() const {
+    std::vector<int64_t> form;
+    for (const Entry& entry : entries) {
+      const Packing& p = entry.packing;
+      form.insert(form.end(), {p.group_outputs, p.group_inputs, p.taps, p.merged, p.transposed,
+                               p.rows, p.depth, entry.first_row, entry.first_channel});
+    }
+    return form;
+  }
   void Declare(Operands& operands) {
     for (Entry& entry : entries) {
       operands.Read(entry.w, Role::kPlain);

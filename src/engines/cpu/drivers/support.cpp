@@ -1,6 +1,6 @@
 #include "engines/cpu/drivers/support.h"
 
-#include "core/storage.h"
+#include "core/buffer.h"
 #include "engines/cpu/simd/product.h"
 
 namespace doppio::cpu {
@@ -91,10 +91,10 @@ bool IsConstant(Value value) {
   return true;
 }
 
-Value Packed(Graph& graph, Value w, int64_t floats,
-             std::function<void(const float*, float*)> pack) {
+Value Packed(Graph& graph, Value w, int64_t floats, std::function<void(const float*, float*)> pack,
+             std::vector<int64_t> form) {
   Value packed = graph.NewTensor({floats});
-  graph.Add(PackWeights{std::move(pack), w, packed});
+  graph.Add(PackWeights{std::move(pack), w, packed, std::move(form)});
   return packed;
 }
 

@@ -142,13 +142,18 @@ struct PackWeights {
   static constexpr const char* kKind = "PackWeights";
   std::function<void(const float*, float*)> pack;
   Value w = nullptr, packed = nullptr;
+  std::vector<int64_t> form{};
 
+  std::vector<int64_t> Form() const { return form; }
   void Declare(Operands& operands) {
     operands.Read(w, Role::kPlain);
     operands.Write(packed, Role::kOwn);
   }
 };
 
-Value Packed(Graph& graph, Value w, int64_t floats, std::function<void(const float*, float*)> pack);
+// `form` has every number that `pack` depends on, apart from the shape of w. Plans with the same
+// form share the result, so it should not depend on the batch.
+Value Packed(Graph& graph, Value w, int64_t floats, std::function<void(const float*, float*)> pack,
+             std::vector<int64_t> form = {});
 
 }  // namespace doppio::cpu

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "core/storage.h"
 #include "engines/cuda/kernels.h"
 #include "ops/classes.h"
 #include "ops/conv.h"

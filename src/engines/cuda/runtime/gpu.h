@@ -8,7 +8,7 @@
 #include <mutex>
 #include <type_traits>
 
-#include "core/storage.h"
+#include "core/buffer.h"
 
 namespace doppio::cuda {
 
