@@ -16,14 +16,16 @@
 namespace doppio {
 namespace {
 
-// Each rank has a recurrent state of its own. Those of the others follow the first's.
-void SaveProgress(Network& network, caffe::NetProgress& progress) {
+// Each rank has a recurrent state of its own. Those of the first `ranks` are saved, in order.
+void SaveProgress(Network& network, caffe::NetProgress& progress, int ranks = 1) {
   const Model& model = network.model();
   progress.set_seed(model.seed);
   progress.set_passes(network.passes());
-  for (int rank = 0; rank < (model.group ? model.group->size : 1); ++rank) {
+  for (const Node& node : model.nodes) {
+    if (node.source) progress.add_batches(node.batches);
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
     for (const Node& node : model.nodes) {
-      if (node.source && rank == 0) progress.add_batches(node.batches);
       for (const StoredArray& state : node.carried) {
         Storage copy;
         copy.CopyFrom(*state.storage, state.shape.Count() * sizeof(float));
@@ -160,15 +162,16 @@ void Trainer::KeepIfBest(double score) {
   best_checksum_ = checksum;
 }
 
-// The weights come first, so that a state never names a file that is not there.
 void Trainer::Snapshot() {
   caffe::SolverState state;
-  SaveProgress(net->network(), *state.add_progress());
-  if (!is_first_rank()) {
-    saved_iteration_ = iteration_;
-    return;
-  }
+  SaveProgress(net->network(), *state.add_progress(), group() != nullptr ? group()->size : 1);
   const auto lock = LockPrefix();
+  if (is_first_rank()) WriteSnapshot(state);
+  saved_iteration_ = iteration_;
+}
+
+// The weights come first, so that a state never names a file that is not there.
+void Trainer::WriteSnapshot(caffe::SolverState& state) {
   state.set_learned_net(SnapshotPath(Str("_iter_", iteration_, ".caffemodel")));
   {
     const caffe::NetParameter weights = WeightsToSave();  // Freed before the histories are copied.
@@ -188,16 +191,23 @@ void Trainer::Snapshot() {
   for (const auto& blob : optimizer_.history) blob->ToProto(state.add_history());
   for (const auto& test : test_nets) SaveProgress(test->network(), *state.add_progress());
   Save("solver state ", state, SnapshotPath(Str("_iter_", iteration_, ".solverstate")));
-  saved_iteration_ = iteration_;
 }
 
-// Its own failure must not hide the one that called for it.
-void Trainer::Rescue() {
-  try {
-    Snapshot();
-  } catch (const caffe::Error& error) {
-    LOG(WARNING) << "The work so far could not be saved: " << error.what();
-  }
+// A bad record or label spoils no weights, so more than a moment's work on them is kept. Among
+// ranks the one that failed saves its own copy, without the recurrent states, as the others cannot
+// answer.
+void Trainer::Rescue(int start, std::chrono::steady_clock::time_point start_time) try {
+  constexpr int kManyIterations = 100;
+  constexpr std::chrono::seconds kLongRun(10);
+  const bool is_long = std::chrono::steady_clock::now() - start_time > kLongRun;
+  if (iteration_ - std::max(start, saved_iteration_) < (is_long ? 1 : kManyIterations)) return;
+  caffe::SolverState state;
+  SaveProgress(net->network(), *state.add_progress(), group() != nullptr ? 0 : 1);
+  WriteSnapshot(state);
+  LOG_IF(ERROR, !is_first_rank()) << "Rank " << group()->rank << " failed, and has saved "
+                                  << state.learned_net() << " with its solver state";
+} catch (const caffe::Error& error) {  // It must not hide the failure that called for it.
+  LOG(WARNING) << "The work so far could not be saved: " << error.what();
 }
 
 void Trainer::Restore(const std::string& state_file) {

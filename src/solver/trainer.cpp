@@ -76,15 +76,12 @@ void Trainer::Solve() {
   LOG(INFO) << "Learning Rate Policy: " << param().lr_policy();
   saved_iteration_ = -1;
   const int start = iteration_;
+  const auto start_time = std::chrono::steady_clock::now();
   const bool takes_snapshots = param().snapshot_after_train() || param().snapshot() > 0;
   try {
     Step(param().max_iter() - iteration_, param().snapshot_diff());
   } catch (const caffe::Error& error) {
-    // A bad record or label spoils no weights, so more than a moment's work on them is kept.
-    constexpr int kWorthKeeping = 100;
-    if (takes_snapshots && !diverged_ && group() == nullptr &&
-        iteration_ - std::max(start, saved_iteration_) >= kWorthKeeping)
-      Rescue();
+    if (takes_snapshots && !diverged_) Rescue(start, start_time);
     Fail(error.what(), " (at iteration ", iteration_, ")");
   }
   const bool wants_snapshot = stop_requested_ ? takes_snapshots : param().snapshot_after_train();

@@ -65,7 +65,9 @@ class Trainer {
   // result lives, or, if steps take snapshots, until prefix_lock_ is reset.
   std::shared_ptr<const void> LockPrefix() const;
   void LockPrefixForSteps();
-  void Rescue();
+  void WriteSnapshot(caffe::SolverState& state);
+  // After a failure of the run that began at that iteration and time.
+  void Rescue(int start, std::chrono::steady_clock::time_point start_time);
   void KeepIfBest(double score);
   std::string SnapshotPath(const std::string& ending) const;
   template <class Message>
