@@ -36,10 +36,20 @@ struct Batch : std::vector<HostArray> {
   std::shared_ptr<Uploader> uploader;
 };
 
+// How the items of a source are ordered, which paired data layers share: see layers/pairing.h.
+struct Sequence {
+  std::vector<int64_t>
+      blocks;             // The sizes of the runs of items, such as files, that stay together.
+  bool shuffles = false;  // The blocks, and the items within each.
+  uint32_t rand_skip = 0;
+  int leader = 0;  // The first of the paired layers, whose seed they all use.
+};
+
 // Which items a source gives. Ranks that train together share the seed, and take items in turn.
 struct Order {
   uint64_t seed = 0;
   int rank = 0, ranks = 1;
+  std::shared_ptr<const Sequence> pairing{};  // If set, it replaces the layer's own settings.
 
   // The place of an item of a batch among all that all ranks get.
   int64_t Position(int64_t number, int64_t batch_size, int64_t item) const {
