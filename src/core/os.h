@@ -46,6 +46,8 @@ void LeaveCurrentCore();
 
 // Has every later fork make these calls, any of which may be null. False if there is no room.
 bool AtFork(void (*before)(), void (*in_parent)(), void (*in_child)());
+// Whether this process came from a fork with no exec since. Such a one seldom runs destructors.
+bool IsForkedChild();
 
 // Null if there is no memory. Large blocks get huge pages where the system grants them.
 void* AllocateAligned(size_t bytes, size_t alignment);

@@ -17,6 +17,7 @@
 #include <mutex>
 #include <random>
 #include <set>
+#include <sstream>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -155,6 +156,16 @@ void LeaveCurrentCore() {
 
 bool AtFork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
   return pthread_atfork(before, in_parent, in_child) == 0;
+}
+
+bool IsForkedChild() {
+  constexpr uint64_t kForkedWithoutExec = 0x40;  // Among the flags, the ninth field in proc(5).
+  std::string line, field;
+  std::getline(std::ifstream("/proc/self/stat"), line, '\0');
+  std::istringstream fields(line.substr(line.rfind(')') + 1));  // After the second, the name.
+  for (int number = 3; number < 9; ++number) fields >> field;
+  uint64_t flags = 0;
+  return fields >> flags && (flags & kForkedWithoutExec) != 0;
 }
 
 void* AllocateAligned(size_t bytes, size_t alignment) {

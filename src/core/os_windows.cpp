@@ -91,6 +91,8 @@ bool AtFork(void (* /*before*/)(), void (* /*in_parent*/)(), void (* /*in_child*
   return true;
 }
 
+bool IsForkedChild() { return false; }
+
 void* AllocateAligned(size_t bytes, size_t alignment) { return _aligned_malloc(bytes, alignment); }
 void FreeAligned(void* memory) { _aligned_free(memory); }
 

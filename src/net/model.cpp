@@ -34,7 +34,9 @@ void Node::SetFeeds(const Batch& batch, Device* device) {
 }
 
 Order Model::OrderOf(int node) const {
-  return {seed + node + 1, group ? group->rank : 0, group ? group->size : 1};
+  const std::shared_ptr<const Sequence>& pairing = nodes[node].pairing;
+  return {seed + (pairing ? pairing->leader : node) + 1, group ? group->rank : 0,
+          group ? group->size : 1, pairing};
 }
 
 uint64_t Model::ClockSeed() const {

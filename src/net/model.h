@@ -38,7 +38,8 @@ struct Node {
 
   // What LayerBuilder keeps for the layer.
   std::unique_ptr<Source> source;
-  int64_t batches = 0;  // Read from the source so far.
+  int64_t batches = 0;                      // Read from the source so far.
+  std::shared_ptr<const Sequence> pairing;  // If other data layers are in step with it.
   LayerBuilder::HostFeed host_feed;
   std::vector<StoredArray> feeds, carried, drained;
   LayerBuilder::Sink sink;
@@ -108,6 +109,7 @@ struct Model {
   std::vector<int> inputs, outputs;
   std::vector<Learnable> learnables;
   std::map<std::string, int> shared_params;
+  mutable bool has_unchecked_weights = false;  // Loaded since WarnOfMissingWeights() last ran.
   std::shared_ptr<Storage> clock = std::make_shared<Storage>(sizeof(Clock));
   // The loss of the segments that have run so far in this pass.
   std::shared_ptr<Storage> partial_loss = std::make_shared<Storage>(sizeof(float));
@@ -118,7 +120,7 @@ struct Model {
   // The ranks that train it together, if there are any. They have the same seed.
   std::shared_ptr<Group> group;
 
-  // Each data layer has its own random numbers.
+  // Each data layer has its own random numbers, unless it is paired.
   Order OrderOf(int node) const;
   // Of the ops, which differs from rank to rank.
   uint64_t ClockSeed() const;

@@ -109,6 +109,7 @@ int LoadWeights(Model& model, const caffe::NetParameter& weights, const std::str
     if (!blobs.empty()) ++matched;
   }
   for (const auto& [blob, stored] : loads) blob->FromProto(*stored, /*reshape=*/false);
+  model.has_unchecked_weights = true;
   return matched;
 }
 
@@ -164,6 +165,7 @@ caffe::NetParameter SaveWeights(const Model& model, bool with_diffs, bool owners
 }
 
 void WarnOfMissingWeights(const Model& model, bool were_loaded) {
+  model.has_unchecked_weights = false;
   std::vector<std::string> unloaded, unfilled, unmeasured;
   for (const Node& node : model.nodes) {
     if (node.learnables.empty() || !Owns(model, node, 0)) continue;
