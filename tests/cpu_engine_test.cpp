@@ -17,6 +17,7 @@
 #include "ops/lrn.h"
 #include "ops/matmul.h"
 #include "ops/pool.h"
+#include "ops/recurrence.h"
 
 namespace doppio {
 namespace {
@@ -276,6 +277,56 @@ TEST_P(MatMulTest, Agrees) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, MatMulTest, testing::ValuesIn(kMatMulCases), kCaseName);
+
+struct RecurrenceCase {
+  std::string name;
+  CellKind cell;
+  int steps, streams, units;
+};
+
+const RecurrenceCase kRecurrenceCases[] = {
+    {"OneStream", CellKind::kLstm, 4, 1, 275},
+    {"ManyStreams", CellKind::kLstm, 3, 101, 37},
+    {"OneStep", CellKind::kLstm, 1, 7, 130},
+    {"Rnn", CellKind::kRnn, 5, 9, 150},
+};
+
+// Adds the op with everything that its gradient needs.
+Recurrence AddRecurrence(Bench& b, const RecurrenceCase& c) {
+  const int64_t rows = int64_t{c.steps} * c.streams;
+  Recurrence op{{c.cell, c.units, b.Filled(b.Plain({c.steps, c.streams}), 0)}};
+  op.w = b.Weights({op.width(), c.units}, false);
+  std::for_each_n(op.w->As(), op.w->count(), [&](float& w) { w /= std::sqrt(c.units * 1.0F); });
+  op.x = b.Filled(b.Plain({rows, op.width()}));
+  op.bias = b.Filled(b.Plain({c.streams, op.width()}));
+  for (int i = 0; i < (c.cell == CellKind::kLstm ? 2 : 1); ++i) {
+    op.first[i] = b.Filled(b.Plain({c.streams, c.units}));
+    op.last[i] = b.Plain({c.streams, c.units});
+  }
+  op.y = b.Plain({rows, c.units});
+  op.slopes = b.Plain({rows, int64_t{SlopeCount(c.cell)} * c.units});
+  b.graph.Add(op);
+  return op;
+}
+
+using RecurrenceTest = testing::TestWithParam<RecurrenceCase>;
+
+TEST_P(RecurrenceTest, Forward) {
+  ExpectAgreement([](Bench& b) { return AddRecurrence(b, GetParam()).y; }, "recurrence", kRounding);
+}
+
+TEST_P(RecurrenceTest, Gradient) {
+  const auto build = [](Bench& b) {
+    const Recurrence op = AddRecurrence(b, GetParam());
+    Value dbias = b.Plain(op.bias->shape);
+    b.graph.Add(
+        RecurrenceGrad{op, op.slopes, b.Filled(b.Plain(op.y->shape)), b.Plain(op.x->shape), dbias});
+    return dbias;
+  };
+  ExpectAgreement(build, "recurrence gradient", kRounding);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, RecurrenceTest, testing::ValuesIn(kRecurrenceCases), kCaseName);
 
 const Shape kImage{3, 77, 31, 29};
 

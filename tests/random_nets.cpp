@@ -287,6 +287,19 @@ class Writer {
     Add("EuclideanLoss", x.name + " " + Noise({batch_, x.channels, x.height, x.width}),
         Str("loss_weight: ", share));
     if (seed_ % 8 == 5) Regions(x, share);
+    if (seed_ % 6 == 3) Sequences(x);
+  }
+
+  // The items as steps, and the channels as streams.
+  void Sequences(const Image& x) {
+    const int units = Pick({5, 32, 70});
+    const std::string cont = Noise({batch_, x.channels}, "type: 'uniform' min: 0.2");
+    const std::string fixed = OneIn(2) ? " " + Noise({x.channels, 3}) : "";
+    const std::string body = Str("recurrent_param { num_output: ", units, kFillers, "}");
+    const std::string y = Add("LSTM", Add("TanH", x.name) + " " + cont + fixed, body);
+    Add("EuclideanLoss",
+        Add("RNN", y + " " + cont, body) + " " + Noise({batch_, x.channels, units}),
+        Str("loss_weight: ", 1 / std::sqrt(batch_ * x.channels * units)));
   }
 
   // Windows that the data chooses.

@@ -10,6 +10,7 @@
 #include "ops/lrn.h"
 #include "ops/matmul.h"
 #include "ops/normalization.h"
+#include "ops/recurrence.h"
 #include "ops/regions.h"
 #include "ops/shapes.h"
 
@@ -202,6 +203,19 @@ class Rules {
     });
   }
 
+  void Rule(Recurrence op) {
+    op.slopes = graph_.NewTensor({op.y->shape[0], int64_t{SlopeCount(op.cell)} * op.units});
+    if (gradients_.IsWanted(op.w)) op.recalled = graph_.NewTensor(op.y->shape);
+    graph_.Replace(op_, op);
+    graph_.AppendAs(Stage::kBackward, op_.layers);
+    Value dz = graph_.NewTensor(op.x->shape), dbias = graph_.NewTensor({op.streams(), op.width()});
+    graph_.Add(RecurrenceGrad{op, op.slopes, gradients_.Of(op.y), dz, dbias});
+    gradients_.Accumulate(op.x, dz);
+    Flow(op.bias,
+         [&] { return ApplyOver(graph_, fn::Identity{}, {dbias}, dbias->shape, op.bias->shape); });
+    Flow(op.w, [&] { return Product(graph_, dz, true, op.recalled, false); });
+  }
+
   void Rule(const Lrn& op) {
     FlowBy(op.x, [&](Value dx) { return LrnGrad{op.formula, op.x, gradients_.Of(op.y), dx}; });
   }
@@ -255,7 +269,7 @@ void Differentiate(Op& op, Gradients& gradients) {
   Rules(op, gradients)
       .ApplyOneOf<Map, Reduce, Copy, FusionBarrier, Reshape, Transpose, Gather, Extract, Assemble,
                   MatMul, Conv, ConvDataGrad, Pool, RegionPool, Unpool, Lrn, Normalize, Softmax,
-                  SoftmaxLoss>();
+                  SoftmaxLoss, Recurrence>();
 }
 
 }  // namespace doppio

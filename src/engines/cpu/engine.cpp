@@ -24,7 +24,7 @@ Implementations AllImplementations() {
   for (const Implementations& more :
        {DirectImplementations(), WinogradImplementations(), WindowImplementations(),
         MatMulImplementations(), NormalizationImplementations(), SoftmaxImplementations(),
-        ElementwiseImplementations(), BlasImplementations()}) {
+        RecurrenceImplementations(), ElementwiseImplementations(), BlasImplementations()}) {
     all.insert(all.end(), more.begin(), more.end());
   }
   return all;
@@ -93,6 +93,7 @@ class CpuEngine : public Engine {
     RewriteConvolutions(graph);
     graph.ForEach(FusePool);
     RewriteMatMuls(graph);
+    RewriteRecurrences(graph);
   }
 };
 

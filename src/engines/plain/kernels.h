@@ -9,6 +9,7 @@
 #include "engines/plain/normalization.h"
 #include "engines/plain/pooling.h"
 #include "engines/plain/products.h"
+#include "engines/plain/recurrence.h"
 #include "engines/plain/regions.h"
 #include "ops/group.h"
 
@@ -42,12 +43,11 @@ std::vector<Implementation> ImplementationsOf(const Backend& backend) {
 // The kernels keep copies of the backend.
 template <class Backend>
 std::vector<Implementation> PlainImplementations(const Backend& backend) {
-  return plain::ImplementationsOf<Map, Reduce, Copy, Random, MatMul, Conv, ConvDataGrad,
-                                  ConvWeightGrad, Pool, PoolGrad, Lrn, LrnGrad, Moments, Normalize,
-                                  NormalizeSums, NormalizeGrad, Softmax, SoftmaxLoss,
-                                  SoftmaxLossGrad, Rank, TopK, Gather, ScatterAdd, RegionPool,
-                                  RegionPoolGrad, Unpool, Transform, Tick, Update, AllReduce>(
-      backend);
+  return plain::ImplementationsOf<
+      Map, Reduce, Copy, Random, MatMul, Conv, ConvDataGrad, ConvWeightGrad, Pool, PoolGrad, Lrn,
+      LrnGrad, Moments, Normalize, NormalizeSums, NormalizeGrad, Softmax, SoftmaxLoss,
+      SoftmaxLossGrad, Rank, TopK, Gather, ScatterAdd, RegionPool, RegionPoolGrad, Unpool,
+      Recurrence, RecurrenceGrad, Transform, Tick, Update, AllReduce>(backend);
 }
 
 }  // namespace doppio

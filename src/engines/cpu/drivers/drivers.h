@@ -29,10 +29,14 @@ void FusePool(Graph& graph, Op& op, const Pool& pool);
 // Packs constant weights ahead of time, and has a weight gradient update its weights itself.
 void RewriteMatMuls(Graph& graph);
 
+// Packs the recurrent weights.
+void RewriteRecurrences(Graph& graph);
+
 Implementations DirectImplementations();
 Implementations ElementwiseImplementations();
 Implementations MatMulImplementations();
 Implementations NormalizationImplementations();
+Implementations RecurrenceImplementations();
 Implementations SoftmaxImplementations();
 Implementations WindowImplementations();
 Implementations WinogradImplementations();

@@ -9,13 +9,6 @@
 
 #include "engines/cpu/simd/vectors-inl.h"
 
-// An output may be an input, but never overlaps one otherwise.
-#ifdef __clang__
-#define DOPPIO_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
-#else
-#define DOPPIO_INDEPENDENT _Pragma("GCC ivdep")
-#endif
-
 HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
 namespace {

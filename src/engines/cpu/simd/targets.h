@@ -9,6 +9,13 @@
    HWY_RVV)
 #endif
 
+// For a loop whose outputs may be inputs, but never overlap them otherwise.
+#ifdef __clang__
+#define DOPPIO_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define DOPPIO_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 // Defines Routine::Run() as the best target's RunRoutine(const Routine&).
 #define DOPPIO_EXPORT(Routine) \
   HWY_EXPORT(Run##Routine);    \
