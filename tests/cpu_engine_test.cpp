@@ -9,6 +9,7 @@
 
 #include "core/storage.h"
 #include "core/threads.h"
+#include "engines/cpu/simd/runs.h"
 #include "engines/cpu/simd/tiles.h"
 #include "engines/registry.h"
 #include "engines/views.h"
@@ -393,6 +394,30 @@ TEST(CpuEngine, NormalizesABatchBothWays) {
     return dx;
   };
   ExpectAgreement(build, "normalize gradient", kRounding);
+}
+
+// Through the extremes and a NaN, in runs that end within a vector.
+TEST(CpuEngine, GivesEachActivationWithAnExponentialItsFunctorsValues) {
+  std::vector<float> x{0, NAN, INFINITY, -INFINITY, 3e38F, -3e38F};
+  for (int power = -600; power < 200; ++power) {
+    for (const float sign : {1.0F, -1.0F}) x.push_back(sign * std::pow(1.05F, power * 1.0F));
+  }
+  const std::vector<float> dy(x.size(), 3);
+  Function swish_gradient = fn::Swish{1.5F};
+  swish_gradient.derivative = 1;
+  for (const Function& f : {Function(fn::Sigmoid{}, 2), Function(fn::TanH{}),
+                            Function(fn::Elu{0.5F}), Function(fn::Swish{0.7F}), swish_gradient}) {
+    const float* first = f.derivative == 0 ? x.data() : dy.data();
+    std::vector<float> y(x.size());
+    cpu::MapRun{f, static_cast<int>(x.size()), {first, x.data()}, y.data()}.Run();
+    for (size_t i = 0; i < x.size(); ++i) {
+      const float wanted = f(first[i], x[i], 0);
+      // The gradient of Swish crosses zero, where only its absolute error is small.
+      const float bound = 1e-6F * (std::abs(wanted) + (f.derivative == 0 ? 1e-25F : 3));
+      EXPECT_THAT(y[i], testing::NanSensitiveFloatNear(wanted, std::isfinite(bound) ? bound : 0))
+          << "functor " << f.index << " of " << x[i];
+    }
+  }
 }
 
 // One tile through each shape's transforms, against the sums in doubles.

@@ -7,6 +7,7 @@
 #define HWY_TARGET_INCLUDE "engines/cpu/simd/runs.cpp"
 #include <hwy/foreach_target.h>
 
+#include "engines/cpu/simd/exponential-inl.h"
 #include "engines/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -19,6 +20,33 @@ HWY_NOINLINE void MapWith(const F f, const MapRun r) {
     r.y[i] = r.f.scale * fn::Apply(f, r.x[0][i], fn::kArity<F> > 1 ? r.x[1][i] : 0,
                                    fn::kArity<F> > 2 ? r.x[2][i] : 0);
   }
+}
+
+template <class F>
+concept HasExponential = ByExponential<F>::kAddend != 0;
+
+template <HasExponential F>
+HWY_NOINLINE void MapWith(const F f, const MapRun r) {
+  const ByExponential<F> form{f};
+  const float *first = r.x[0], *last = r.x[fn::kArity<F> - 1];
+  const auto map = [&](auto vectors, auto part, int at) DOPPIO_BODY {
+    constexpr int kCount = decltype(vectors)::value;
+    Vector e[kCount];
+    DOPPIO_UNROLL for (int i = 0; i < kCount; ++i) {
+      e[i] = form.Exponent(part.Load(last + at + i * kLanes));
+    }
+    ExpPlus(e, form.kAddend);
+    DOPPIO_UNROLL for (int i = 0; i < kCount; ++i, at += kLanes) {
+      const Vector y = form.Value(part.Load(first + at), part.Load(last + at), e[i]);
+      part.Store(hn::Mul(y, Splat(r.f.scale)), r.y + at);
+    }
+  };
+  constexpr int kVectors = 4;
+  int at = 0;
+  for (; at + kVectors * kLanes <= r.count; at += kVectors * kLanes)
+    map(std::integral_constant<int, kVectors>(), Whole(), at);
+  ForVectors(at, r.count,
+             [&](auto part, int i) DOPPIO_BODY { map(std::integral_constant<int, 1>(), part, i); });
 }
 
 template <Distribution::Kind kKind>
