@@ -2,6 +2,7 @@
 #include <hwy/detect_compiler_arch.h>
 
 #include "engines/cpu/drivers/drivers.h"
+#include "engines/cpu/drivers/frames.h"
 #include "engines/plain/blas.h"
 #include "engines/registry.h"
 #include "ops/conv.h"
@@ -24,7 +25,8 @@ Implementations AllImplementations() {
   for (const Implementations& more :
        {DirectImplementations(), WinogradImplementations(), WindowImplementations(),
         MatMulImplementations(), NormalizationImplementations(), SoftmaxImplementations(),
-        RecurrenceImplementations(), ElementwiseImplementations(), BlasImplementations()}) {
+        RecurrenceImplementations(), FrameImplementations(), ElementwiseImplementations(),
+        BlasImplementations()}) {
     all.insert(all.end(), more.begin(), more.end());
   }
   return all;
@@ -88,12 +90,18 @@ class CpuEngine : public Engine {
   CpuEngine() : Engine({.name = "cpu", .device_name = "CPU"}, AllImplementations()) {}
 
   void Rewrite(Graph& graph, Moment moment, bool /*eager*/) override {
-    if (moment != Moment::kBeforeLayout || !HasVectors()) return;
+    if (!HasVectors()) return;
+    if (moment == Moment::kBeforeBackward) RestateByFrames(graph);
+    if (moment != Moment::kBeforeLayout) return;
     RestateAwkwardShapes(graph);
     RewriteConvolutions(graph);
     graph.ForEach(FusePool);
     RewriteMatMuls(graph);
     RewriteRecurrences(graph);
+  }
+
+  void Differentiate(const Op& op, Gradients& gradients) const override {
+    DifferentiateFrames(op, gradients);
   }
 };
 
