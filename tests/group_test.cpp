@@ -1,8 +1,10 @@
-// Where AllReduce goes in a plan. tests/python/test_ranks.py runs real ranks.
+// Where AllReduce goes in a plan, and NCCL on one GPU. python/test_ranks.py runs ranks under MPI.
 #include "ops/group.h"
 
 #include <cstring>
+#include <future>
 
+#include "core/os.h"
 #include "net/network.h"
 #include "nets.h"
 #include "ops/conv.h"
@@ -37,6 +39,12 @@ const std::string kNet =
     Product("h", "a") + Product("a", "b") + Product("b", "c") +
     LayerText("Reduction", "c", "loss", "loss_weight: 1e-3 reduction_param { operation: SUMSQ }");
 
+const std::string kSmallNet =
+    LayerText("DummyData", "", "x",
+              "dummy_data_param { " + ShapeText({4, 3}) + " data_filler { type: 'gaussian' } }") +
+    Product("x", "y") +
+    LayerText("Reduction", "y", "loss", "loss_weight: 1e-3 reduction_param { operation: SUMSQ }");
+
 using GroupTest = ScratchTest;
 
 TEST_F(GroupTest, BucketsAreAveragedWhileBackwardRuns) {
@@ -67,6 +75,68 @@ TEST_F(GroupTest, BucketsAreAveragedWhileBackwardRuns) {
           << i;
     }
   }
+}
+
+TEST_F(GroupTest, NothingIsSavedOnceARankIsLost) {
+  struct BrokenGroup : HalvingGroup {
+    void RequireIntact() override { Require(!broken, "lost a rank"); }
+    bool broken = false;
+  };
+  const auto group = std::make_shared<BrokenGroup>();
+  const auto solver = MakeSolver(kSmallNet, "base_lr: 0.01 snapshot_prefix: 'run'");
+  solver->net()->network().model().group = group;
+  solver->Step(1);
+  group->broken = true;
+  EXPECT_EQ(ErrorOf([&] { solver->Step(1); }), "lost a rank");
+  EXPECT_EQ(ErrorOf([&] { solver->Snapshot(); }), "lost a rank");
+  EXPECT_THAT(Listing(), testing::IsEmpty());
+}
+
+TEST(CoresTest, RanksShareThoseThatTheProcessMayUse) {
+  EXPECT_EQ(UsableCores(2, 2), std::max(UsableCores() / 2, 1));
+}
+
+class NcclTest : public ScratchTest {
+ protected:
+  void SetUp() override {
+    ScratchTest::SetUp();
+    if (!caffe::Ranks::HasNccl() || !WhyUnusable("cuda").empty())
+      GTEST_SKIP() << "it needs NCCL and a GPU";
+    engine_.emplace("cuda");
+  }
+
+ private:
+  std::optional<UseEngine> engine_;
+};
+
+TEST_F(NcclTest, AGroupOfOneTrainsAsAProcessAlone) {
+  const std::string settings = "random_seed: 1 momentum: 0.9 base_lr: 0.01 clip_gradients: 0.1";
+  const auto alone = MakeSolver(kSmallNet, settings), joined = MakeSolver(kSmallNet, settings);
+  joined->Join({0, 1, caffe::Ranks::NewId()});
+  alone->Step(40);
+  joined->Step(40);
+  EXPECT_THAT(Data(*joined->net()->params()[0]), Near(Data(*alone->net()->params()[0])));
+}
+
+// Its own NCCL_HOSTID lets the other rank use the same GPU, as if from another machine.
+TEST_F(NcclTest, AKilledRankEndsTheRunWithAnError) {
+  const std::string id = caffe::Ranks::NewId();
+  Save("id", id);
+  Save("net", kSmallNet);
+  Save("solver", "net: 'net' base_lr: 0.01 lr_policy: 'fixed' max_iter: 100000000");
+  const auto other = std::async(std::launch::async, [] {
+    return Shell(
+        "NCCL_HOSTID=other caffe train --solver=solver --engine=cuda --gpu=0,0 --rank=1 < id & "
+        "echo $! > pid; wait");
+  });
+  Solver solver("solver");
+  solver.Join({0, 2, id});
+  solver.SetReportFunction([](const caffe::SolverReport& report) {
+    if (report.iteration == 100) Shell("kill -9 $(cat pid)");
+  });
+  EXPECT_NE(ErrorOf([&] { solver.Solve(); }), "no error");
+  EXPECT_THAT(ErrorOf([&] { solver.Snapshot(); }), testing::HasSubstr("rank 0 lost another rank"));
+  EXPECT_THAT(Listing(), testing::ElementsAre("id", "net", "pid", "solver"));
 }
 
 }  // namespace

@@ -2,12 +2,12 @@
 
 #include <array>
 #include <cstdlib>
-#include <thread>
 
 #include "caffe/parallel.hpp"
 #include "core/os.h"
 #include "core/threads.h"
 #include "net/model.h"
+#include "ops/nccl_group.h"
 
 namespace doppio {
 namespace {
@@ -19,9 +19,27 @@ Function* Nccl(const char* name) {
                                 "USE_NCCL");
 }
 
-void ShareCores(int ranks) {
-  const int share = static_cast<int>(std::thread::hardware_concurrency()) / ranks;
-  SetThreadCount(std::clamp(share, 1, ThreadCount()));
+void LimitThreads(int cores) { SetThreadCount(std::min(cores, ThreadCount())); }
+
+struct Launcher {
+  const char* name;
+  const char* count_variable;  // Of the environment. It gives the number of processes.
+  const char* advice;
+};
+
+// One may run inside a later one, as mpirun does inside a Slurm step, so the first found counts.
+// sbatch sets SLURM_NTASKS for a script's lone process too, but only srun sets a step's count.
+constexpr Launcher kLaunchers[] = {
+    {"mpirun", "OMPI_COMM_WORLD_SIZE", "use the mpirun of the Open MPI that Doppio was built with"},
+    {"MPICH's launcher or srun", "PMI_SIZE", "use Open MPI's mpirun, or srun --mpi=pmix"},
+    {"srun", "SLURM_STEP_NUM_TASKS", "use srun --mpi=pmix, or Open MPI's mpirun"},
+};
+
+const Launcher* FindLauncher() {
+  for (const Launcher& launcher : kLaunchers) {
+    if (std::getenv(launcher.count_variable) != nullptr) return &launcher;
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -64,23 +82,34 @@ void SetIfAnyRankHas(Group& group, bool& first, bool& second) {
 namespace caffe {
 
 Ranks::Ranks() {
-  const char* size = std::getenv("OMPI_COMM_WORLD_SIZE");
-  if (size == nullptr || string(size) == "1") return;
+  const doppio::Launcher* launcher = doppio::FindLauncher();
+  const int64_t count =
+      launcher != nullptr ? std::strtol(std::getenv(launcher->count_variable), nullptr, 10) : 1;
+  if (count <= 1) return;
+  // Open MPI finds the other processes through PMIx. Without it, each would be a world of its own.
+  doppio::Require(
+      std::getenv("PMIX_RANK") != nullptr, launcher->name, " started ", count,
+      " processes in a way that Doppio cannot join, and each would train alone over the "
+      "same snapshots; ",
+      launcher->advice, ". If this process is meant to train alone, set ", launcher->count_variable,
+      "=1");
   doppio::MpiWorld world;
   doppio::LoadOptional<decltype(DoppioStartMpi)>("doppio_mpi", "DoppioStartMpi",
-                                                 "training under mpirun", "USE_MPI")(world);
+                                                 "training under mpirun or srun", "USE_MPI")(world);
+  doppio::Require(world.group->size == count, launcher->name, " started ", count,
+                  " processes, but MPI joins ", world.group->size, " of them; ", launcher->advice);
   mpi_ = world.group;
   rank_ = mpi_->rank;
   count_ = mpi_->size;
   local_rank_ = world.local_rank;
-  doppio::ShareCores(world.local_count);
+  doppio::LimitThreads(world.cores);
 }
 
 Ranks::Ranks(int rank, int count, string id)
     : rank_(rank), count_(count), local_rank_(rank), id_(std::move(id)) {
   doppio::Require(0 <= rank && rank < count, "there is no rank ", rank, " among ", count,
                   ", numbered from 0");
-  doppio::ShareCores(count);
+  doppio::LimitThreads(doppio::UsableCores(count, count));
 }
 
 string Ranks::NewId() {

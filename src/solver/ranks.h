@@ -1,4 +1,4 @@
-// What the MPI and NCCL modules supply, and small exchanges between ranks.
+// What the MPI module supplies, and small exchanges between ranks.
 #pragma once
 
 #include <memory>
@@ -13,7 +13,8 @@ struct Model;
 
 struct MpiWorld {
   std::shared_ptr<Group> group;  // For the CPU. MPI ends with it.
-  int local_rank = 0, local_count = 1;
+  int local_rank = 0;
+  int cores = 1;  // This rank's share of those on its machine.
 };
 
 // One rank's contents, on all.
@@ -38,5 +39,3 @@ void SetIfAnyRankHas(Group& group, bool& first, bool& second);
 }  // namespace doppio
 
 extern "C" void DoppioStartMpi(doppio::MpiWorld& world);
-extern "C" void DoppioNewNcclId(std::string& id);
-extern "C" doppio::Group* DoppioJoinNccl(int gpu, int rank, int count, const std::string& id);

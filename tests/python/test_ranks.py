@@ -1,6 +1,7 @@
 """Training under mpirun, on the CPU."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -44,6 +45,10 @@ layer { name: 'rnn' type: 'RNN' bottom: ['h', 'on'] top: 'r'
 layer { name: 'size' type: 'Reduction' bottom: 'r' top: 'size' loss_weight: 0.01
         reduction_param { operation: SUMSQ } }"""
 
+LISTED = """
+layer { name: 'list' type: 'ImageData' top: ['a', 'b'] image_data_param { source: 'list' } }
+layer { name: 'quiet' type: 'Silence' bottom: ['a', 'b'] }"""
+
 
 @pytest.fixture(autouse=True)
 def database(scratch, monkeypatch):
@@ -56,7 +61,7 @@ def database(scratch, monkeypatch):
     subprocess.run([BUILD / "tools/convert_imageset", "--seed=1", "images", "db"], check=True)
 
 
-def start(name, ranks, batch, settings, *flags, more=""):
+def start(name, ranks, batch, settings, *flags, more="", wrapper=()):
     Path("net").write_text(CLASSIFIER.replace("MORE", more).replace("BATCH", str(batch)))
     Path("solver").write_text(
         f"net: 'net' base_lr: 0.02 momentum: 0.9 lr_policy: 'fixed' snapshot_prefix: '{name}' "
@@ -64,7 +69,7 @@ def start(name, ranks, batch, settings, *flags, more=""):
     )
     command = [BUILD / "tools/caffe", "train", "--solver=solver", *flags]
     with open(f"{name}.log", "w") as log:
-        return subprocess.Popen([*MPIRUN, str(ranks), *command], stderr=log, stdout=log)
+        return subprocess.Popen([*MPIRUN, str(ranks), *wrapper, *command], stderr=log, stdout=log)
 
 
 def train(name, *arguments, **options):
@@ -111,19 +116,39 @@ def test_a_killed_rank_ends_the_rest_and_the_snapshot_resumes_exactly():
     assert (weights("again_iter_100.caffemodel") == weights("killed_iter_100.caffemodel")).all()
 
 
-def test_a_signal_to_one_rank_stops_all_with_a_snapshot():
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 143)])
+def test_a_signal_to_one_rank_stops_all_with_a_snapshot(sent, status):
     launcher = start("run", 2, 4, "max_iter: 100000000 snapshot: 500")
-    os.kill(last_rank_once_running(launcher, "run_iter_500.solverstate"), signal.SIGINT)
-    assert launcher.wait(60) == 0
-    *_, saved, stopped, _ = Path("run.log").read_text().splitlines()
+    os.kill(last_rank_once_running(launcher, "run_iter_500.solverstate"), sent)
+    assert launcher.wait(60) == status
+    *_, saved, stopped, _ = re.findall("^I.*", Path("run.log").read_text(), re.MULTILINE)
     assert "Snapshotting solver state" in saved and "stopped early" in stopped
 
 
 def test_an_error_in_one_rank_ends_the_rest():
     Path("list").write_text("images/0/0.jpg 0\n" * 9 + "net 0\n")  # Only rank 1 gets to that.
-    more = """layer { name: 'list' type: 'ImageData' top: ['a', 'b']
-                      image_data_param { source: 'list' } }
-              layer { name: 'quiet' type: 'Silence' bottom: ['a', 'b'] }"""
-    assert start("run", 2, 4, "max_iter: 100 snapshot: 10", more=more).wait(60) != 0
+    assert start("run", 2, 4, "max_iter: 100 snapshot: 10", more=LISTED).wait(60) != 0
     assert "list:10: net: it is damaged" in Path("run.log").read_text()
     assert not list(Path().glob("run_iter_*"))
+
+
+def test_the_tasks_of_a_slurm_step_join_through_pmix():
+    srun = ["env", "-u", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS=2"]  # mpirun serves PMIx.
+    train("run", 2, 4, "max_iter: 1", wrapper=srun)
+    assert "Training on 2 ranks" in Path("run.log").read_text()
+    assert start("run", 3, 4, "max_iter: 1", wrapper=srun).wait(60) != 0
+    assert "srun started 2 processes, but MPI joins 3" in Path("run.log").read_text()
+
+
+def test_ranks_with_different_solvers_are_refused():
+    own = 'sed s/run/run$PMIX_RANK/ solver > solver$PMIX_RANK; exec "$@" --solver=solver$PMIX_RANK'
+    assert start("run", 2, 4, "max_iter: 1", wrapper=["sh", "-c", own, "sh"]).wait(60) != 0
+    assert 'rank 1 has the snapshot_prefix "run1"' in Path("run.log").read_text()
+
+
+def test_a_rank_that_meets_a_bad_record_saves_the_work_so_far():
+    Path("list").write_text("images/0/0.jpg 0\n" * 241 + "net 0\n")  # Rank 1's, in iteration 120.
+    assert start("run", 2, 4, "max_iter: 200 random_seed: 1", more=LISTED).wait(60) != 0
+    train("short", 2, 4, "max_iter: 120 random_seed: 1", more=LISTED)
+    assert (weights("run_iter_120.caffemodel") == weights("short_iter_120.caffemodel")).all()
+    train("run", 2, 4, "max_iter: 121", "--snapshot=run_iter_120.solverstate")

@@ -3,8 +3,11 @@
 #include <mpi.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <vector>
 
 #include "core/error.h"
+#include "core/os.h"
 #include "solver/ranks.h"
 
 namespace doppio {
@@ -28,9 +31,15 @@ class MpiGroup final : public Group {
     Check(MPI_Comm_size(MPI_COMM_WORLD, &size));
   }
 
-  // Finalizing waits for the others. A rank that fails just exits, and mpirun then ends them all.
+  // A launcher may kill all ranks once one has exited with a status other than 0, as after SIGTERM,
+  // so each waits for the first to finish its files. One that fails cannot wait, and srun would
+  // leave the others running, so it ends the job, but only at exit, when it has said why.
   ~MpiGroup() override {
-    if (std::uncaught_exceptions() == 0) MPI_Finalize();
+    if (std::uncaught_exceptions() > 0 || MPI_Barrier(MPI_COMM_WORLD) != MPI_SUCCESS) {
+      std::atexit([] { MPI_Abort(MPI_COMM_WORLD, 1); });
+    } else {
+      MPI_Finalize();
+    }
   }
 
   void Sum(std::span<const Term> terms, void* /*stream*/) override {
@@ -62,6 +71,12 @@ extern "C" void DoppioStartMpi(doppio::MpiWorld& world) {
   MPI_Comm machine = MPI_COMM_NULL;
   Check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine));
   Check(MPI_Comm_rank(machine, &world.local_rank));
-  Check(MPI_Comm_size(machine, &world.local_count));
+  int local_count = 0;
+  Check(MPI_Comm_size(machine, &local_count));
+  const int own_core = doppio::FirstAllowedCore();
+  std::vector<int> cores(local_count);
+  Check(MPI_Allgather(&own_core, 1, MPI_INT, cores.data(), 1, MPI_INT, machine));
+  world.cores =
+      doppio::UsableCores(local_count, static_cast<int>(std::ranges::count(cores, own_core)));
   Check(MPI_Comm_free(&machine));
 }
