@@ -122,6 +122,9 @@ TEST_F(CaffeTest, WarnsOfSilentTraps) {
        "} }"
        "layer { name: 'bn' type: 'BatchNorm' bottom: 'one' top: 'one' } layer { name: 'pool'",
        "has a single value in each channel"},
+      {"top: 'loss'", "top: 'loss' loss_weight: 0", "The training net has no loss"},
+      {"top: 'y'", "top: 'y' param { lr_mult: 0 } param { lr_mult: 0 }",
+       "No parameter gets a gradient"},
       {"'fixed'", "'step' stepsize: 5", "solver.prototxt:3: gamma is missing"},
   };
   for (const auto& [old, changed, message] : kTraps) {
@@ -165,6 +168,7 @@ TEST_F(CaffeTest, NamesTheFileLineAndLayerOfAMistake) {
        "both include and exclude"},
       {"dim: 6", "dim: -6",
        "net.prototxt:1: layer \"data\" (DummyData): the shape [2, -6, 5, 5] has a negative dim"},
+      {"lr_policy: 'fixed'", "", "lr_policy is missing"},
       {"'fixed'", "'Fixed'", "solver.prototxt:3: there is no lr_policy \"Fixed\""},
       {"display: 1", "display: 1 iter_size: 0",
        "solver.prototxt:2: iter_size: 0 must be at least 1"},

@@ -122,6 +122,14 @@ TEST_P(SolverTest, KeepsTheBestWeightsThroughAResume) {
               HasSubstr("did you mean \"score\""));
 }
 
+TEST_P(SolverTest, NeedsARatePolicyOnlyToStep) {
+  Save("net", kSlope);
+  Save("solver", "net: 'net'");
+  Solver solver("solver");
+  solver.net()->Forward();
+  EXPECT_THAT(ErrorOf([&] { solver.Step(1); }), HasSubstr("lr_policy is missing"));
+}
+
 TEST_P(SolverTest, ALossThatIsNotFiniteStopsAtItsFirstLayer) {
   // w falls by 1 a step, and the root of 6.5 + w fails in the eighth.
   const auto solver = MakeSolver(

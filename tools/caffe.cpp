@@ -19,6 +19,7 @@ DEFINE_string(solver, "", "The solver's prototxt file, for train.");
 DEFINE_string(model, "", "The net's prototxt file.");
 DEFINE_string(weights, "", "Weights to start from or to use: files separated by commas.");
 DEFINE_string(snapshot, "", "A solver state to resume training from.");
+DEFINE_bool(accept_edited_weights, false, "Resume even if the state's weights have been changed.");
 DEFINE_string(metrics, "", "A CSV file for train to record its curves in.");
 DEFINE_string(gpu, "", "The GPU's number. To train, several separated by commas, or \"all\".");
 DEFINE_int32(rank, 0, "Set by train itself, for the processes that it starts on several GPUs.");
@@ -114,17 +115,10 @@ caffe::SolverAction::Enum Effect(const string& name, const string& flag) {
   throw Error("--" + flag + "=" + name + " is not an effect; choose stop, snapshot or none");
 }
 
-void Train() {
-  RequireFlag(FLAGS_solver, "solver");
-  if (!FLAGS_snapshot.empty() && !FLAGS_weights.empty()) {
-    throw Error("give --snapshot to resume training or --weights to fine-tune, but not both");
-  }
+// Returns whether SIGTERM stopped it.
+bool TrainRank(const caffe::Ranks& ranks) {
   const auto on_sigint = Effect(FLAGS_sigint_effect, "sigint_effect");
   const auto on_sighup = Effect(FLAGS_sighup_effect, "sighup_effect");
-  doppio::GpuProcesses processes;
-  caffe::Ranks ranks;
-  if (ranks.count() == 1 && AskedGpus().size() > 1)
-    ranks = processes.Start(FLAGS_rank, AskedGpus());
   if (ranks.rank() > 0) FLAGS_minloglevel = google::GLOG_ERROR;
   caffe::Solver<float> solver(FLAGS_solver, [&](caffe::SolverParameter& param) {
     ChooseDevice(param, ranks.local_rank());
@@ -134,6 +128,7 @@ void Train() {
       param.mutable_train_state()->add_stage(stage);
     if (!FLAGS_snapshot.empty() || !FLAGS_weights.empty()) param.clear_weights();
     if (!FLAGS_weights.empty()) param.add_weights(FLAGS_weights);
+    if (FLAGS_accept_edited_weights) param.set_accept_edited_weights(true);
   });
   LOG_IF(INFO, ranks.count() > 1) << "Training on " << ranks.count()
                                   << " ranks, each with the whole batch_size";
@@ -142,10 +137,26 @@ void Train() {
     LOG(INFO) << "Resuming from " << FLAGS_snapshot;
     solver.Restore(FLAGS_snapshot.c_str());
   }
-  solver.SetActionFunction(caffe::SignalHandler(on_sigint, on_sighup).GetActionFunction());
+  const caffe::SignalHandler signals(on_sigint, on_sighup);
+  solver.SetActionFunction(signals.GetActionFunction());
   std::optional<doppio::TrainingMonitor> monitor;
   if (ranks.rank() == 0) solver.SetReportFunction(std::ref(monitor.emplace(solver, FLAGS_metrics)));
   solver.Solve();
+  if (monitor) monitor->Finish();
+  return signals.terminated();
+}
+
+int Train() {
+  RequireFlag(FLAGS_solver, "solver");
+  if (!FLAGS_snapshot.empty() && !FLAGS_weights.empty()) {
+    throw Error("give --snapshot to resume training or --weights to fine-tune, but not both");
+  }
+  doppio::GpuProcesses processes;
+  caffe::Ranks ranks;
+  if (ranks.count() == 1 && AskedGpus().size() > 1)
+    ranks = processes.Start(FLAGS_rank, AskedGpus());
+  const bool terminated = TrainRank(ranks);
+  return processes.Join() || terminated ? doppio::kTerminated : 0;
 }
 
 caffe::Net<float> OpenModel(caffe::Phase phase) {
@@ -270,16 +281,20 @@ int Run(const doppio::Arguments& arguments) {
     doppio::PrintHelp();
     return 0;
   }
-  const std::map<string, void (*)()> commands{{"train", Train},   {"test", Test},
-                                              {"time", Time},     {"device_query", QueryDevices},
-                                              {"doctor", Doctor}, {"summary", Summarize}};
+  const std::map<string, void (*)()> commands{{"test", Test},
+                                              {"time", Time},
+                                              {"device_query", QueryDevices},
+                                              {"doctor", Doctor},
+                                              {"summary", Summarize}};
   if (IsInPython(arguments[0])) throw Error("write the command before its flags");
   const bool classifies = arguments[0] == "classify";  // It alone takes more words.
-  if (!commands.contains(arguments[0]) && !classifies)
+  const bool trains = arguments[0] == "train";         // It alone has a status of its own.
+  if (!commands.contains(arguments[0]) && !classifies && !trains)
     throw Error("there is no command \"" + arguments[0] + "\"\n" + kUsage);
   if (arguments.size() > 1 && !classifies)
     throw Error("\"" + arguments[1] + "\" is not a flag; write flags as --name=value");
   for (const string& plugin : caffe::SplitList(FLAGS_plugin)) caffe::LoadPlugin(plugin);
+  if (trains) return Train();
   classifies ? Classify({arguments.begin() + 1, arguments.end()}) : commands.at(arguments[0])();
   return 0;
 }
@@ -297,6 +312,7 @@ caffe::DeployOptions doppio::DeployOptionsOfFlags() {
 
 int main(int argc, char** argv) {
   if (argc < 2 || !IsInPython(argv[1])) return doppio::Main(argc, argv, kUsage, Run);
+  doppio::PrepareStreams();
   try {
     return caffe::RunPythonCommand({argv + 1, argv + argc});
   } catch (const std::exception& error) {

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <deque>
 #include <filesystem>
-#include <fstream>
 #include <future>
 #include <optional>
 #include <random>
@@ -9,6 +8,7 @@
 #include <span>
 #include <thread>
 
+#include "caffe/util/files.hpp"
 #include "caffe/util/io.hpp"
 #include "main.h"
 #include "record_writer.h"
@@ -111,9 +111,14 @@ void Finish(RecordWriter& writer, const std::string& path,
             const std::vector<std::string>& classes) {
   writer.Finish();
   if (classes.empty()) return;
-  std::ofstream names(path + "/" + caffe::kClassNamesFile, std::ios::binary);
-  for (const std::string& name : classes) names << name << '\n';
-  if (!names.flush()) throw caffe::Error("cannot write the names of the classes in " + path);
+  std::string names;
+  for (const std::string& name : classes) names += name + '\n';
+  try {
+    caffe::WriteWholeFile(path + "/" + caffe::kClassNamesFile, names);
+  } catch (const caffe::Error&) {
+    std::filesystem::remove_all(path);  // The database is new, and not whole without them.
+    throw;
+  }
 }
 
 int Run(const Arguments& arguments) {

@@ -4,12 +4,14 @@
 
 #include <gflags/gflags.h>
 
+#include <atomic>
 #include <cstring>
 #include <iostream>
 #include <iterator>
 #include <thread>
 
 #include "caffe/parallel.hpp"
+#include "main.h"
 
 #ifdef __linux__  // As NCCL is.
 #include <fcntl.h>
@@ -28,8 +30,15 @@ class GpuProcesses {
   GpuProcesses(const GpuProcesses&) = delete;
   GpuProcesses& operator=(const GpuProcesses&) = delete;
   ~GpuProcesses() {
-    for (std::thread& watcher : watchers_)
-      std::uncaught_exceptions() > 0 ? watcher.detach() : watcher.join();
+    for (std::thread& watcher : watchers_) {
+      if (watcher.joinable()) watcher.detach();
+    }
+  }
+
+  // Waits for the others to exit, and says whether SIGTERM stopped any.
+  bool Join() {
+    for (std::thread& watcher : watchers_) watcher.join();
+    return any_terminated;
   }
 
   // The others get their rank as the flag --rank, and NCCL's id as their input.
@@ -65,7 +74,9 @@ class GpuProcesses {
     watchers_.emplace_back([child, rank] {
       int status = 0;
       while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
-      if (status == 0) return;
+      const bool terminated = WIFEXITED(status) && WEXITSTATUS(status) == kTerminated;
+      if (terminated) any_terminated = true;
+      if (status == 0 || terminated) return;
       LOG(ERROR) << "the process of rank " << rank
                  << (WIFSIGNALED(status) ? " was killed" : " failed")
                  << ", so all stop; --snapshot resumes from the last one that was saved";
@@ -74,6 +85,7 @@ class GpuProcesses {
 #endif
   }
 
+  static inline std::atomic<bool> any_terminated;  // Static, since a watcher may be detached.
   std::vector<std::thread> watchers_;
 };
 

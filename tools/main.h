@@ -13,6 +13,11 @@
 #include <string>
 #include <vector>
 
+#ifndef _WIN32
+#include <fcntl.h>
+#include <unistd.h>
+#endif
+
 #include "caffe/error.hpp"
 #include "progress_bar.h"
 
@@ -28,6 +33,9 @@ inline void RequireArguments(const Arguments& arguments, size_t least, size_t mo
                      std::string(gflags::ProgramUsage()));
 }
 
+// As a shell reports a process that SIGTERM has ended.
+constexpr int kTerminated = 128 + SIGTERM;
+
 // Prints the usage and the program's own flags.
 inline void PrintHelp() {
   std::cout << gflags::ProgramUsage() << "\n\n";
@@ -38,8 +46,22 @@ inline void PrintHelp() {
   }
 }
 
+// A write to a closed pipe, or past `ulimit -f`, then fails like one to a full disk: that is an
+// error for a result and nothing for the log. A closed stream gets a stand-in, since the first file
+// to be opened would take its number. One for stdout is read-only, so that results still fail.
+inline void PrepareStreams() {
+#ifndef _WIN32
+  for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0)
+      open("/dev/null", stream == STDERR_FILENO ? O_WRONLY : O_RDONLY);
+  }
+#endif
+}
+
 // Parses the flags, starts the log, and returns run's status, or 1 after logging what it throws.
 inline int Main(int argc, char** argv, const char* usage, int (*run)(const Arguments&)) {
+  PrepareStreams();
   std::setvbuf(stderr, nullptr, _IONBF, 0);  // Windows would hold back a redirected log.
   ProgressBar::Prepare();
   gflags::SetUsageMessage(usage);
@@ -54,15 +76,14 @@ inline int Main(int argc, char** argv, const char* usage, int (*run)(const Argum
   if (dashes != end) arguments.insert(arguments.end(), dashes + 1, end);
   if (gflags::GetCommandLineFlagInfoOrDie("help").current_value == "true") {
     PrintHelp();
-    return 0;
+    return std::cout.flush() ? 0 : 1;
   }
   gflags::HandleCommandLineHelpFlags();
   google::InitGoogleLogging(argv[0]);
-#ifdef SIGXFSZ
-  std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails like one to a full disk.
-#endif
   try {
-    return run(arguments);
+    const int status = run(arguments);
+    if (!std::cout.flush()) throw caffe::Error("cannot write the results");
+    return status;
   } catch (const std::bad_alloc&) {
     LOG(ERROR) << "out of memory";
   } catch (const std::exception& error) {

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from typing import Any
 
+from ._files import write_whole
 from .net import Path
 
 
@@ -79,4 +80,4 @@ def draw_net_to_file(
 ) -> None:
     """The file's extension chooses the format."""
     path = pathlib.Path(filename)
-    path.write_bytes(draw_net(caffe_net, rankdir, path.suffix[1:].lower(), phase))
+    write_whole(path, draw_net(caffe_net, rankdir, path.suffix[1:].lower(), phase))

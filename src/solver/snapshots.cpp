@@ -155,8 +155,11 @@ void Trainer::KeepIfBest(double score) {
   const std::string path = SnapshotPath("_best.caffemodel");
   const caffe::NetParameter weights = WeightsToSave();
   const uint64_t checksum = ChecksumOf(weights);
-  // Only the weights that these have beaten may be replaced.
-  if (!HoldsWeights(path, best_score_ ? best_checksum_ : checksum)) caffe::SetAside(path);
+  // Only the weights that these have beaten may be replaced, or these, if a resume tests them
+  // again.
+  const bool is_own =
+      (best_score_ && HoldsWeights(path, best_checksum_)) || HoldsWeights(path, checksum);
+  if (!is_own) caffe::SetAside(path);
   Save("", weights, path);
   best_score_ = score;
   best_checksum_ = checksum;

@@ -1,12 +1,11 @@
 // caffe summary: a net's layers as a table, its plan, and its picture.
-#include <cstring>
-#include <fstream>
 #include <iomanip>
 #include <iostream>
 #include <set>
 
 #include "caffe/caffe.hpp"
 #include "caffe/layer_role.hpp"
+#include "caffe/util/files.hpp"
 #include "caffe/util/outputs.hpp"
 #include "commands.h"
 
@@ -139,8 +138,7 @@ void Summarize(caffe::Phase phase) {
   const std::shared_ptr<Net> net = Open(phase);
   for (const string& file : caffe::SplitList(FLAGS_weights)) net->CopyTrainedLayersFrom(file);
   PrintLayers(*net);
-  if (!FLAGS_draw.empty() && !(std::ofstream(FLAGS_draw) << DrawNet(*net) << std::flush))
-    throw caffe::Error("cannot write \"" + FLAGS_draw + "\": " + std::strerror(errno));
+  if (!FLAGS_draw.empty()) caffe::WriteWholeFile(FLAGS_draw, DrawNet(*net));
   if (FLAGS_plan) PrintPlan(*net);
 }
 

@@ -4,7 +4,10 @@ Each is a module with `add_arguments(parser)` and `run(args)`, whose docstring i
 """
 
 import argparse
+import contextlib
 import importlib
+import io
+import os
 import pkgutil
 import re
 import signal
@@ -20,6 +23,18 @@ _PACKAGES = {"google": "protobuf", "PIL": "pillow"}  # By the names of their mod
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise Error(f"{message}\n{self.format_usage().rstrip()}")
+
+
+class _Log(io.TextIOBase):
+    """Standard error, unbuffered. A log that is closed or full is no failure."""
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            os.write(2, text.encode(errors="backslashreplace"))
+        return len(text)
+
+    def isatty(self) -> bool:
+        return os.isatty(2)
 
 
 def _explain(error: Exception) -> str:
@@ -39,6 +54,20 @@ def main(words: Sequence[str]) -> int:
     """Runs the command that the first word names, and returns its exit status."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     init_log(1)
+    with contextlib.redirect_stderr(_Log()):
+        with contextlib.redirect_stdout(io.StringIO()) as results:
+            status = _run(words)
+        # Not through sys.stdout, whose buffer would fail again at exit, with status 120.
+        try:
+            with open(1, "w", errors="surrogateescape", closefd=False) as output:
+                output.write(results.getvalue())
+        except OSError as error:
+            print(f"caffe: cannot write the results: {error.strerror}", file=sys.stderr)
+            return 1
+    return status
+
+
+def _run(words: Sequence[str]) -> int:
     name = words[0] if words else ""
     try:
         if name not in names():

@@ -1,6 +1,7 @@
 """Writes a net and its weights as an ONNX model. Of a training file, it writes the inference net."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from .._caffe import Error
@@ -45,10 +46,14 @@ def run(args: argparse.Namespace) -> None:
     model = to_onnx(net)
     write_whole(args.output, model.SerializeToString())
 
-    print(f"Wrote {args.output}")
+    report = sys.stdout if args.output.is_file() else sys.stderr  # The model may be on stdout.
+    print(f"Wrote {args.output}", file=report)
     for kind, values in (("input", model.graph.input), ("output", model.graph.output)):
         for value in values:
             sizes = (axis.dim_param or axis.dim_value for axis in value.type.tensor_type.shape.dim)
-            print(f"  {kind:7}{value.name}: [{', '.join(map(str, sizes))}]")
+            print(f"  {kind:7}{value.name}: [{', '.join(map(str, sizes))}]", file=report)
     for entry in model.metadata_props:
-        print(f"  The caller applies the {entry.key}, to BGR pixels of 0 to 255: {entry.value}")
+        print(
+            f"  The caller applies the {entry.key}, to BGR pixels of 0 to 255: {entry.value}",
+            file=report,
+        )

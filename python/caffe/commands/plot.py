@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._caffe import Error
+from .._files import write_whole
 
 Point = tuple[str, str, int, float]  # The value's name, its net, the iteration, and the value.
 MOST_PANELS = 12
@@ -114,5 +115,6 @@ def run(args: argparse.Namespace) -> None:
         panel.legend(panel.get_lines(), labels)
         panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
         panel.grid(alpha=0.3)
-    figure.savefig(output)
+    figure.savefig(picture := io.BytesIO(), format=output.suffix[1:].lower())
+    write_whole(output, picture.getvalue())
     print(f"Wrote {output}")
