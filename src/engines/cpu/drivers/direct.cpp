@@ -147,7 +147,14 @@ Value PackedFilter(Graph& graph, const Correlation& c, Value w) {
       }
     });
   };
-  return Packed(graph, w, c.groups * GroupFloats(c), pack);
+  std::vector<int64_t> form{'D', c.backward, c.groups};
+  for (const Phase& phase : PhasesOf(c)) {
+    for (const AxisRun* run : {&phase.down, &phase.across}) {
+      for (const auto& tap : run->taps) form.push_back(tap.index);
+      form.push_back(-1);
+    }
+  }
+  return Packed(graph, w, c.groups * GroupFloats(c), pack, std::move(form));
 }
 
 struct DirectConv {

@@ -56,7 +56,8 @@ void PackAhead(Graph& graph, Op& op, const MatMul& product) {
     });
   };
   graph.InsertBefore(op);
-  Value packed = Packed(graph, product.b, int64_t{RoundUp(columns, Lanes())} * depth, pack);
+  Value packed = Packed(graph, product.b, int64_t{RoundUp(columns, Lanes())} * depth, pack,
+                        {'M', product.transpose_b, is_row, strips.parts()});
   graph.Replace(op, PackedMatMul{strips, product.a, packed, product.y, product.epilogue});
 }
 

@@ -134,14 +134,16 @@ bool ConvolveDepthwise(Graph& graph, Op& op, const ConvPass& pass) {
   const std::shared_ptr<const Windows> windows = Windows::Of(c);
   if (!windows) return false;
   const int64_t pitch = OddLines(c.groups);
-  Value packed = Packed(graph, pass.w, pitch * c.taps(), [c, pitch](const float* from, float* to) {
-    Transpose{.rows = c.groups,
-              .columns = c.taps(),
-              .from = {from, c.taps()},
-              .to = {to, pitch},
-              .pads = true}
-        .Run();
-  });
+  Value packed = Packed(graph, pass.w, pitch * c.taps(),
+                        [c, pitch](const float* from, float* to) {
+                          Transpose{.rows = c.groups,
+                                    .columns = c.taps(),
+                                    .from = {from, c.taps()},
+                                    .to = {to, pitch},
+                                    .pads = true}
+                              .Run();
+                        },
+                        {'S'});
   graph.Replace(op, DepthwiseConv{{windows, pass.x, packed, pass.epilogue}, pass.y});
   return true;
 }

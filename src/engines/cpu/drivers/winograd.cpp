@@ -105,32 +105,48 @@ double CyclesPerVector(Weights weights) {
   return Lanes() * (weights == Weights::kCache ? 0.25 : 0.8);
 }
 
-std::optional<Tiling> FastestTiling(const Correlation& c, Weights weights) {
-  if (c.y.kernel != c.x.kernel || c.y.stride != c.x.stride || c.y.dilation != c.x.dilation) {
-    return std::nullopt;
+// With no tile, convolution is direct.
+using OptionalTile = std::optional<TileShape>;
+
+double FilterVectors(const Correlation& c, OptionalTile tile) {
+  return tile ? Tiling{c, *tile}.FilterVectors()
+              : 1.0 * c.groups * c.inputs * c.taps() * CeilDiv(c.outputs, Lanes());
+}
+
+// Loading weights overlaps with multiplying, but transforming them does not.
+double Cycles(const Correlation& c, OptionalTile tile, Weights weights) {
+  double cycles = c.groups * ProductCycles(c.pixels(), c.outputs, c.inputs * c.taps());
+  if (tile) {
+    const Tiling tiling{c, *tile};
+    if (1.0 * tiling.count() * (tiling.channels() + 2 * Spectrum::kBlock) > kMaxCount)
+      return INFINITY;
+    cycles = tiling.Cycles();
   }
-  if (c.y.stride > 1 && (c.backward || c.groups > 1 || c.y.dilation > 1)) return std::nullopt;
-  // Loading weights overlaps with multiplying, but transforming them does not.
-  const auto with_weights = [&](double cycles, double vectors) {
-    const double more = vectors * CyclesPerVector(weights);
-    return cycles + more - (weights == Weights::kChanging ? 0 : 0.7 * Min(cycles, more));
-  };
-  const int depth = c.inputs * c.taps();
-  double least = with_weights(c.groups * ProductCycles(c.pixels(), c.outputs, depth),
-                              1.0 * c.groups * depth * CeilDiv(c.outputs, Lanes()));
-  std::optional<Tiling> fastest;
+  const double more = FilterVectors(c, tile) * CyclesPerVector(weights);
+  return cycles + more - (weights == Weights::kChanging ? 0 : 0.7 * Min(cycles, more));
+}
+
+// The one of the least cost(tile).
+template <class Cost>
+OptionalTile BestTile(const Correlation& c, const Cost& cost) {
+  OptionalTile best;
+  if (c.y.kernel != c.x.kernel || c.y.stride != c.x.stride || c.y.dilation != c.x.dilation)
+    return best;
+  if (c.y.stride > 1 && (c.backward || c.groups > 1 || c.y.dilation > 1)) return best;
   for (const TileShape shape : kTileShapes) {
-    if (shape.r != CeilDiv(c.y.kernel, c.y.stride)) continue;
-    const Tiling tiling{c, shape};
-    if (1.0 * tiling.count() * (tiling.channels() + 2 * Spectrum::kBlock) > kMaxCount) continue;
     // A larger tile has to earn its larger error.
-    const double cycles = with_weights(tiling.Cycles(), tiling.FilterVectors());
-    if (cycles < 0.97 * least) {
-      least = cycles;
-      fastest = tiling;
-    }
+    if (shape.r == CeilDiv(c.y.kernel, c.y.stride) && cost(shape) < 0.97 * cost(best)) best = shape;
   }
-  return fastest;
+  return best;
+}
+
+OptionalTile FastestTile(const Correlation& c, Weights weights) {
+  return BestTile(c, [&](OptionalTile tile) { return Cycles(c, tile, weights); });
+}
+
+Correlation WithItems(Correlation c, int items) {
+  c.items = items;
+  return c;
 }
 
 // For each point, a matrix of `rows` by `channels`.
@@ -167,7 +183,9 @@ struct Schedule {
   Partition blocks{0, 1}, chunks{0, 1}, bands{0, 1};  // The bands are of chunks.
   std::vector<int> filter_rows = tiling.FilterRows();
 
-  Schedule(const Tiling& t, Weights weights) : tiling(t) {
+  // With `stored_chunks`, it keeps to those of a transform that other batch sizes use too.
+  Schedule(const Tiling& t, Weights weights, std::optional<Partition> stored_chunks = {})
+      : tiling(t) {
     const int tiles = t.count(), groups = t.c.groups, outputs = t.c.outputs;
     const int threads = Min(TaskCount(t.Cycles()), ThreadCount());
     const double vectors = t.FilterVectors() / groups;
@@ -175,7 +193,8 @@ struct Schedule {
     const int fewest = CeilDiv(tiles, is_large ? 72 : 24);
     double least = INFINITY;
     int band_count = 1;
-    for (int across = 1; across <= Min(threads, CeilDiv(outputs, Lanes())); ++across) {
+    const int most_bands = stored_chunks ? stored_chunks->parts() : CeilDiv(outputs, Lanes());
+    for (int across = 1; across <= Min(threads, most_bands); ++across) {
       const int down = RoundUp(fewest, CeilDiv(threads, across * groups));
       const Partition cut(tiles, down, down > 4 * threads ? Product::kTileRows : 1);
       const int width = Partition(outputs, across, Lanes()).longest();
@@ -194,7 +213,8 @@ struct Schedule {
     transforms_filter = weights == Weights::kChanging && (is_large || blocks.parts() == 1);
     const int widest = Max(PanelWidth(), is_large ? 32 : 64);
     const int parts = RoundUp(CeilDiv(outputs, widest), band_count);
-    chunks = Partition(outputs, parts, outputs / parts < PanelWidth() ? Lanes() : PanelWidth());
+    chunks = stored_chunks.value_or(
+        Partition(outputs, parts, outputs / parts < PanelWidth() ? Lanes() : PanelWidth()));
     bands = Partition(chunks.parts(), band_count);
   }
 
@@ -410,15 +430,57 @@ class WeightGradKernel {
   std::vector<int> tile_offsets_ = Multiples(block_, Spectrum::kBlock), channel_offsets_;
 };
 
+// A transform is up to nine times the size of its filter. So that a wide layer's does not dwarf a
+// small batch, its memory then counts as time. Such a layer follows a ReLU, and by skipping the
+// zeros direct convolution of one 7 x 7 item takes 1.15 times as long as F(2, 3), from half the
+// memory.
+OptionalTile ThriftyTile(const Correlation& c, Weights weights) {
+  constexpr double kCyclesPerVectorAndItem = 2.3, kShareNotSkipped = 0.6;
+  return BestTile(c, [&](OptionalTile tile) {
+    return Cycles(c, tile, weights) * (tile || c.backward || c.items > 1 ? 1 : kShareNotSkipped) +
+           FilterVectors(c, tile) * c.items * kCyclesPerVectorAndItem;
+  });
+}
+
+// Constant weights have at most two forms, whatever the batch, so that all its sizes share them.
+// Nothing if direct convolution is the better.
+std::optional<Schedule> ScheduleForConstants(const Correlation& c, Weights weights) {
+  constexpr int kFewItems = 16, kManyItems = 64;
+  constexpr double kWideBytes = 16 << 20, kLittleSlower = 1.25;
+  const Correlation single = WithItems(c, 1), large_batch = WithItems(c, kManyItems);
+  OptionalTile for_one = FastestTile(single, weights), for_many = FastestTile(large_batch, weights);
+  OptionalTile for_few = for_many;
+  const bool is_wide = FilterVectors(c, for_many) * Lanes() * sizeof(float) > kWideBytes;
+  if (is_wide) {
+    for_few = ThriftyTile(WithItems(c, kFewItems), weights);
+    const bool serves_one =
+        Cycles(single, for_few, weights) < kLittleSlower * Cycles(single, for_one, weights);
+    for_one = serves_one ? for_few : ThriftyTile(single, weights);
+    if (for_one != for_few) for_many = for_few;
+  }
+  const OptionalTile for_batch = c.items <= kFewItems ? for_few : for_many;
+  const bool is_like_one =
+      c.items == 1 || Cycles(c, for_one, weights) < Cycles(c, for_batch, weights);
+  const OptionalTile tile = is_like_one ? for_one : for_batch;
+  if (!tile || std::isinf(Cycles(c, tile, weights))) return std::nullopt;
+  const Correlation& usual = is_like_one || (is_wide && tile == for_one) ? single : large_batch;
+  return Schedule({c, *tile}, weights, Schedule({usual, *tile}, weights).chunks);
+}
+
+std::optional<Schedule> ScheduleForChanging(const Correlation& c) {
+  const OptionalTile tile = FastestTile(c, Weights::kChanging);
+  return tile ? std::optional(Schedule({c, *tile}, Weights::kChanging)) : std::nullopt;
+}
+
 }  // namespace
 
 bool ConvolveByWinograd(Graph& graph, Op& op, const ConvPass& pass, bool is_small_net) {
   const auto& [c, x, w, y, epilogue] = pass;
-  const Weights kept = is_small_net ? Weights::kCache : Weights::kMemory;
-  const Weights weights = IsConstant(w) ? kept : Weights::kChanging;
-  const std::optional<Tiling> tiling = FastestTiling(c, weights);
-  if (!tiling) return false;
-  const Schedule s(*tiling, weights);
+  const std::optional<Schedule> schedule =
+      IsConstant(w) ? ScheduleForConstants(c, is_small_net ? Weights::kCache : Weights::kMemory)
+                    : ScheduleForChanging(c);
+  if (!schedule) return false;
+  const Schedule& s = *schedule;
   const int chunks = c.groups * s.chunks.parts();
   const auto pack = [s, chunks](const float* from, float* to) {
     ParallelRanges(chunks, 0.5 * static_cast<double>(s.ChunkFloats()), [&](Range range) {
@@ -428,16 +490,19 @@ bool ConvolveByWinograd(Graph& graph, Op& op, const ConvPass& pass, bool is_smal
       }
     });
   };
-  Value filter = s.transforms_filter ? w : Packed(graph, w, chunks * s.ChunkFloats(), pack);
-  graph.Replace(op, WinogradConv{s, tiling->Restated(graph, x), filter, y, epilogue});
+  std::vector<int64_t> form{'W', c.backward, c.groups, c.y.stride, s.tiling.shape.m};
+  for (int chunk = 0; chunk < s.chunks.parts(); ++chunk) form.push_back(s.chunks[chunk].count);
+  Value filter = s.transforms_filter ? w : Packed(graph, w, chunks * s.ChunkFloats(), pack, form);
+  graph.Replace(op, WinogradConv{s, s.tiling.Restated(graph, x), filter, y, epilogue});
   return true;
 }
 
 bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c) {
   const ConvWeightGrad& grad = *op.As<ConvWeightGrad>();
-  const std::optional<Tiling> tiling = FastestTiling(c, Weights::kChanging);
-  if (!tiling) return false;
-  graph.Replace(op, WinogradWeightGrad{*tiling, tiling->Restated(graph, grad.x), grad.dy, grad.dw});
+  const OptionalTile tile = FastestTile(c, Weights::kChanging);
+  if (!tile) return false;
+  const Tiling tiling{c, *tile};
+  graph.Replace(op, WinogradWeightGrad{tiling, tiling.Restated(graph, grad.x), grad.dy, grad.dw});
   return true;
 }
 
