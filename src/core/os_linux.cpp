@@ -168,16 +168,36 @@ bool IsForkedChild() {
   return fields >> flags && (flags & kForkedWithoutExec) != 0;
 }
 
+// What lies just before each block.
+struct Allocation {
+  void* start;
+  size_t mapped_bytes;  // 0 if it is malloc's.
+};
+
+// Large blocks are mapped, since malloc would keep each arena that a growing batch leaves behind.
 void* AllocateAligned(size_t bytes, size_t alignment) {
   constexpr size_t kHugePage = size_t{2} << 20;
   const bool is_large = bytes >= kHugePage;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, is_large ? kHugePage : alignment, bytes) != 0) return nullptr;
+  if (is_large) alignment = kHugePage;
+  size_t room = bytes + alignment + sizeof(Allocation);
+  if (room < bytes) return nullptr;
+  void* start =
+      is_large ? mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+               : std::malloc(room);
+  if (start == MAP_FAILED || start == nullptr) return nullptr;
+  const Allocation allocation{start, is_large ? room : 0};
+  void* memory = static_cast<Allocation*>(start) + 1;
+  std::align(alignment, bytes, memory, room);
+  static_cast<Allocation*>(memory)[-1] = allocation;
   if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);  // Only advice, so it may fail.
   return memory;
 }
 
-void FreeAligned(void* memory) { std::free(memory); }
+void FreeAligned(void* memory) {
+  const auto [start, mapped_bytes] = static_cast<Allocation*>(memory)[-1];
+  if (mapped_bytes == 0) return std::free(start);
+  munmap(start, mapped_bytes);  // It fails only for a wrong address.
+}
 
 void CatchSignal(Signal signal) {
   struct sigaction action {};
