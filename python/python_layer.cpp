@@ -7,8 +7,8 @@ class PythonLayer : public caffe::Layer<float> {
  public:
   explicit PythonLayer(const caffe::LayerParameter& param) : Layer(param) {}
   ~PythonLayer() override {
-    const nb::gil_scoped_acquire acquire;
-    if (!acquire.is_valid()) {  // Python has ended.
+    const WithGil gil;
+    if (gil.python_has_ended()) {
       for (nb::object* object : {&self_, &bottom_, &top_}) object->release();
       return;
     }
@@ -22,15 +22,16 @@ class PythonLayer : public caffe::Layer<float> {
   const nb::object& self() const { return self_; }
 
   void LayerSetUp(const Blobs& bottom, const Blobs& top) override {
-    const nb::gil_scoped_acquire acquire;
+    const WithGil gil;
     bottom_ = Borrow(bottom);
     top_ = Borrow(top);
     vector<Held<Blob>> given;
-    for (const auto& blob : blobs_) given.push_back({blob});
+    for (const auto& blob : blobs_) given.push_back({.object = blob});
     const caffe::PythonParameter& param = layer_param_.python_param();
     self_ = nb::module_::import_("caffe.layer")
                 .attr("create")(param.module(), param.layer(), param.param_str(),
-                                static_cast<int>(phase_), given);
+                                static_cast<int>(phase_), given,
+                                nb::cast(layer_param_, nb::rv_policy::copy));
     Call("setup", bottom_, top_);
     Call("reshape", bottom_, top_);
     blobs_.clear();
@@ -56,14 +57,14 @@ class PythonLayer : public caffe::Layer<float> {
   // The net owns these blobs, and the destructor takes them back.
   static nb::object Borrow(const Blobs& blobs) {
     vector<Held<Blob>> borrowed;
-    for (Blob* blob : blobs) borrowed.push_back({{blob, [](Blob*) {}}});
+    for (Blob* blob : blobs) borrowed.push_back({.object = {blob, [](Blob*) {}}});
     return nb::tuple(nb::cast(std::move(borrowed)));
   }
 
   template <class... Arguments>
   void Call(const char* method, const Arguments&... arguments) {
-    const nb::gil_scoped_acquire acquire;
-    self_.attr(method)(arguments...);
+    const WithGil gil;
+    CallPython(self_.attr(method), nb::make_tuple(arguments...));
   }
 
   nb::object self_, bottom_, top_;
@@ -73,7 +74,7 @@ class PythonLayer : public caffe::Layer<float> {
 }  // namespace
 
 shared_ptr<caffe::Layer<float>> NewPythonLayer(const caffe::LayerParameter& param) {
-  const nb::gil_scoped_acquire acquire;
+  const WithGil gil;
   const nb::object is_built_in = nb::module_::import_("caffe.layer").attr("is_built_in");
   if (nb::cast<bool>(is_built_in(param.python_param().module()))) return nullptr;
   return std::make_shared<PythonLayer>(param);

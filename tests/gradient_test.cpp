@@ -242,7 +242,7 @@ std::string NetText(const GradientCase& test) {
 
 // Every call sees the same random numbers and recurrent state.
 float LossOf(Net& net) {
-  net.network().SetProgress(7, 0);
+  net.network().SetProgress(7, 7, 0);
   for (const Node& node : net.network().model().nodes) {
     for (const StoredArray& state : node.carried) state.storage->Reset();
   }

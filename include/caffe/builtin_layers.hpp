@@ -21,12 +21,23 @@ class BuiltinLayer : public Layer<Dtype> {
   void LayerSetUp(const Blobs& bottom, const Blobs& top) override;
   void Reshape(const Blobs& bottom, const Blobs& top) override;
 
+  // For Doppio's own use: the net whose layer of that index this is, or null.
+  void set_owner(doppio::Network* owner, int index) {
+    owner_ = owner;
+    index_ = index;
+  }
+
  protected:
   void Forward_cpu(const Blobs& bottom, const Blobs& top) override;
   void Backward_cpu(const Blobs& top, const vector<bool>& propagate_down,
                     const Blobs& bottom) override;
 
  private:
+  bool RunsInOwner(const Blobs& bottom, const Blobs& top) const;
+  void TakeValues(const Blobs& bottom, const Blobs& top);
+
+  doppio::Network* owner_ = nullptr;
+  int index_ = 0;
   std::unique_ptr<doppio::Network> net_;
 };
 

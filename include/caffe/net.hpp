@@ -1,4 +1,5 @@
 // Layers, joined by named blobs. Any blob reads as Caffe's would, however the net is run.
+// Threads that call one net take turns.
 #pragma once
 
 #include <map>
@@ -30,7 +31,7 @@ class Net {
   // Adds to the diffs of the parameters, and overwrites those of other blobs.
   void Backward() { BackwardFrom(last_layer()); }
 
-  // Of some layers, both ends included. Nothing fuses across those ends from then on.
+  // Of some layers, both ends included.
   void ForwardFromTo(int start, int end, Dtype* loss);  // Only asking for the loss waits for a GPU.
   Dtype ForwardFromTo(int start, int end) {
     Dtype loss = 0;
@@ -75,6 +76,7 @@ class Net {
   const vector<int>& bottom_ids(int layer) const;
   const vector<int>& top_ids(int layer) const;
   const vector<bool>& layer_need_backward() const { return layer_need_backward_; }
+  const vector<vector<bool>>& bottom_need_backward() const { return bottom_need_backward_; }
 
   const vector<shared_ptr<Blob<Dtype>>>& blobs() const { return blobs_; }
   const vector<string>& blob_names() const { return blob_names_; }
@@ -104,6 +106,7 @@ class Net {
   std::unique_ptr<doppio::Network> network_;
   vector<vector<Blob<Dtype>*>> bottom_vecs_, top_vecs_;
   vector<bool> layer_need_backward_;
+  vector<vector<bool>> bottom_need_backward_;
   vector<shared_ptr<Layer<Dtype>>> layers_;
   vector<shared_ptr<Blob<Dtype>>> blobs_, params_;
   vector<string> layer_names_, blob_names_;

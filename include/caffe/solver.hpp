@@ -44,6 +44,10 @@ class Solver {
   void Solve(const string& resume_file) { Solve(resume_file.c_str()); }
   // That many iterations, with none of the work at the end.
   void Step(int iterations);
+  // Ends an iteration whose passes the program has run itself: updates the weights from the diffs.
+  void ApplyUpdate();
+  Dtype GetLearningRate() const;  // Of the next update.
+  void set_base_lr(Dtype rate);
   void Snapshot();
   void Restore(const char* state_file);
   void SetActionFunction(ActionCallback action);

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any, Final
 
+from . import _caffe
 from ._caffe import (
     Blob,
     Error,
@@ -21,7 +22,7 @@ from ._caffe import (
     set_random_seed,
     set_threads,
 )
-from .layer import Layer
+from .layer import BlobVec, Layer
 from .net import Net, deploy
 from .solver import (
     NCCL,
@@ -51,6 +52,11 @@ if TYPE_CHECKING:
 __version__ = "1.0.0"
 TRAIN: Final = 0
 TEST: Final = 1
+
+# In pycaffe these classes are defined by the extension, and scripts take them from there.
+vars(_caffe).update(
+    {kind.__name__: kind for kind in (Net, Layer, BlobVec, Solver, *Solver.__subclasses__())}
+)
 
 __all__ = [
     "NCCL",
@@ -107,7 +113,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imports the rest on first use, so that running a net needs nothing but NumPy."""
-    if name in ("coord_map", "draw", "export", "io", "net_spec", "proto", "zoo"):
+    modules = "classifier coord_map detector draw export io net_spec proto pycaffe zoo"
+    if name in modules.split():
         return importlib.import_module(f".{name}", __name__)
     if name in ("Classifier", "Detector"):
         return getattr(importlib.import_module(f".{name.lower()}", __name__), name)

@@ -1,17 +1,63 @@
 """Layers: those that a net lists, and the base of those written in Python."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any
 
-from ._caffe import Blob, Error
+from ._caffe import Blob, Error, LayerParameter
+
+
+class Phase(IntEnum):
+    """Equal to caffe.TRAIN or caffe.TEST. Faster R-CNN's layers look up their settings by its name."""
+
+    TRAIN = 0
+    TEST = 1
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _told_to_the_net(change: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: "BlobVec", *arguments: Any) -> Any:
+        before = list(self)
+        result = change(self, *arguments)
+        try:
+            self.on_change(self)
+        except BaseException:
+            list.__setitem__(self, slice(None), before)
+            raise
+        return result
+
+    return method
 
 
 class BlobVec(list[Blob]):
+    """A layer's parameters. The layer computes with whatever is put here."""
+
+    def on_change(self, blobs: Sequence[Blob]) -> None:
+        """The net replaces this."""
+
     def add_blob(self, *shape: int) -> None:
         """Appends a parameter, full of zeros."""
         blob = Blob()
         blob.reshape(*shape)
         self.append(blob)
+
+
+for _name in [
+    "__setitem__",
+    "__delitem__",
+    "__iadd__",
+    "append",
+    "extend",
+    "insert",
+    "pop",
+    "remove",
+    "reverse",
+    "clear",
+]:
+    setattr(BlobVec, _name, _told_to_the_net(getattr(list, _name)))
 
 
 class Layer:
@@ -21,6 +67,14 @@ class Layer:
     blobs: BlobVec
     param_str: str
     phase: int
+
+    def __init__(self, parameter: LayerParameter | None = None) -> None:
+        """A class with an __init__ of its own takes the parameter, and passes it on."""
+
+    @property
+    def param_str_(self) -> str:
+        """The name in Faster R-CNN's fork."""
+        return self.param_str
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         """Called once. It may add parameters with self.blobs.add_blob()."""
@@ -48,7 +102,9 @@ def is_built_in(module: str) -> bool:
     return importlib.util.find_spec("rpn") is None or importlib.util.find_spec(module) is None
 
 
-def create(module: str, name: str, param_str: str, phase: int, blobs: list[Blob]) -> Layer:
+def create(
+    module: str, name: str, param_str: str, phase: int, blobs: list[Blob], parameter: LayerParameter
+) -> Layer:
     """Makes a Python layer for a net."""
     if not module or not name:
         raise Error('a Python layer needs python_param { module: "..." layer: "..." }')
@@ -64,8 +120,8 @@ def create(module: str, name: str, param_str: str, phase: int, blobs: list[Blob]
         ) from None
     if not (isinstance(kind, type) and issubclass(kind, Layer)):
         raise Error(f"the module {module!r} has no class {name!r} that derives from caffe.Layer")
-    layer = kind()
-    layer.type, layer.param_str, layer.phase = "Python", param_str, phase
+    layer = kind(parameter)
+    layer.type, layer.param_str, layer.phase = "Python", param_str, Phase(phase)
     layer.blobs = BlobVec(blobs)
     return layer
 

@@ -1,6 +1,8 @@
 """Solvers."""
 
 import os
+import warnings
+import weakref
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -15,7 +17,7 @@ class Solver:
     _rule = ""
 
     def __init__(self, file: Path) -> None:
-        self._native = _caffe.Solver(os.fspath(file), self._rule)
+        self._native = _caffe.NativeSolver(os.fspath(file), self._rule)
         self._callbacks: list[object] = []
         self.net = Net._of(self._native.net())
         self.test_nets = [Net._of(net) for net in self._native.test_nets()]
@@ -26,19 +28,47 @@ class Solver:
 
     @cached_property
     def param(self) -> Any:
-        """A copy of the SolverParameter."""
+        """A copy of the SolverParameter. Of its fields, only base_lr can be set."""
         from .proto import caffe_pb2
 
+        self._settings = caffe_pb2.SolverParameter.FromString(self._native.param())
         return caffe_pb2.SolverParameter.FromString(self._native.param())
+
+    def _follow_param(self) -> None:
+        if "param" not in vars(self) or self.param == self._settings:
+            return
+        self._native.set_base_lr(self.param.base_lr)
+        self._settings.base_lr = self.param.base_lr
+        if any(
+            getattr(self._settings, field.name) != value for field, value in self.param.ListFields()
+        ):
+            warnings.warn(
+                "of solver.param, only base_lr can be set; change the rest in the file",
+                stacklevel=3,
+            )
+        self._settings.CopyFrom(self.param)
+
+    @property
+    def lr(self) -> float:
+        """The rate of the next update."""
+        self._follow_param()
+        return self._native.rate()
+
+    def apply_update(self) -> None:
+        """Ends an iteration whose passes were run by hand: updates the weights from the diffs."""
+        self._follow_param()
+        self._native.apply_update()
 
     def step(self, iterations: int) -> None:
         """Trains, with none of the work that solve() does at the end."""
+        self._follow_param()
         self._native.step(iterations)
 
     def solve(self, resume_file: Path | None = None) -> None:
         """Trains to max_iter, and ends with a snapshot and a test."""
         if resume_file is not None:
             self.restore(resume_file)
+        self._follow_param()
         self._native.solve()
 
     def restore(self, state_file: Path) -> None:
@@ -59,8 +89,18 @@ class Solver:
         """In each iteration: before the passes, and between them and the update."""
         if isinstance(on_start, NCCL):  # Scripts add it, but it is part of the step already.
             return
+
+        def then_follow_param(callback: Callable[[], object]) -> Callable[[], None]:
+            def call() -> None:
+                callback()
+                if alive := solver():
+                    alive._follow_param()
+
+            return weakly(call, self._callbacks)
+
+        solver = weakref.ref(self)
         self._native.add_callback(
-            weakly(on_start, self._callbacks), weakly(on_gradients_ready, self._callbacks)
+            then_follow_param(on_start), then_follow_param(on_gradients_ready)
         )
 
 

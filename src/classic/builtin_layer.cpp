@@ -1,4 +1,5 @@
-// A built-in layer on its own is a net of an Input and that layer.
+// A built-in layer on its own is a net of an Input and that layer. One of a Net's layers, called
+// with that net's blobs, is a pass of that net over one layer.
 #include "caffe/builtin_layers.hpp"
 #include "net/network.h"
 
@@ -10,6 +11,20 @@ using doppio::Node;
 const Node& LayerOf(doppio::Network& net) { return net.model().nodes.back(); }
 
 Blob<float>& Inner(doppio::Network& net, int blob) { return *net.model().blobs[blob].blob; }
+
+void ReshapeInputs(doppio::Network& net, const vector<Blob<float>*>& bottom,
+                   const vector<Blob<float>*>& top) {
+  const Node& node = LayerOf(net);
+  doppio::Require(bottom.size() == node.bottoms.size() && top.size() == node.tops.size(),
+                  node.place, "it was set up with other numbers of bottoms and tops");
+  bool changed = false;
+  for (size_t i = 0; i < bottom.size(); ++i) {
+    Blob<float>& input = Inner(net, node.bottoms[i]);
+    changed = changed || input.shape() != bottom[i]->shape();
+    input.ReshapeLike(*bottom[i]);
+  }
+  if (changed) net.Reshape(net.all());
+}
 
 }  // namespace
 
@@ -53,47 +68,78 @@ void BuiltinLayer<Dtype>::LayerSetUp(const Blobs& bottom, const Blobs& top) {
 }
 
 template <typename Dtype>
+bool BuiltinLayer<Dtype>::RunsInOwner(const Blobs& bottom, const Blobs& top) const {
+  if (owner_ == nullptr) return false;
+  const Node& node = owner_->model().nodes[index_];
+  return bottom == node.bottom_blobs && top == node.top_blobs;
+}
+
+template <typename Dtype>
 void BuiltinLayer<Dtype>::Reshape(const Blobs& bottom, const Blobs& top) {
-  if (!net_) LayerSetUp(bottom, top);  // One of a Net's layers, called on its own.
-  const Node& node = LayerOf(*net_);
-  doppio::Require(bottom.size() == node.bottoms.size() && top.size() == node.tops.size(),
-                  node.place, "it was set up with other numbers of bottoms and tops");
-  bool changed = false;
-  for (size_t i = 0; i < bottom.size(); ++i) {
-    Blob<Dtype>& input = Inner(*net_, node.bottoms[i]);
-    changed = changed || input.shape() != bottom[i]->shape();
-    input.ReshapeLike(*bottom[i]);
+  if (RunsInOwner(bottom, top)) {
+    const doppio::CallLock lock = owner_->LockCall();
+    return owner_->Reshape({index_, index_ + 1});
   }
-  if (changed) net_->Reshape();
+  if (!net_) LayerSetUp(bottom, top);  // One of a Net's layers, called with other blobs.
+  const Node& node = LayerOf(*net_);
+  ReshapeInputs(*net_, bottom, top);
   for (size_t i = 0; i < top.size(); ++i) {
     const bool in_place = i < bottom.size() && top[i] == bottom[i];
     if (!in_place) top[i]->ReshapeLike(Inner(*net_, node.tops[i]));
   }
 }
 
+// Gives the inner net the parameters, and each bottom that no top has replaced.
+template <typename Dtype>
+void BuiltinLayer<Dtype>::TakeValues(const Blobs& bottom, const Blobs& top) {
+  const Node& node = LayerOf(*net_);
+  for (int i = 0; i < std::ssize(node.params); ++i) {
+    Blob<Dtype>& param = *node.params[i];
+    param.ShareData(*this->blobs_.at(i));
+    const bool is_wanted =
+        i >= std::ssize(this->param_propagate_down_) || this->param_propagate_down_[i];
+    is_wanted ? param.ShareDiff(*this->blobs_[i]) : param.ShareDiff(Blob<Dtype>(param.shape()));
+  }
+  for (size_t i = 0; i < bottom.size(); ++i) {
+    if (i >= top.size() || top[i] != bottom[i]) Inner(*net_, node.bottoms[i]).CopyFrom(*bottom[i]);
+  }
+}
+
 template <typename Dtype>
 void BuiltinLayer<Dtype>::Forward_cpu(const Blobs& bottom, const Blobs& top) {
-  const Node& node = LayerOf(*net_);
-  net_->Forget();
-  for (size_t i = 0; i < this->blobs_.size(); ++i) {
-    node.layer->blobs()[i]->ShareData(*this->blobs_[i]);
-    node.layer->blobs()[i]->ShareDiff(*this->blobs_[i]);
+  const bool in_owner = RunsInOwner(bottom, top);
+  doppio::Network& net = in_owner ? *owner_ : *net_;
+  const doppio::CallLock lock = net.LockCall();
+  if (!in_owner) {
+    net.PrepareForward(net.all());
+    TakeValues(bottom, {});
   }
-  for (size_t i = 0; i < bottom.size(); ++i) Inner(*net_, node.bottoms[i]).CopyFrom(*bottom[i]);
-  net_->Forward(net_->all());
-  if (net_->ChecksIndices()) net_->ReadClock();
-  for (size_t i = 0; i < top.size(); ++i)
-    top[i]->CopyFrom(Inner(*net_, node.tops[i]), false, /*reshape=*/true);
+  net.Forward(in_owner ? doppio::LayerRange{index_, index_ + 1} : net.all());
+  if (net.ChecksIndices()) net.ReadClock();
+  for (size_t i = 0; i < top.size() && !in_owner; ++i)
+    top[i]->CopyFrom(Inner(net, LayerOf(net).tops[i]), false, /*reshape=*/true);
 }
 
 template <typename Dtype>
 void BuiltinLayer<Dtype>::Backward_cpu(const Blobs& top, const vector<bool>& propagate_down,
                                        const Blobs& bottom) {
-  doppio::Require(net_ != nullptr,
-                  "Backward needs the results of a forward pass; call Forward first");
+  if (RunsInOwner(bottom, top)) {
+    const doppio::CallLock lock = owner_->LockCall();
+    const Node& node = owner_->model().nodes[index_];
+    if (node.runs_backward &&
+        std::equal(node.flows.begin(), node.flows.end(), propagate_down.begin()))
+      return owner_->Backward({index_, index_ + 1});
+  }
+  if (!net_) LayerSetUp(bottom, top);
+  const doppio::CallLock lock = net_->LockCall();
   const Node& node = LayerOf(*net_);
-  for (size_t i = 0; i < top.size(); ++i)
-    Inner(*net_, node.tops[i]).CopyFrom(*top[i], /*copy_diff=*/true);
+  ReshapeInputs(*net_, bottom, top);
+  TakeValues(bottom, net_->passes() > 0 ? top : Blobs());
+  for (size_t i = 0; i < top.size(); ++i) {
+    Blob<Dtype>& inner = Inner(*net_, node.tops[i]);
+    inner.CopyFrom(*top[i]);
+    inner.CopyFrom(*top[i], /*copy_diff=*/true);
+  }
   for (int i = 0; i < std::ssize(bottom); ++i) {
     doppio::Require(!propagate_down[i] || !node.IsFixed(i), node.place,
                     "it has no gradient for bottom ", i);

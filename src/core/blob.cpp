@@ -26,7 +26,11 @@ void Blob<Dtype>::Reshape(const vector<int>& shape) {
   RequireValidShape(sizes);
   shape_ = shape;
   count_ = static_cast<int>(sizes.Count());
-  for (const auto& part : parts_) part->Reserve(count_ * sizeof(Dtype));
+  // As in Caffe, a blob that outgrows its memory stops sharing it.
+  const size_t bytes = count_ * sizeof(Dtype);
+  for (auto& part : parts_) {
+    if (bytes > part->bytes()) part = std::make_shared<Storage>(bytes);
+  }
 }
 
 template <typename Dtype>

@@ -1,77 +1,130 @@
 #include "core/storage.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <utility>
-
-#include "core/error.h"
-#include "core/os.h"
 
 namespace doppio {
 namespace {
 
-void FillBytes(std::byte* memory, uint8_t byte, size_t bytes, Device* device) {
-  if (device != nullptr) return device->Fill(memory, byte, bytes);
-  std::fill_n(memory, bytes, std::byte{byte});
+uint64_t NewVersion() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
+// A pointer that keeps `memory` alive, and whose copies `lease` counts.
+std::shared_ptr<void> Lend(const std::shared_ptr<std::byte>& memory, std::weak_ptr<void>& lease) {
+  std::shared_ptr<void> lent = lease.lock();
+  if (lent.get() != memory.get())
+    lease = lent = {memory.get(), [kept = memory](void* /*memory*/) mutable { kept.reset(); }};
+  return lent;
 }
 
 }  // namespace
 
-void Storage::Reserve(size_t bytes) {
-  const std::lock_guard lock(mutex_);
-  if (bytes > bytes_) Renew(bytes);
+Storage::Storage(size_t bytes) : memory_(bytes), version_(NewVersion()) {}
+
+uint64_t Storage::version() {
+  FollowGpuLease();
+  return version_;
 }
 
-void Storage::Renew(size_t bytes) {
-  BeginChange();
-  host_ = gpu_ = {};
-  fill_ = nullptr;
-  exposed_ = gpu_leased_ = false;
-  lease_ = endless_lease_ = nullptr;
-  bytes_ = bytes;
+void Storage::Reserve(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (bytes > memory_.bytes()) Replace(MirroredMemory(bytes));
+}
+
+void Storage::Replace(MirroredMemory memory) {
+  BeginChange(memory_.CurrentGpu());
+  memory_ = std::move(memory);
+  host_lease_ = gpu_lease_ = endless_lease_ = nullptr;
+  is_host_exposed_ = was_gpu_leased_ = false;
+  exposed_gpu_ = nullptr;
 }
 
 const void* Storage::Read(Device* device) {
   const std::lock_guard lock(mutex_);
-  return Reach(device, true);
+  FollowGpuLease();
+  return memory_.Read(device).get();
 }
 
-void* Storage::Modify(Device* device) { return Write(device, true); }
+void* Storage::Modify(Device* device) { return Write(device, true).get(); }
 
-void* Storage::Overwrite(Device* device) { return Write(device, false); }
+void* Storage::Overwrite(Device* device) { return Write(device, false).get(); }
+
+const std::shared_ptr<std::byte>& Storage::Write(Device* device, bool keeps_contents) {
+  const std::lock_guard lock(mutex_);
+  FollowGpuLease();
+  // A GPU copies fastest, but contents that are on their way to the host are compared there.
+  const bool moves = keeps_contents && !memory_.IsCurrent(device);
+  if (moves) memory_.Read(device);
+  BeginChange(moves ? device : memory_.CurrentGpu());
+  return memory_.Overwrite(device);
+}
+
+void Storage::BeginChange(Device* copy_on) {
+  if (const std::shared_ptr<Saved> saved = saved_.lock())
+    saved->copy = shadow_ ? shadow_ : Clone(copy_on);
+  saved_.reset();
+  shadow_.reset();
+  version_ = NewVersion();
+}
 
 void Storage::Assign(const void* from, size_t bytes, Device* device) {
+  const std::lock_guard lock(mutex_);
   Reserve(bytes);
+  if (!host_lease_.expired()) device = nullptr;  // The lease is to show the new values.
   void* to = Overwrite(device);
   if (bytes == 0) return;
   if (device != nullptr) {
     device->Upload(to, from, bytes);
   } else {
-    std::memcpy(to, from, bytes);
+    std::memmove(to, from, bytes);
   }
 }
 
-void Storage::Reset(std::function<void(void*)> fill) {
+void Storage::CopyFrom(Storage& other, size_t bytes) {
+  if (&other == this) return;
+  const std::scoped_lock lock(mutex_, other.mutex_);
+  const bool host_may_be_newer = other.memory_.IsCurrent(nullptr) && !other.host_lease_.expired();
+  Device* gpu = host_may_be_newer ? nullptr : other.memory_.CurrentGpu();
+  if (gpu == nullptr) return Assign(other.Read(nullptr), bytes, nullptr);
+  Reserve(bytes);
+  gpu->Copy(Overwrite(gpu), other.Read(gpu), bytes);
+}
+
+// Allocating, on a GPU above all, can cost more than the copy.
+std::shared_ptr<Storage> Storage::Clone(Device* device) {
+  if (spare_.use_count() != 1 || spare_->bytes() != bytes())
+    spare_ = std::make_shared<Storage>(bytes());
+  const std::byte* from = memory_.Read(device).get();
+  if (device != nullptr) {
+    device->Copy(spare_->Overwrite(device), from, bytes());
+  } else {
+    spare_->Assign(from, bytes(), nullptr);
+  }
+  return spare_;
+}
+
+void Storage::Reset(MirroredMemory::Filler fill) {
   const std::lock_guard lock(mutex_);
-  BeginChange();
-  host_.current = gpu_.current = false;
-  fill_ = std::move(fill);
-  if (!lease_.expired()) Reach(nullptr, true);
+  BeginChange(memory_.CurrentGpu());
+  memory_.Reset(std::move(fill));
+  if (!host_lease_.expired()) memory_.Read(nullptr);
+  if (!gpu_lease_.expired()) memory_.Read(exposed_gpu_);
 }
 
 std::shared_ptr<void> Storage::Lease(Device* device) {
   const std::lock_guard lock(mutex_);
-  void* memory = Modify(device);
+  std::shared_ptr<void> lease =
+      Lend(Write(device, true), device != nullptr ? gpu_lease_ : host_lease_);
   if (device != nullptr) {
-    gpu_leased_ = true;
-    return gpu_.memory;
+    exposed_gpu_ = device;
+    was_gpu_leased_ = true;
+  } else {
+    is_host_exposed_ = true;
+    if (exposed_gpu_ != nullptr) shadow_ = Clone(nullptr);
   }
-  exposed_ = true;
-  std::shared_ptr<void> lease = lease_.lock();
-  if (!lease)
-    lease_ = lease =
-        std::shared_ptr<void>(memory, [kept = host_.memory](void*) mutable { kept.reset(); });
   return lease;
 }
 
@@ -82,92 +135,73 @@ void* Storage::Expose() {
 
 void Storage::Adopt(void* memory, size_t bytes) {
   const std::lock_guard lock(mutex_);
-  Renew(bytes);
-  host_ = {{static_cast<std::byte*>(memory), [](std::byte*) {}}, nullptr, true};
+  Replace(MirroredMemory(memory, bytes));
   Expose();
 }
 
+bool Storage::HostEquals(Storage& other) {
+  const size_t common = std::min(bytes(), other.bytes());
+  return std::memcmp(memory_.Read(nullptr).get(), other.Read(nullptr), common) == 0;
+}
+
 void Storage::NoticeWrites() {
+  if (!is_host_exposed_) return;
   const std::lock_guard lock(mutex_);
-  if (!exposed_ || !host_.current) return;
-  if (shadow_ && std::memcmp(shadow_->Read(nullptr), host_.memory.get(), bytes_) != 0)
-    Modify(nullptr);
-  exposed_ = !lease_.expired();
-  if (!exposed_) shadow_.reset();
-  if (exposed_ && !shadow_) shadow_ = Clone();
+  if (!memory_.IsCurrent(nullptr)) return;
+  if (shadow_ && !HostEquals(*shadow_)) Modify(nullptr);
+  is_host_exposed_ = !host_lease_.expired();
+  if (!is_host_exposed_) shadow_.reset();
+  if (is_host_exposed_ && !shadow_) shadow_ = Clone(nullptr);
 }
 
-void Storage::Expect(std::function<void(void*)> delivery) {
+// The leased copy is the truth, unless the host's has really been written since they last agreed.
+void Storage::FollowGpuLease() {
+  if (exposed_gpu_ == nullptr) return;
   const std::lock_guard lock(mutex_);
-  if (!gpu_leased_) delivery_ = std::move(delivery);
+  Device* gpu = exposed_gpu_;
+  if (gpu == nullptr) return;
+  if (!shadow_ || !HostEquals(*shadow_)) memory_.Read(gpu);
+  memory_.Overwrite(gpu);
+  BeginChange(gpu);
+  if (gpu_lease_.expired()) exposed_gpu_ = nullptr;
 }
 
-std::shared_ptr<const Storage::Memento> Storage::Remember() {
+void Storage::DetachLeases() {
   const std::lock_guard lock(mutex_);
-  std::shared_ptr<Memento> memento = memento_.lock();
-  if (!memento) memento_ = memento = std::make_shared<Memento>();
-  return memento;
+  NoticeWrites();
+  memory_.MoveHostCopy();
+  host_lease_ = endless_lease_ = nullptr;
 }
 
-void Storage::CopyFrom(Storage& other, size_t bytes) {
-  if (&other == this) return;
-  const std::scoped_lock lock(mutex_, other.mutex_);
-  if (other.gpu_.current && !(other.host_.current && other.exposed_)) {
-    Reserve(bytes);
-    Device* device = other.gpu_.device;
-    device->Copy(Overwrite(device), other.gpu_.memory.get(), bytes);
-  } else {
-    Assign(other.Read(nullptr), bytes, nullptr);
-  }
-}
-
-// Allocating, on a GPU above all, can cost more than the copy.
-std::shared_ptr<Storage> Storage::Clone() {
-  if (spare_.use_count() != 1) spare_ = std::make_shared<Storage>();
-  spare_->CopyFrom(*this, bytes_);
-  return spare_;
-}
-
-std::byte* Storage::Reach(Device* device, bool with_contents) {
-  if (const auto fill = std::exchange(fill_, nullptr); fill && with_contents) {
-    fill(Reach(nullptr, false));
-  }
-  Side& side = device != nullptr ? gpu_ : host_;
-  if (!side.memory || side.device != device) {
-    if (side.current) Reach(nullptr, true);  // From one GPU to another by way of the host.
-    const auto buffer = std::make_shared<Buffer>(bytes_, device);
-    side = {{buffer, buffer->data()}, device, false};
-  }
-  std::byte* memory = side.memory.get();
-  if (!side.current && with_contents) {
-    if (host_.current) {
-      device->Upload(memory, host_.memory.get(), bytes_);
-    } else if (gpu_.current) {
-      delivery_ ? delivery_(memory) : gpu_.device->Download(memory, gpu_.memory.get(), bytes_);
-      ++downloads_;
-    } else {
-      FillBytes(memory, 0, bytes_, device);
-    }
-  }
-  side.current = true;
-  return memory;
-}
-
-std::byte* Storage::Write(Device* device, bool with_contents) {
+// The graph that sends the bytes early does not know of the program's own kernels.
+void Storage::SetEarlyDownload(MirroredMemory::Filler download) {
   const std::lock_guard lock(mutex_);
-  BeginChange();
-  std::byte* memory = Reach(device, with_contents);
-  (device != nullptr ? host_ : gpu_).current = false;
-  delivery_ = nullptr;
-  return memory;
+  if (!was_gpu_leased_) memory_.SetEarlyDownload(std::move(download));
 }
 
-void Storage::BeginChange() {
-  if (const std::shared_ptr<Memento> memento = memento_.lock())
-    memento->copy = shadow_ ? shadow_ : Clone();
-  memento_.reset();
-  shadow_.reset();
-  ++version_;
+Snapshot::Snapshot(std::shared_ptr<Storage> storage, Device* device)
+    : storage_(std::move(storage)), watches_host_(device == nullptr) {
+  const std::lock_guard lock(storage_->mutex_);
+  storage_->FollowGpuLease();
+  if (Device* gpu = storage_->exposed_gpu_) {  // There is no telling when it will be written.
+    saved_ = std::make_shared<Storage::Saved>(Storage::Saved{storage_->Clone(gpu)});
+    return;
+  }
+  if (watches_host_ && !storage_->shadow_) storage_->NoticeWrites();
+  saved_ = storage_->saved_.lock();
+  if (!saved_) storage_->saved_ = saved_ = std::make_shared<Storage::Saved>();
+}
+
+bool Snapshot::IsUntouched() const {
+  const std::lock_guard lock(storage_->mutex_);
+  if (watches_host_ && !saved_->copy) storage_->NoticeWrites();
+  return !saved_->copy;
+}
+
+bool Snapshot::Matches(Storage& now) const {
+  Storage& then = contents();
+  return &then == &now || std::memcmp(then.Read(nullptr), now.Read(nullptr),
+                                      std::min(then.bytes(), now.bytes())) == 0;
 }
 
 }  // namespace doppio

@@ -1,29 +1,21 @@
-// Memory on the host and on GPUs.
+// The memory of a blob: it knows when it has changed, even where a program holds a pointer to it.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <functional>
-#include <memory>
+#include <atomic>
 #include <mutex>
 
-#include "core/buffer.h"
+#include "core/mirrored_memory.h"
 
 namespace doppio {
 
-// Bytes that are brought to wherever they are asked for. Fresh ones read as zero.
+// Any thread may call it, since nets on different threads read shared weights.
 class Storage {
  public:
-  // The contents as they were at Remember(). They are copied only if the storage is then written.
-  struct Memento {
-    std::shared_ptr<Storage> copy;
-  };
+  explicit Storage(size_t bytes = 0);
 
-  explicit Storage(size_t bytes = 0) : bytes_(bytes) {}
-
-  size_t bytes() const { return bytes_; }
-  // Rises with every access that may write.
-  uint64_t version() const { return version_; }
+  size_t bytes() const { return memory_.bytes(); }
+  // Rises with every access that may write. No two storages ever have the same.
+  uint64_t version();
 
   // Growing loses the contents. Pointers stay valid until then.
   void Reserve(size_t bytes);
@@ -34,12 +26,14 @@ class Storage {
   void* Overwrite(Device* device);
   // Reserves `bytes` and overwrites them from host memory.
   void Assign(const void* from, size_t bytes, Device* device);
-
+  // Takes the first `bytes` of another's contents, on the device where they are.
+  void CopyFrom(Storage& other, size_t bytes);
   // The contents become zero, or what `fill` writes to host memory. Nothing happens until they
   // are asked for, so the weights of a net that is then loaded or shared are never drawn.
-  void Reset(std::function<void(void*)> fill = nullptr);
+  void Reset(MirroredMemory::Filler fill = nullptr);
 
-  // Modify(), for memory that stays valid and may be written for as long as the result lives.
+  // Modify(), for memory that stays valid and may be written for as long as the result lives. On a
+  // GPU it counts as written at every access meanwhile. On the host, see NoticeWrites().
   std::shared_ptr<void> Lease(Device* device);
   // The same on the host, for a raw pointer, which may be written at any later time.
   void* Expose();
@@ -47,41 +41,59 @@ class Storage {
   void Adopt(void* memory, size_t bytes);
   // Counts a write to leased or exposed host memory as a change, by comparing with a copy.
   void NoticeWrites();
+  // The host's leases keep the values that they have now, and no longer follow this storage.
+  void DetachLeases();
 
-  // How often the host has taken the contents from a GPU.
-  uint64_t downloads() const { return downloads_; }
-  // Until the next write, `delivery` is a quicker way to do that, unless it is empty.
-  void Expect(std::function<void(void*)> delivery);
-
-  std::shared_ptr<const Memento> Remember();
-  // Takes the first `bytes` of another's contents, on the side where they are.
-  void CopyFrom(Storage& other, size_t bytes);
+  // See MirroredMemory.
+  uint64_t downloads() const { return memory_.downloads(); }
+  void SetEarlyDownload(MirroredMemory::Filler download);
 
  private:
-  struct Side {
-    std::shared_ptr<std::byte> memory;
-    Device* device = nullptr;
-    bool current = false;
+  friend class Snapshot;
+  // Where the contents go when they are about to change, if a Snapshot still wants them.
+  struct Saved {
+    std::shared_ptr<Storage> copy;
   };
 
-  std::shared_ptr<Storage> Clone();
-  std::byte* Reach(Device* device, bool with_contents);
-  std::byte* Write(Device* device, bool with_contents);
-  void Renew(size_t bytes);
-  void BeginChange();
+  void Replace(MirroredMemory memory);
+  const std::shared_ptr<std::byte>& Write(Device* device, bool keeps_contents);
+  void BeginChange(Device* copy_on);
+  std::shared_ptr<Storage> Clone(Device* device);
+  bool HostEquals(Storage& other);
+  void FollowGpuLease();
 
-  std::recursive_mutex mutex_;  // Nets on different threads read shared weights.
-  size_t bytes_;
-  uint64_t version_ = 0, downloads_ = 0;
-  Side host_, gpu_;
-  std::function<void(void*)> fill_, delivery_;
-  std::weak_ptr<Memento> memento_;
-  bool exposed_ = false;     // Host memory may have been written unannounced.
-  bool gpu_leased_ = false;  // So may the GPU's.
-  std::weak_ptr<void> lease_;
+  std::recursive_mutex mutex_;
+  MirroredMemory memory_;
+  std::atomic<uint64_t> version_;
+  std::weak_ptr<Saved> saved_;
+  std::shared_ptr<Storage> spare_;  // The last clone, to be used again once it is free.
+
+  std::weak_ptr<void> host_lease_, gpu_lease_;
   std::shared_ptr<void> endless_lease_;
-  std::shared_ptr<Storage> spare_;   // The last clone, to be used again once it is free.
-  std::shared_ptr<Storage> shadow_;  // The contents at NoticeWrites(), until the next change.
+  // These stay set after a lease has ended, until its last write has been noticed.
+  std::atomic<bool> is_host_exposed_ = false;
+  std::atomic<Device*> exposed_gpu_ = nullptr;
+  bool was_gpu_leased_ = false;
+  std::shared_ptr<Storage> shadow_;  // The host's contents before any write that is not yet known.
+};
+
+// A storage's contents at one moment. They are copied only if the storage is then written.
+class Snapshot {
+ public:
+  // For a pass on that device. As in Caffe, one on a GPU does not see writes through old pointers.
+  Snapshot(std::shared_ptr<Storage> storage, Device* device);
+
+  // Whether nothing has had the chance to write to the storage since.
+  bool IsUntouched() const;
+  // The storage itself if so, and else the copy.
+  Storage& contents() const { return IsUntouched() ? *storage_ : *saved_->copy; }
+  // Whether `now` holds the same bytes.
+  bool Matches(Storage& now) const;
+
+ private:
+  std::shared_ptr<Storage> storage_;
+  std::shared_ptr<Storage::Saved> saved_;
+  bool watches_host_;
 };
 
 }  // namespace doppio

@@ -1,6 +1,7 @@
 #include "data/prefetch.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -8,9 +9,10 @@
 #include <thread>
 #include <utility>
 
+#include "caffe/util/locks.hpp"
+#include "core/device.h"
 #include "core/error.h"
 #include "core/os.h"
-#include "core/storage.h"
 #include "core/uploader.h"
 
 namespace doppio {
@@ -31,14 +33,12 @@ void StartUpload(Batch& batch, Device* device) {
   batch.uploader->StartUpload(arrays);
 }
 
-class Prefetcher final : public Source {
+// A thread that keeps a queue of the next batches.
+class BatchQueue {
  public:
-  Prefetcher(std::unique_ptr<Reader> reader, int64_t depth)
-      : reader_(std::move(reader)), asked_depth_(depth) {
-    known_labels = reader_->known_labels;
-  }
+  BatchQueue(Reader& reader, int64_t depth) : reader_(reader), asked_depth_(depth) {}
 
-  ~Prefetcher() override {
+  ~BatchQueue() {
     std::unique_lock lock(mutex_);
     stop_ = true;
     lock.unlock();
@@ -46,8 +46,8 @@ class Prefetcher final : public Source {
     thread_.join();
   }
 
-  const Batch& Read(int64_t number, const Order& order) override {
-    if (number != current_.number || order != current_.order) Take(number, order);
+  const Batch& Read(int64_t number, const Order& order, Device* destination) {
+    if (number != current_.number || order != current_.order) Take(number, order, destination);
     if (current_.error) std::rethrow_exception(current_.error);
     return current_.batch;
   }
@@ -60,7 +60,7 @@ class Prefetcher final : public Source {
     std::exception_ptr error;
   };
 
-  void Take(int64_t number, const Order& order) {
+  void Take(int64_t number, const Order& order, Device* destination) {
     std::unique_lock lock(mutex_);
     if (number != current_.number + 1 || order != current_.order || seeks_ == 0) {
       for (Slot& slot : std::exchange(ready_, {})) spare_.push_back(std::move(slot.batch));
@@ -92,8 +92,9 @@ class Prefetcher final : public Source {
       }
       lock.unlock();
       try {
+        const ReaderLock reading;
         if (slot.batch.uploader) slot.batch.uploader->WaitForUpload();
-        reader_->Fill(slot.number, slot.order, slot.batch);
+        reader_.Fill(slot.number, slot.order, slot.batch);
         StartUpload(slot.batch, device);
       } catch (...) {
         slot.error = std::current_exception();
@@ -115,7 +116,7 @@ class Prefetcher final : public Source {
     return std::clamp<int64_t>(std::max(asked_depth_, kSmallBytes / bytes), 1, kDeepest);
   }
 
-  const std::unique_ptr<Reader> reader_;
+  Reader& reader_;
   const int64_t asked_depth_;
   Slot current_;  // The caller's alone.
 
@@ -129,6 +130,36 @@ class Prefetcher final : public Source {
   bool stop_ = false;
 
   std::thread thread_{[this] { Work(); }};
+};
+
+std::atomic<int> forks = 0;  // That have led to this process.
+[[maybe_unused]] const bool kForkHandler = AtFork(nullptr, nullptr, [] { ++forks; });
+
+class Prefetcher final : public Source {
+ public:
+  Prefetcher(std::unique_ptr<Reader> reader, int64_t depth)
+      : reader_(std::move(reader)), depth_(depth) {
+    known_labels = reader_->known_labels;
+  }
+  ~Prefetcher() override { AbandonParentsQueue(); }
+
+  const Batch& Read(int64_t number, const Order& order) override {
+    AbandonParentsQueue();
+    if (!queue_) queue_ = std::make_unique<BatchQueue>(*reader_, depth_);
+    return queue_->Read(number, order, destination);
+  }
+
+ private:
+  // The child of a fork lacks the queue's thread, so it can neither use the queue nor destroy it.
+  void AbandonParentsQueue() {
+    if (std::exchange(forks_, forks) == forks) return;
+    [[maybe_unused]] const BatchQueue* abandoned = queue_.release();
+  }
+
+  const std::unique_ptr<Reader> reader_;
+  const int64_t depth_;
+  int forks_ = forks;
+  std::unique_ptr<BatchQueue> queue_;
 };
 
 }  // namespace

@@ -74,6 +74,7 @@ void Timer::Stop() {
 
 NetTiming TimeNet(Net<float>& net, int iterations) {
   doppio::Require(iterations > 0, "the number of iterations must be at least 1, not ", iterations);
+  const doppio::CallLock lock = net.network().LockCall();
   Model& model = net.network().model();
   MakeWorkReal(model);
   const bool has_backward = std::ranges::any_of(model.nodes, &Node::runs_backward);

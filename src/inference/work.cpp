@@ -12,7 +12,7 @@ namespace caffe {
 vector<LayerWork> CountWork(const Net<float>& net) {
   using namespace doppio;  // NOLINT(google-build-using-namespace)
   Model& model = net.network().model();
-  Lowering lowering(model, net.network().all(), {}, Lowering::Sources::Of(model));
+  Lowering lowering(model, {Pass::kForward, net.network().all()});
   const std::unique_ptr<Graph> graph = lowering.TakeGraph();
   const std::set<std::string_view> moves{"Reshape",  "Transpose",     "Extract",
                                          "Assemble", "FusionBarrier", "Copy"};

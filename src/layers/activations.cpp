@@ -18,6 +18,7 @@ void LowerFunctor(LayerBuilder& layer) {
 void LowerRelu(LayerBuilder& layer) {
   layer.tops[0] =
       Rectified(layer.graph, layer.bottoms[0], layer.param.relu_param().negative_slope());
+  layer.backward_reads = {{layer.tops[0], layer.bottoms[0]}};
 }
 
 void LowerRelu6(LayerBuilder& layer) {

@@ -56,6 +56,8 @@ void LowerEltwise(LayerBuilder& layer) {
     } else {
       // In a tie bottom 1 beats bottom 0, but the later ones lose.
       y = Apply(layer.graph, fn::Maximum{}, {i == 1 ? y : x, i == 1 ? x : y});
+      layer.backward_reads.insert(layer.backward_reads.end(),
+                                  {{layer.bottoms[i - 1], nullptr}, {x, nullptr}});
     }
   }
   layer.tops[0] = y;

@@ -158,6 +158,7 @@ void LowerSigmoidCrossEntropyLoss(LayerBuilder& layer) {
   Graph& graph = layer.graph;
   const auto [x, targets] = PairOfMatrices(layer);
   Value terms = Apply(graph, fn::CrossEntropy{}, {x, targets});
+  layer.backward_reads = {{x, nullptr}};
   Value counted = nullptr;
   if (param.has_ignore_label()) {
     Value label = Scalar(graph, static_cast<float>(param.ignore_label()), 2);

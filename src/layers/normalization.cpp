@@ -71,6 +71,7 @@ void LowerBatchNorm(LayerBuilder& layer) {
       layer.Statistic("sum of means", by_channel), layer.Statistic("sum of variances", by_channel),
       layer.Statistic("weight of the sums", {1}), param.moving_average_fraction()};
   Normalization norm{.x = x, .eps = param.eps()};
+  layer.backward_reads = {{x, nullptr}};
   if (HasOwnScale(param)) return LowerScaledBatchNorm(layer, norm, running);
   if (IsFrozen(layer.param)) {
     norm.mean = Apply(graph, fn::Ratio{}, {running.mean_sum, running.weight});

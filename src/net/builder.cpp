@@ -1,4 +1,5 @@
 // Runs a built-in layer's lowering function, and serves it from the layer's Node.
+#include <algorithm>
 #include <cmath>
 
 #include "layers/fillers.h"
@@ -8,15 +9,15 @@ namespace doppio {
 
 class Lowering::Builder final : public LayerBuilder {
  public:
-  Builder(Lowering& lowering, int index, bool setting_up)
+  Builder(Lowering& lowering, int index)
       : LayerBuilder(lowering.graph_, lowering.model_.nodes[index].param(), index, lowering.clock_),
         lowering_(lowering),
         model_(lowering.model_),
         node_(model_.nodes[index]),
         index_(index),
-        setting_up_(setting_up) {
+        setting_up_(lowering.pass_.mode == Pass::kSetUp) {
     tops.resize(node_.tops.size());
-    replaying = lowering.pass_.replays;
+    replaying = lowering.pass_.replays();
   }
 
   Value Param(const char* name, const Shape& shape, const caffe::FillerParameter& filler) override {
@@ -35,7 +36,7 @@ class Lowering::Builder final : public LayerBuilder {
       model_.blobs[blob].is_written = true;
       FillOnDemand(*model_.blobs[blob].blob, shape, filler, /*seed=*/0);
     }
-    return lowering_.ReadBlob(blob, Blob::kData, lowering_.sources_.shape(blob));
+    return lowering_.ReadBlob(blob);
   }
 
   std::vector<Value> Feed(const std::function<std::unique_ptr<Source>()>& open) override {
@@ -61,22 +62,21 @@ class Lowering::Builder final : public LayerBuilder {
     if (replaying) return;
     if (setting_up_) node_.sink = std::move(sink);
     node_.drained.resize(values.size());
-    for (size_t i = 0; i < values.size(); ++i) {
-      node_.drained[i].shape = values[i]->shape;
-      Export(graph, values[i], node_.drained[i].storage);
-    }
+    for (size_t i = 0; i < values.size(); ++i) lowering_.Store(values[i], node_.drained[i].storage);
   }
 
   Value Carried(const Shape& shape) override {
     if (setting_up_) node_.carried.emplace_back();
     StoredArray& state = node_.carried[carried_++];
-    state.shape = shape;
-    state.storage->Reserve(shape.Count() * sizeof(float));
-    return lowering_.Unshared(Bind(state));
+    if (!replaying) {
+      state.shape = shape;
+      state.storage->Reserve(shape.Count() * sizeof(float));
+    }
+    return lowering_.Unshared(lowering_.ReadInput(state.storage, shape));
   }
 
   void Carry(int state, Value next) override {
-    if (!replaying) Export(graph, next, node_.carried[state].storage);
+    if (!replaying) lowering_.Store(next, node_.carried[state].storage);
   }
 
   void CheckLabels(Value labels, const IndexRule& rule, int classes) override {
@@ -84,7 +84,7 @@ class Lowering::Builder final : public LayerBuilder {
     Clock clock;
     for (const Node& node : model_.nodes) {
       if (!node.source || node.feeds.size() <= kLabels ||
-          node.feeds[kLabels].storage != labels->storage)
+          lowering_.Now(node.feeds[kLabels].storage) != labels->storage)
         continue;
       for (const float label : node.source->known_labels.values) {
         Require(label == std::trunc(label), "the label ", label, " of layer ",
@@ -109,13 +109,10 @@ class Lowering::Builder final : public LayerBuilder {
   std::any& Memo() override { return node_.memo; }
   const std::string& BottomName(int bottom) const override { return node_.bottom_names[bottom]; }
 
-  Value Bind(const StoredArray& array) {
-    return graph.Bind(lowering_.sources_.storage(array.storage), array.shape, array.type);
-  }
-
   std::vector<Value> Feeds() {
     std::vector<Value> values;
-    for (const StoredArray& array : node_.feeds) values.push_back(Bind(array));
+    for (const StoredArray& array : node_.feeds)
+      values.push_back(lowering_.ReadInput(array.storage, array.shape, array.type));
     return values;
   }
 
@@ -123,10 +120,11 @@ class Lowering::Builder final : public LayerBuilder {
                   bool is_statistic) {
     if (setting_up_) model_.AddParam(index_, name, shape, filler, is_statistic);
     const int number = params_++;
-    const Shape actual = ShapeOf(*node_.layer->blobs()[number]);
-    Require(actual == shape, "its bottoms now call for ", name, " of shape ", shape,
-            ", but it has ", actual, "; keep the input's size as it was when the net was made");
     Value value = lowering_.ParamValue(node_.learnables[number]);
+    const Shape actual = ShapeOf(*node_.params[number]);
+    Require(replaying ? value->count() == shape.Count() : actual == shape,
+            "its bottoms now call for ", name, " of shape ", shape, ", but it has ", actual,
+            "; keep the input's size as it was when the net was made");
     lowering_.AddProbe({index_, false, Str("param blob ", number, " data")}, value);
     return Reshaped(graph, value, shape);
   }
@@ -139,17 +137,33 @@ class Lowering::Builder final : public LayerBuilder {
   int params_ = 0, carried_ = 0;
 };
 
-std::vector<Value> Lowering::LowerBuiltin(int index, bool setting_up) {
+// In an open pass, each layer has its own copy of its bottoms. A view needs only their shapes.
+Value Lowering::BottomValue(int index, int bottom) {
+  Node& node = model_.nodes[index];
+  const int blob = node.bottoms[bottom];
+  if (pass_.mode == Pass::kOpenBackward && pass_.original != nullptr)
+    return SetTop(blob, Read(node.saved_bottoms[bottom].storage, {}), index);
+  if (!blobs_.contains(blob)) SetTop(blob, ReadBlob(blob), index);
+  Value value = blobs_[blob];
+  if (std::ranges::binary_search(pass_.saved_layers, index)) {
+    node.saved_bottoms.resize(node.bottoms.size());
+    const std::shared_ptr<Storage>& saved = node.saved_bottoms[bottom].storage;
+    footprint_.arrays[&saved] = {value->shape};
+    if (!node.type->shares_bottom) Store(value, saved);
+  }
+  return value;
+}
+
+std::vector<Value> Lowering::LowerBuiltin(int index) {
   const Node& node = model_.nodes[index];
   const size_t first_tensor = graph_.tensors().size();
-  Builder builder(*this, index, setting_up);
-  for (size_t i = 0; i < node.bottoms.size(); ++i) {
-    const int blob = node.bottoms[i];
-    if (!blobs_.contains(blob)) SetTop(blob, ReadBlob(blob, Blob::kData, sources_.shape(blob)));
-    Value value = blobs_[blob];
-    if (pass_.backward && !node.flows[i]) value = WithBarrier(graph_, value, false);
-    if (pass_.backward && node.flows[i] && pass_.probes) {
-      const Probe probe{index, true, Str("bottom blob ", model_.blobs[blob].name, " diff")};
+  Builder builder(*this, index);
+  for (int i = 0; i < std::ssize(node.bottoms); ++i) {
+    Value value = BottomValue(index, i);
+    if (pass_.goes_backward() && !node.flows[i]) value = WithBarrier(graph_, value, false);
+    if (pass_.mode == Pass::kProbeDiffs && node.flows[i]) {
+      const Probe probe{index, true,
+                        Str("bottom blob ", model_.blobs[node.bottoms[i]].name, " diff")};
       value = Watched(value, [this, probe](Value gradient) { AddProbe(probe, gradient); });
     }
     builder.bottoms.push_back(value);
@@ -159,6 +173,7 @@ std::vector<Value> Lowering::LowerBuiltin(int index, bool setting_up) {
   for (size_t i = first_tensor; i < graph_.tensors().size(); ++i) {
     RequireValidShape(graph_.tensors()[i].shape);
   }
+  if (pass_.mode == Pass::kOpenBackward) FindCurrentValues(index, builder);
   return builder.tops;
 }
 

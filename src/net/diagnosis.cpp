@@ -14,6 +14,7 @@ float ValueOf(const Probe& probe) { return *static_cast<const float*>(probe.valu
 const Clock& Network::ReadClock() {
   if (!PeekClock().failed()) return PeekClock();
   const Fault fault = std::exchange(ModifyClock().fault, {});
+  history_.UndoNoSteps();
   if (fault.kind == Fault::kBadIndex)
     Fail(model_.nodes[fault.layer].place, DescribeBadIndex(fault));
   Fail(FirstNotFinite(fault.pass), "the loss is ", fault.value,
@@ -22,22 +23,18 @@ const Clock& Network::ReadClock() {
 
 // The weights have not changed since that pass, so running it again shows where it went wrong.
 std::string Network::FirstNotFinite(int64_t pass) {
-  SetProgress(model_.seed, pass);
-  Run(all(), {}, false, true);
-  for (auto& [begin, segment] : segments_) {
-    for (const Probe& probe : segment.Probes()) {
-      if (std::isfinite(ValueOf(probe))) continue;
-      return Str(model_.nodes[probe.node].place, "its ", probe.what,
-                 " is the first to hold NaN or infinity; ");
-    }
+  SetPasses(pass);
+  RunForward(all(), Pass::kForward);
+  for (const Probe& probe : history_.Probes()) {
+    if (std::isfinite(ValueOf(probe))) continue;
+    return Str(model_.nodes[probe.node].place, "its ", probe.what,
+               " is the first to hold NaN or infinity; ");
   }
   return "";
 }
 
 void Network::LogProbes(bool forward, bool backward) {
-  std::vector<Probe> probes;
-  for (auto& [begin, segment] : segments_)
-    std::ranges::move(segment.Probes(), std::back_inserter(probes));
+  std::vector<Probe> probes = history_.Probes();
   // Forward through the layers, and then back.
   std::ranges::stable_sort(probes, {}, [](const Probe& probe) {
     return std::pair(probe.backward, probe.backward ? -probe.node : probe.node);
@@ -51,13 +48,16 @@ void Network::LogProbes(bool forward, bool backward) {
 
 std::vector<caffe::NetTiming::Op> Network::Profile() {
   std::vector<caffe::NetTiming::Op> times;
-  for (auto& [begin, segment] : segments_) {
-    for (const auto& [task, milliseconds] : segment.Profile()) {
+  for (int begin = 0; begin < all().end;) {
+    CompiledPass& compiled = history_.forward(begin)->record.forward();
+    for (const auto& [task, milliseconds] :
+         compiled.executor.Profile(compiled.CurrentStorages(), *runner_.FreeArena())) {
       times.push_back(
           {task->op->layers, task->name, task->op->stage == Stage::kBackward, milliseconds});
     }
+    begin = compiled.pass.range.end;
+    if (begin == all().end) ++passes_;
   }
-  if (!segments_.empty()) ++passes_;
   return times;
 }
 

@@ -2,14 +2,14 @@
 
 #include <numeric>
 
-#include "net/network.h"
 #include "ops/build.h"
+#include "ops/shapes.h"
 
 namespace doppio {
 namespace {
 
-Value ScaleOf(Graph& graph, const Model& model, int rank) {
-  return graph.Bind(model.loss_scale, Shape(rank, 1));
+Value ScaleOf(Graph& graph, const LossScale& scale, int rank) {
+  return graph.Bind(scale, Shape(rank, 1));
 }
 
 }  // namespace
@@ -19,26 +19,22 @@ void SetLossScale(Model& model, float scale) {
   model.loss_scale->Assign(&scale, sizeof(scale), nullptr);
 }
 
-bool ScalesLoss(const Model& model) {
-  return model.loss_scale && CurrentEngine().traits().precision == Precision::kFp16;
+Value Scaled(Graph& graph, const LossScale& scale, Value gradient) {
+  if (!scale) return gradient;
+  return Apply(graph, fn::Multiply{}, {gradient, ScaleOf(graph, scale, gradient->rank())});
 }
 
-Value Scaled(Graph& graph, const Model& model, Value gradient) {
-  if (!ScalesLoss(model)) return gradient;
-  return Apply(graph, fn::Multiply{}, {gradient, ScaleOf(graph, model, gradient->rank())});
-}
-
-Value Unscaled(Graph& graph, const Model& model, Value gradient) {
-  if (gradient == nullptr || !ScalesLoss(model)) return gradient;
+Value Unscaled(Graph& graph, const LossScale& scale, Value gradient) {
+  if (gradient == nullptr || !scale) return gradient;
   // The result of a Transpose is always float, and goes without a copy if its input was too.
   Transpose widen{std::vector<int>(gradient->rank()), gradient, graph.NewTensor(gradient->shape)};
   std::iota(widen.order.begin(), widen.order.end(), 0);
   graph.Add(widen);
-  return Apply(graph, fn::Ratio{}, {widen.y, ScaleOf(graph, model, gradient->rank())});
+  return Apply(graph, fn::Ratio{}, {widen.y, ScaleOf(graph, scale, gradient->rank())});
 }
 
-Value AdjustLossScale(Graph& graph, const Model& model, Value sum_of_squares) {
-  if (!ScalesLoss(model)) return sum_of_squares;
+Value AdjustLossScale(Graph& graph, const LossScale& scale, Value sum_of_squares) {
+  if (!scale) return sum_of_squares;
   constexpr float kGrowth = 1.0007F;  // It doubles in a thousand steps.
   constexpr float kLargest = 1 << 24;
   // s - s + s is s, or NaN if s is not finite; and a NaN loses to the second operand of Maximum.
@@ -47,8 +43,8 @@ Value AdjustLossScale(Graph& graph, const Model& model, Value sum_of_squares) {
       Apply(graph, fn::Maximum{}, {Plus(graph, checked, sum_of_squares), Scalar(graph, -1, 0)});
   Value is_finite = Apply(graph, fn::Between{-0.5F, INFINITY}, {checked});
   Value factor = Apply(graph, fn::Affine{kGrowth - 0.5F, 0.5F}, {is_finite});
-  Value scale = Apply(graph, fn::Multiply{}, {factor, ScaleOf(graph, model, 0)});
-  Export(graph, Apply(graph, fn::Clip{1 / kLargest, kLargest}, {scale}), model.loss_scale);
+  Value next = Apply(graph, fn::Multiply{}, {factor, ScaleOf(graph, scale, 0)});
+  Export(graph, Apply(graph, fn::Clip{1 / kLargest, kLargest}, {next}), scale);
   return checked;
 }
 

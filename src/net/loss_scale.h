@@ -11,13 +11,12 @@ constexpr float kFirstLossScale = 1024;
 
 void SetLossScale(Model& model, float scale);
 
-// These return their argument unless the model has a scale and the precision is fp16.
-Value Scaled(Graph& graph, const Model& model, Value gradient);
-Value Unscaled(Graph& graph, const Model& model, Value gradient);
-
-bool ScalesLoss(const Model& model);
+// These return their argument if the scale is null.
+using LossScale = std::shared_ptr<Storage>;
+Value Scaled(Graph& graph, const LossScale& scale, Value gradient);
+Value Unscaled(Graph& graph, const LossScale& scale, Value gradient);
 
 // Moves the scale. Returns the sum for Update: as it was, or negative after an overflow.
-Value AdjustLossScale(Graph& graph, const Model& model, Value sum_of_squares);
+Value AdjustLossScale(Graph& graph, const LossScale& scale, Value sum_of_squares);
 
 }  // namespace doppio

@@ -40,7 +40,7 @@ Order Model::OrderOf(int node) const {
 }
 
 uint64_t Model::ClockSeed() const {
-  return seed + (group ? static_cast<uint64_t>(group->rank) << 32 : 0);
+  return draw_seed + (group ? static_cast<uint64_t>(group->rank) << 32 : 0);
 }
 
 std::string DescribeBadIndex(const Fault& fault) {

@@ -1,6 +1,7 @@
 // A net as users see it: layers, named blobs and parameters. Plans are made from this.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <optional>
 
@@ -13,6 +14,12 @@
 namespace doppio {
 
 class Group;
+
+struct LayerRange {
+  int begin = 0, end = 0;
+  bool empty() const { return begin == end; }
+  bool contains(int node) const { return begin <= node && node < end; }
+};
 
 // An array that a layer keeps beside its blobs.
 struct StoredArray {
@@ -33,6 +40,8 @@ struct Node {
   std::vector<float> loss_weights;  // Of each top.
   std::vector<bool> flows;          // Whether each bottom gets a gradient from this layer.
   std::vector<int> learnables;      // For each of the layer's blobs, in Model::learnables.
+  std::vector<std::shared_ptr<Blob>> params;  // The layer's blobs, when those were last looked at.
+  std::vector<StoredArray> saved_bottoms;  // As its last forward pass had them, once that is open.
 
   bool runs_backward = false;
 
@@ -48,6 +57,7 @@ struct Node {
   const caffe::LayerParameter& param() const { return layer->layer_param(); }
   bool is_opaque() const { return type == nullptr; }
   bool IsFixed(int bottom) const;  // See LayerType::fixed_bottoms.
+  bool HasAssignedParams() const { return layer->blobs() != params; }
   void SetFeeds(const Batch& batch, Device* device);
 
   void Guard(const std::function<void()>& work) const { WithPlace(place, work); }
@@ -58,6 +68,8 @@ struct NamedBlob {
   std::shared_ptr<Blob> blob = std::make_shared<Blob>();
   int first_writer = 0, last_writer = 0;     // In Model::nodes.
   std::vector<std::pair<int, int>> readers;  // Each node and bottom, in order.
+  // The blob whose data it shares, or itself; and in a base, the last reader of any that share it.
+  int base = 0, last_use = -1;
   bool is_output = false;
   bool is_written = false;  // From outside any plan: the top of an Input, or of an opaque layer.
   float loss_weight = 0;
@@ -76,8 +88,8 @@ struct Learnable {
   bool starts_at_zero = false;  // By its filler.
   uint64_t first_version = 0;   // Of its storage, before anything was loaded or learned.
 
-  // What a solver last took from it: the diff, or under SGD the history, which is the same and
-  // is copied to the diff only when that is asked for.
+  // What a solver last took from it, if any: the diff, or under SGD the history, which is the same
+  // and is copied to the diff only when that is asked for.
   std::shared_ptr<Storage> last_step;
 
   float rate_factor() const { return is_statistic ? 0 : lr_mult.value_or(1); }
@@ -96,26 +108,40 @@ struct Model {
   void RouteGradients();
   // Whether a gradient comes to a blob from the first layer that reads it from `node` on.
   bool GetsGradient(int blob, int node) const;
+  // Whether a built-in layer of the range has a gradient to compute.
+  bool ComputesGradients(LayerRange range) const;
+
+  const std::shared_ptr<Storage>& StorageOf(int blob, Blob::Part part) const {
+    return blobs[blob].blob->storage(part);
+  }
 
   // Makes a layer's next blob, or shares the one that has its ParamSpec's name.
   void AddParam(int node, const char* role, const Shape& shape,
                 const caffe::FillerParameter& filler, bool is_statistic);
   // The same for a blob that the layer has made. Returns whether it is the first of its name.
   bool AdoptParam(int node, const char* role, bool is_statistic);
+  // For the blobs that a program has since put in a layer.
+  void TakeAssignedParams(int node);
+  // Gives each diff its Learnable::last_step, now or when it is first asked for.
+  void PutStepsInDiffs(bool lazily) const;
 
   caffe::NetParameter settings;  // Without the layers.
   std::vector<Node> nodes;
   std::vector<NamedBlob> blobs;
   std::vector<int> inputs, outputs;
-  std::vector<Learnable> learnables;
+  std::deque<Learnable> learnables;
+  int own_learnables =
+      0;  // As in Caffe, a solver updates only these first ones, and none assigned.
   std::map<std::string, int> shared_params;
+  bool has_solver = false;
   mutable bool has_unchecked_weights = false;  // Loaded since WarnOfMissingWeights() last ran.
   std::shared_ptr<Storage> clock = std::make_shared<Storage>(sizeof(Clock));
-  // The loss of the segments that have run so far in this pass.
+  // The loss of the plans that have run so far in this pass.
   std::shared_ptr<Storage> partial_loss = std::make_shared<Storage>(sizeof(float));
   std::shared_ptr<Storage> loss_scale;  // Once it has trained in fp16.
-  uint64_t seed = NextSeed();
-  caffe::Layer<float>* standalone;  // The layer on its own whose net this is, if any.
+  uint64_t seed = NextSeed();           // Of the data.
+  uint64_t draw_seed = seed;            // Of Dropout and the like.
+  caffe::Layer<float>* standalone;      // The layer on its own whose net this is, if any.
 
   // The ranks that train it together, if there are any. They have the same seed.
   std::shared_ptr<Group> group;

@@ -33,7 +33,15 @@ void LogSetUp(const doppio::Model& model) {
   LOG(INFO) << "Network initialization done.";
 }
 
-void Load(doppio::Model& model, const NetParameter& weights, const string& file) {
+// With its parameters as the program has left them.
+doppio::Model& CurrentModel(doppio::Network& network) {
+  network.FollowAssignedParams();
+  return network.model();
+}
+
+void Load(doppio::Network& network, const NetParameter& weights, const string& file) {
+  const doppio::StateLock lock = network.LockState();
+  doppio::Model& model = CurrentModel(network);
   if (LoadWeights(model, weights, file) == 0 && !model.learnables.empty())
     RefuseWeights(model, weights, file);
 }
@@ -59,6 +67,7 @@ Net<Dtype>::Net(doppio::NetDefinition definition)
     bottom_vecs_.push_back(node.bottom_blobs);
     top_vecs_.push_back(node.top_blobs);
     layer_need_backward_.push_back(node.runs_backward);
+    bottom_need_backward_.push_back(node.flows);
     params_.insert(params_.end(), node.layer->blobs().begin(), node.layer->blobs().end());
   }
   for (const doppio::NamedBlob& named : model.blobs) {
@@ -78,6 +87,8 @@ Net<Dtype>::~Net() = default;
 
 template <typename Dtype>
 void Net<Dtype>::ForwardFromTo(int start, int end, Dtype* loss) {
+  const doppio::CallLock lock = network_->LockCall();
+  if (network_->model().has_unchecked_weights) WarnOfMissingWeights();
   network_->Forward({start, end + 1});
   if (network_->model().settings.debug_info())
     network_->LogProbes(/*forward=*/true, /*backward=*/false);
@@ -88,6 +99,7 @@ void Net<Dtype>::ForwardFromTo(int start, int end, Dtype* loss) {
 
 template <typename Dtype>
 void Net<Dtype>::BackwardFromTo(int start, int end) {
+  const doppio::CallLock lock = network_->LockCall();
   network_->Backward({end, start + 1});
   if (network_->model().settings.debug_info())
     network_->LogProbes(/*forward=*/false, /*backward=*/true);
@@ -95,6 +107,7 @@ void Net<Dtype>::BackwardFromTo(int start, int end) {
 
 template <typename Dtype>
 void Net<Dtype>::AddHook(Moment moment, std::function<void(int)> hook) {
+  const doppio::CallLock lock = network_->LockCall();
   const std::array hooks{&network_->before_forward, &network_->after_forward,
                          &network_->before_backward, &network_->after_backward};
   hooks[moment]->push_back(std::move(hook));
@@ -112,6 +125,7 @@ const vector<int>& Net<Dtype>::top_ids(int layer) const {
 
 template <typename Dtype>
 Dtype Net<Dtype>::ForwardBackward() {
+  const doppio::CallLock lock = network_->LockCall();
   Dtype loss = 0;
   Forward(&loss);
   Backward();
@@ -120,47 +134,54 @@ Dtype Net<Dtype>::ForwardBackward() {
 
 template <typename Dtype>
 void Net<Dtype>::Reshape() {
-  network_->Reshape();
+  const doppio::CallLock lock = network_->LockCall();
+  network_->Reshape(network_->all());
 }
 
 template <typename Dtype>
 void Net<Dtype>::ClearParamDiffs() {
+  const doppio::StateLock lock = network_->LockState();
   network_->ClearDiffs();
 }
 
 template <typename Dtype>
 void Net<Dtype>::Update() {
+  const doppio::StateLock lock = network_->LockState();
   for (Blob<Dtype>* param : learnable_params_) param->Update();
 }
 
 template <typename Dtype>
 void Net<Dtype>::CopyTrainedLayersFrom(const string& file) {
-  Load(network_->model(), doppio::ReadWeights(file), file);
+  Load(*network_, doppio::ReadWeights(file), file);
 }
 
 template <typename Dtype>
 void Net<Dtype>::CopyTrainedLayersFrom(const NetParameter& weights) {
-  Load(network_->model(), doppio::DefineNet(weights).param, "");
+  Load(*network_, doppio::DefineNet(weights).param, "");
 }
 
 template <typename Dtype>
 void Net<Dtype>::ShareTrainedLayersWith(const Net* other) {
-  ShareWeights(network_->model(), other->network_->model());
+  const doppio::StateLock lock = network_->LockState();
+  ShareWeights(CurrentModel(*network_), other->network_->model());
 }
 
 template <typename Dtype>
 void Net<Dtype>::ToProto(NetParameter* param, bool write_diff) const {
-  *param = SaveWeights(network_->model(), write_diff, /*owners_only=*/false);
+  const doppio::StateLock lock = network_->LockState();
+  *param = SaveWeights(CurrentModel(*network_), write_diff, /*owners_only=*/false);
 }
 
 template <typename Dtype>
 void Net<Dtype>::ToHDF5(const string& file, bool write_diff) const {
-  doppio::WriteHdf5(SaveWeights(network_->model(), write_diff, /*owners_only=*/true), file);
+  const doppio::StateLock lock = network_->LockState();
+  doppio::WriteHdf5(SaveWeights(CurrentModel(*network_), write_diff, /*owners_only=*/true), file);
 }
 
 template <typename Dtype>
 void Net<Dtype>::WarnOfMissingWeights() const {
-  doppio::WarnOfMissingWeights(network_->model(), /*were_loaded=*/true);
+  const doppio::StateLock lock = network_->LockState();
+  doppio::WarnOfMissingWeights(CurrentModel(*network_), /*were_loaded=*/true);
 }
 
 template <typename Dtype>

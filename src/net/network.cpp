@@ -1,96 +1,78 @@
+// A Network's blobs, as programs see them.
 #include "net/network.h"
 
 #include <algorithm>
 
+#include "caffe/builtin_layers.hpp"
+
 namespace doppio {
-namespace {
-
-bool NeedsHost(const Node& node) { return node.is_opaque() || node.type->reads_on_host; }
-
-void Call(const Network::Hooks& hooks, const Segment& segment) {
-  for (const auto& hook : hooks) hook(segment.range().begin);
-}
-
-}  // namespace
 
 Network::Network(NetDefinition definition, caffe::Layer<float>* standalone)
     : model_(std::move(definition), standalone) {
-  SetProgress(model_.seed, 0);
-  Reshape(/*setting_up=*/true);
+  RestartClock(0);
+  Reshape(all(), /*setting_up=*/true);
   model_.RouteGradients();
-  updater_.emplace(model_, LayerRange{});
-  for (int begin = 0, end = 1; end <= all().end; ++end) {
-    const Node& node = model_.nodes[end - 1];
+  model_.own_learnables = static_cast<int>(model_.learnables.size());
+  for (const Node& node : model_.nodes) {
     if (!node.is_opaque() && !node.type->fixed_bottoms.empty()) checks_indices_ = true;
-    if (end < all().end && !NeedsHost(model_.nodes[end])) continue;
-    segments_.try_emplace(begin, model_, LayerRange{begin, end});
-    begin = end;
+    own_params_.insert(own_params_.end(), node.params.begin(), node.params.end());
   }
   for (int blob = 0; blob < std::ssize(model_.blobs); ++blob) {
-    NamedBlob& named = model_.blobs[blob];
-    const auto next = segments_.upper_bound(named.first_writer);
-    named.pinned[Blob::kData] =
-        named.is_output || (next != segments_.end() && named.last_reader() >= next->first);
+    const NamedBlob& named = model_.blobs[blob];
+    if (named.is_output) Pin(blob, Blob::kData);
     if (model_.nodes[named.first_writer].is_opaque()) Pin(blob, Blob::kDiff);
-    named.blob->set_refresh([this, blob](Blob::Part part) { OnAccess(blob, part); });
   }
-  for (const Node& node : model_.nodes) {
-    for (const auto& blob : node.layer->blobs()) {
-      blob->set_refresh([this](Blob::Part part) {
-        if (part == Blob::kDiff) WatchDiffs();
-      });
-    }
-  }
+  Attach(this);
 }
 
+// A blob that outlives its net keeps the values of the last pass.
 Network::~Network() {
-  for (const NamedBlob& named : model_.blobs) named.blob->set_refresh(nullptr);
-  for (const Node& node : model_.nodes) {
-    for (const auto& blob : node.layer->blobs()) blob->set_refresh(nullptr);
-  }
-}
-
-void Network::WatchDiffs() {
-  if (std::exchange(diffs_watched_, true)) return;
-  for (const Learnable& learnable : model_.learnables) {
-    if (!learnable.last_step) continue;
-    learnable.blob->storage(Blob::kDiff)
-        ->CopyFrom(*learnable.last_step, learnable.blob->count() * sizeof(float));
-  }
-}
-
-void Network::NoteSteps(const Optimizer& optimizer) {
-  for (size_t i = 0; i < model_.learnables.size(); ++i) {
-    Learnable& learnable = model_.learnables[i];
-    learnable.last_step = optimizer.steps_are_histories()
-                              ? optimizer.history[i]->storage(Blob::kData)
-                              : learnable.blob->storage(Blob::kDiff);
-  }
-}
-
-void Network::OnAccess(int blob, Blob::Part part) {
-  Pin(blob, part);
-  if (part != Blob::kData) return;
-  if (behind_source_.erase(blob) > 0) FollowSource(blob);
-  for (const auto& [reader, bottom] : model_.blobs[blob].readers) {
-    const Node& node = model_.nodes[reader];
-    if (node.param().type() != "Split") continue;
-    for (const int top : node.tops) {
-      if (model_.blobs[top].last_writer == reader) behind_source_.insert(top);
+  const StateLock lock = LockState();
+  std::vector<std::tuple<int, Blob::Part, std::string>> failures;
+  for (int blob = 0; blob < std::ssize(model_.blobs); ++blob) {
+    if (model_.blobs[blob].blob.use_count() == 1) continue;
+    for (const Blob::Part part : {Blob::kData, Blob::kDiff}) {
+      try {
+        Pin(blob, part);
+      } catch (const std::exception& error) {
+        failures.emplace_back(blob, part, error.what());
+      }
     }
   }
+  Attach(nullptr);
+  for (const auto& [blob, lost, reason] : failures) {
+    model_.blobs[blob].blob->set_refresh([lost = lost, reason = reason](Blob::Part part) {
+      Require(part != lost, "this blob's net is gone, and could not compute it: ", reason);
+    });
+  }
+  if (!diffs_watched_) model_.PutStepsInDiffs(/*lazily=*/true);
 }
 
-void Network::FollowSource(int top) {
-  const Blob& copy = *model_.blobs[top].blob;
-  const Blob& source = *model_.nodes[model_.blobs[top].first_writer].bottom_blobs[0];
-  if (copy.shape() != source.shape()) return;
-  copy.storage(Blob::kData)->CopyFrom(*source.storage(Blob::kData), copy.count() * sizeof(float));
+// Has the blobs and the built-in layers call this object, or with null nothing.
+void Network::Attach(Network* owner) {
+  using Refresh = std::function<void(Blob::Part)>;
+  for (int blob = 0; blob < std::ssize(model_.blobs); ++blob) {
+    const auto pin = [owner, blob](Blob::Part part) { owner->Pin(blob, part); };
+    model_.blobs[blob].blob->set_refresh(owner != nullptr ? Refresh(pin) : nullptr);
+  }
+  const auto watch_diffs = [owner](Blob::Part part) {
+    if (part == Blob::kDiff) owner->WatchDiffs();
+  };
+  for (const auto& blob : own_params_)
+    blob->set_refresh(owner != nullptr ? Refresh(watch_diffs) : nullptr);
+  for (int index = 0; index < all().end; ++index) {
+    const Node& node = model_.nodes[index];
+    if (!node.is_opaque())
+      static_cast<caffe::BuiltinLayer<float>&>(*node.layer).set_owner(owner, index);
+  }
 }
 
 void Network::SetUpOpaque(int index) {
   Node& node = model_.nodes[index];
-  node.layer->SetUp(node.bottom_blobs, node.top_blobs);
+  {
+    const UserCode user_code;
+    node.layer->SetUp(node.bottom_blobs, node.top_blobs);
+  }
   for (int i = 0; i < std::ssize(node.tops); ++i) {
     model_.blobs[node.tops[i]].loss_weight = node.loss_weights[i] = node.layer->loss(i);
   }
@@ -99,162 +81,128 @@ void Network::SetUpOpaque(int index) {
 }
 
 // Lowering finds the shapes, from each opaque layer to the next.
-void Network::Reshape(bool setting_up) {
-  for (int begin = 0, end = 1; end <= all().end; ++end) {
-    if (end < all().end && !model_.nodes[end].is_opaque()) continue;
+void Network::Reshape(LayerRange range, bool setting_up) {
+  if (!setting_up) FollowAssignedParams();
+  for (int begin = range.begin, end = begin + 1; end <= range.end; ++end) {
+    if (end < range.end && !model_.nodes[end].is_opaque()) continue;
     if (const Node& first = model_.nodes[begin]; first.is_opaque()) {
       first.Guard([&] {
-        setting_up ? SetUpOpaque(begin) : first.layer->Reshape(first.bottom_blobs, first.top_blobs);
+        if (setting_up) return SetUpOpaque(begin);
+        const UserCode user_code;
+        first.layer->Reshape(first.bottom_blobs, first.top_blobs);
       });
     }
-    const Lowering lowering(model_, {begin, end}, {}, Lowering::Sources::Of(model_), setting_up);
-    for (const auto& [blob, shape] : lowering.shapes()) SetShape(*model_.blobs[blob].blob, shape);
+    const Pass pass{setting_up ? Pass::kSetUp : Pass::kForward, {begin, end}};
+    SetShapes(Lowering(model_, pass).footprint(), pass.range);
     begin = end;
   }
 }
 
-// Makes a segment start at this layer, and returns it.
-Network::Segments::iterator Network::Cut(int at) {
-  if (at == all().end || segments_.contains(at)) return segments_.find(at);
-  const auto whole = std::prev(segments_.upper_bound(at));
-  const LayerRange range = whole->second.range();
-  for (const int blob : whole->second.blobs()) {
-    if (model_.blobs[blob].first_writer < at && model_.blobs[blob].last_reader() >= at)
-      Pin(blob, Blob::kData);
+void Network::SetShapes(const Footprint& footprint, LayerRange range) {
+  for (const auto& [blob, shape] : footprint.blobs) {
+    const NamedBlob& named = model_.blobs[blob];
+    const bool grows = shape.Count() > named.blob->count();
+    if (!grows && std::ranges::equal(named.blob->shape(), shape)) continue;
+    SetShape(*named.blob, shape);
+    if (grows && named.pinned[Blob::kDiff]) FillLossWeight(blob);
   }
-  Segments halves;
-  Segment& front =
-      halves.try_emplace(range.begin, model_, LayerRange{range.begin, at}).first->second;
-  whole->second.Bequeath(front,
-                         halves.try_emplace(at, model_, LayerRange{at, range.end}).first->second);
-  segments_.erase(whole);
-  segments_.merge(halves);
-  return segments_.find(at);
+  views_.Share(range);
 }
 
-bool Network::HasHooks() const {
-  return before_forward.size() + after_forward.size() + before_backward.size() +
-             after_backward.size() >
-         0;
+// In Caffe a loss's diff holds its weight from the start.
+void Network::FillLossWeight(int blob) {
+  const NamedBlob& named = model_.blobs[blob];
+  if (named.loss_weight == 0 || named.last_reader() > named.last_writer) return;
+  Storage& diff = *named.blob->storage(Blob::kDiff);
+  diff.Reset([weight = named.loss_weight, count = diff.bytes() / sizeof(float)](void* to) {
+    std::fill_n(static_cast<float*>(to), count, weight);
+  });
 }
 
-std::vector<Segment*> Network::SegmentsOf(LayerRange range) {
-  Require(0 <= range.begin && range.begin <= range.end && range.end <= all().end, "layers ",
-          range.begin, " to ", range.end - 1, " are not a range of the net's ", all().end,
-          " layers");
-  for (int at = range.begin; at < range.end && HasHooks(); ++at) Cut(at);
-  Cut(range.begin);
-  std::vector<Segment*> segments;
-  for (auto end = Cut(range.end), one = segments_.find(range.begin); one != end; ++one)
-    segments.push_back(&one->second);
-  return segments;
-}
-
-void Network::Forget() {
-  for (auto& [begin, segment] : segments_) segment.Forget();
-}
-
-void Network::RunHostPart(int index, Device* device) {
-  Node& node = model_.nodes[index];
-  if (node.is_opaque()) {
-    node.Guard([&] { node.layer->Forward(node.bottom_blobs, node.top_blobs); });
-  } else if (node.source) {
-    node.source->destination = device;
-    node.Guard(
-        [&] { node.SetFeeds(node.source->Read(node.batches, model_.OrderOf(index)), device); });
-    ++node.batches;
-  } else if (node.host_feed != nullptr) {
-    node.Guard([&] { node.SetFeeds(node.host_feed(node.param(), node.bottom_blobs), device); });
+// Every access to a blob comes here, so one that is pinned takes no lock.
+void Network::Pin(int blob, Blob::Part part) {
+  NamedBlob& named = model_.blobs[blob];
+  const std::atomic_ref is_pinned(named.pinned[part]);
+  if (is_pinned) return;
+  const StateLock lock = LockState();
+  if (is_pinned) return;
+  if (part == Blob::kData && named.base != blob) {
+    Pin(named.base, part);
+  } else {
+    history_.Store(blob, part);
+    if (part == Blob::kData) views_.Watch(blob);
+    if (part == Blob::kDiff) FillLossWeight(blob);
   }
+  is_pinned = true;
 }
 
-void Network::Run(LayerRange range, Pass pass, bool whole, bool remembers) {
-  Engine& engine = CurrentEngine();
-  const std::vector<Segment*> segments = SegmentsOf(range);
-  for (Segment* segment : segments) segment->Forget();
-  for (const int top : behind_source_) {
-    const NamedBlob& named = model_.blobs[top];
-    if (named.first_writer < range.begin && range.contains(named.last_reader())) FollowSource(top);
-  }
-  for (Segment* segment : segments) {
-    const auto [begin, end] = segment->range();
-    Call(before_forward, *segment);
-    for (int index = begin; index < end; ++index) RunHostPart(index, engine.traits().device);
-    pass.follows = begin > range.begin;
-    pass.precedes = end < range.end;
-    segment->Run(pass, whole, remembers, passes_, engine);
-    std::erase_if(behind_source_, [&](int top) {
-      return segment->range().contains(model_.blobs[top].first_writer);
-    });
-    if (!pass.precedes) ++passes_;
-    Call(after_forward, *segment);
-  }
-}
-
-void Network::Forward(LayerRange range) {
-  Run(range, {.backward = expects_backward_, .adds_to_diffs = expects_backward_}, false, true);
-}
-
-void Network::Backward(LayerRange range) {
-  expects_backward_ = true;
-  WatchDiffs();
-  Engine& engine = CurrentEngine();
-  const std::vector<Segment*> segments = SegmentsOf(range);
-  for (auto segment = segments.rbegin(); segment != segments.rend(); ++segment) {
-    Call(before_backward, **segment);
-    (*segment)->Backward(engine);
-    const Node& first = model_.nodes[(*segment)->range().begin];
-    if (first.is_opaque() && first.runs_backward) {
-      first.Guard([&] { first.layer->Backward(first.top_blobs, first.flows, first.bottom_blobs); });
-    }
-    Call(after_backward, **segment);
-  }
+void Network::WatchDiffs() {
+  const std::atomic_ref is_watched(diffs_watched_);
+  if (is_watched) return;
+  const StateLock lock = LockState();
+  if (!is_watched) model_.PutStepsInDiffs(/*lazily=*/false);
+  is_watched = true;
 }
 
 void Network::ClearDiffs() {
-  diffs_watched_ = true;
-  for (const Learnable& learnable : model_.learnables)
-    learnable.blob->storage(Blob::kDiff)->Reset();
+  std::atomic_ref<bool>{diffs_watched_}.store(true);
+  for (int index = 0; index < model_.own_learnables; ++index)
+    model_.learnables[index].blob->storage(Blob::kDiff)->Reset();
 }
 
-void Network::Train(const Optimizer* optimizer, bool remembers) {
-  const Pass pass{.backward = true,
-                  .adds_to_diffs = optimizer == nullptr,
-                  .optimizer = optimizer,
-                  .requires_finite = true};
-  if (optimizer != nullptr) NoteSteps(*optimizer);
-  const bool at_once = UpdatesInOnePlan();
-  Run(all(), pass, at_once, remembers || !at_once);
-  if (!at_once) Backward(all());
+// The records name the old parameters, so they give all that they can first.
+void Network::FollowAssignedParams() {
+  if (std::ranges::none_of(model_.nodes, &Node::HasAssignedParams)) return;
+  history_.OpenAll();
+  history_.ForgetParams();
+  runner_.ClearCache();
+  for (int index = 0; index < all().end; ++index)
+    model_.nodes[index].Guard([&] { model_.TakeAssignedParams(index); });
 }
 
-bool Network::UpdatesInOnePlan() const {
-  return segments_.size() == 1 && !HasHooks() &&
-         !(model_.nodes[0].is_opaque() && model_.nodes[0].runs_backward);
+std::shared_ptr<void> Network::LendResult(int blob, Blob::Part part) {
+  const std::shared_ptr<void> lease = model_.blobs[blob].blob->lease(part);
+  Result& result = results_[{blob, part}];
+  std::shared_ptr<void> lent = result.lease.lock();
+  if (lent != lease) lent = {std::make_shared<std::shared_ptr<void>>(lease), lease.get()};
+  result = {model_.StorageOf(blob, part), lent};
+  return lent;
 }
 
-void Network::Update(const Optimizer& optimizer) {
-  updater_->Run({.backward = true, .optimizer = &optimizer}, true, false, passes_, CurrentEngine());
+void Network::BeginCall(LayerRange range) {
+  Require(0 <= range.begin && range.begin <= range.end && range.end <= all().end, "layers ",
+          range.begin, " to ", range.end - 1, " are not a range of the net's ", all().end,
+          " layers");
+  FollowAssignedParams();
+  if (std::exchange(last_caller_, std::this_thread::get_id()) == std::this_thread::get_id()) return;
+  for (const auto& [key, result] : std::exchange(results_, {})) {
+    const std::shared_ptr<Storage> storage = result.storage.lock();
+    if (storage && !result.lease.expired()) storage->DetachLeases();
+  }
 }
 
-void Network::SetProgress(uint64_t seed, int64_t passes) {
-  for (Node& node : model_.nodes)
-    node.batches = std::max<int64_t>(0, node.batches + passes - passes_);
-  model_.seed = seed;
+void Network::RestartClock(int64_t passes) {
   ModifyClock() = {model_.ClockSeed(), passes_ = passes};
 }
 
-void Network::Pin(int blob, Blob::Part part) {
-  NamedBlob& named = model_.blobs[blob];
-  if (named.pinned[part]) return;
-  for (auto& [begin, segment] : segments_) segment.Refresh(blob, part);
-  if (part == Blob::kDiff && named.is_output) {
-    named.blob->storage(part)->Reset(
-        [weight = named.loss_weight, count = named.blob->count()](void* to) {
-          std::fill_n(static_cast<float*>(to), count, weight);
-        });
-  }
-  named.pinned[part] = true;
+void Network::SetPasses(int64_t passes) {
+  for (Node& node : model_.nodes)
+    node.batches = std::max<int64_t>(0, node.batches + passes - passes_);
+  RestartClock(passes);
+}
+
+void Network::SetProgress(uint64_t seed, uint64_t draw_seed, int64_t passes) {
+  model_.seed = seed;
+  model_.draw_seed = draw_seed;
+  seed_watch_ = {};
+  SetPasses(passes);
+}
+
+void Network::FollowSeed() {
+  const std::optional<uint64_t> seed = seed_watch_.TakeNewSeed();
+  if (!seed) return;
+  model_.draw_seed = *seed;
+  RestartClock(0);
 }
 
 }  // namespace doppio

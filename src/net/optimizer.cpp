@@ -7,9 +7,10 @@
 namespace doppio {
 
 // A frozen blob never moves, but under most rules its history still follows its weight decay.
-bool Lowering::IsUpdated(const Learnable& learnable) const {
+bool Lowering::IsUpdated(int index) const {
   const Optimizer* optimizer = pass_.optimizer;
-  if (optimizer == nullptr) return false;
+  if (optimizer == nullptr || index >= model_.own_learnables) return false;
+  const Learnable& learnable = model_.learnables[index];
   const UpdateRule::Kind kind = optimizer->rule.kind;
   const bool rate_in_history = kind == UpdateRule::kSgd || kind == UpdateRule::kNesterov;
   return learnable.rate_factor() != 0 ||
@@ -20,13 +21,13 @@ bool Lowering::IsUpdated(const Learnable& learnable) const {
 std::map<int, Value> Lowering::GradientsToApply(const Gradients& gradients) {
   std::map<int, Value> found;
   std::vector<AllReduce::Entry> sums;
-  for (int index = 0; index < std::ssize(model_.learnables); ++index) {
+  for (int index = 0; index < model_.own_learnables; ++index) {
     const Learnable& learnable = model_.learnables[index];
     if (learnable.rate_factor() == 0) continue;
     const auto diff = [&] {
-      return graph_.Bind(learnable.blob->storage(Blob::kDiff), ShapeOf(*learnable.blob));
+      return graph_.Bind(Now(learnable.blob->storage(Blob::kDiff)), ShapeOf(*learnable.blob));
     };
-    Value gradient = range_.empty() ? diff() : gradients.Of(ParamValue(index));
+    Value gradient = pass_.mode == Pass::kUpdate ? diff() : gradients.Of(ParamValue(index));
     if (gradient != nullptr && model_.group)
       gradient = sums.emplace_back(AllReduce::Entry{gradient, diff()}).y;
     found[index] = gradient;
@@ -40,30 +41,29 @@ void Lowering::AddUpdates(const Gradients& gradients) {
   const Optimizer& optimizer = *pass_.optimizer;
   std::vector<Update::Entry> entries;
   Value sum_of_squares = nullptr;
-  for (int index = 0; index < std::ssize(model_.learnables); ++index) {
+  for (int index = 0; index < model_.own_learnables; ++index) {
     const Learnable& learnable = model_.learnables[index];
-    if (!IsUpdated(learnable)) continue;
+    if (!IsUpdated(index)) continue;
     Update::Entry& entry = entries.emplace_back(Update::Entry{ParamValue(index)});
     const auto bind = [&](const Blob& blob, Blob::Part part) {
-      return graph_.Bind(blob.storage(part), entry.weights->shape);
+      return graph_.Bind(Now(blob.storage(part)), entry.weights->shape);
     };
     if (optimizer.keeps_steps) entry.step = bind(*learnable.blob, Blob::kDiff);
     entry.rate_factor = learnable.rate_factor();
     entry.decay = optimizer.weight_decay * learnable.decay_mult.value_or(1);
     for (int k = 0; k < optimizer.rule.histories(); ++k) {
-      entry.history[k] =
-          bind(*optimizer.history[k * model_.learnables.size() + index], Blob::kData);
+      entry.history[k] = bind(*optimizer.history[k * model_.own_learnables + index], Blob::kData);
     }
     if (entry.rate_factor == 0) continue;
     entry.gradient = to_apply.at(index);
-    if (!range_.empty()) entry.gradient = Unscaled(graph_, model_, entry.gradient);
-    if (entry.gradient != nullptr && (optimizer.rule.clip_norm >= 0 || ScalesLoss(model_))) {
+    if (pass_.mode == Pass::kStep) entry.gradient = Unscaled(graph_, loss_scale_, entry.gradient);
+    if (entry.gradient != nullptr && (optimizer.rule.clip_norm >= 0 || loss_scale_)) {
       sum_of_squares = Plus(graph_, sum_of_squares, Total(graph_, fn::Square{}, {entry.gradient}));
     }
   }
   if (sum_of_squares != nullptr) {
-    sum_of_squares = AdjustLossScale(graph_, model_, sum_of_squares);
-    Export(graph_, sum_of_squares, optimizer.sum_of_squares);
+    sum_of_squares = AdjustLossScale(graph_, loss_scale_, sum_of_squares);
+    Export(graph_, sum_of_squares, Now(optimizer.sum_of_squares));
   }
   // The update turns the ranks' sum into their mean, and clips by the mean's norm.
   UpdateRule rule = optimizer.rule;

@@ -1,5 +1,6 @@
 // A Model's parameters, and which gradients they call for.
 #include <algorithm>
+#include <cstring>
 
 #include "layers/fillers.h"
 #include "net/model.h"
@@ -12,6 +13,30 @@ void MergeMultiplier(const char* field, bool given, float value, std::optional<f
   Require(shared.value_or(value) == value, field, ": ", value, " differs from the ",
           shared.value_or(value), " that another layer gives this shared param; make them agree");
   shared = value;
+}
+
+// The place of an assigned blob among the learnables: its own, one that no layer uses now, or a new
+// one.
+int NumberOf(Model& model, Learnable assigned) {
+  std::vector<bool> is_used(model.learnables.size());
+  for (const Node& node : model.nodes) {
+    for (size_t i = 0; i < node.learnables.size(); ++i) {
+      if (node.learnables[i] < 0) continue;
+      if (node.params[i] == assigned.blob) return node.learnables[i];
+      is_used[node.learnables[i]] = true;
+    }
+  }
+  const auto own = std::ranges::find(model.learnables, assigned.blob, &Learnable::blob);
+  if (own != model.learnables.end()) return static_cast<int>(own - model.learnables.begin());
+  LOG_IF(WARNING, assigned.rate_factor() != 0 && model.has_solver)
+      << model.nodes[assigned.owner].place
+      << "as in Caffe, the solver does not update a blob that has been put in the place of the "
+         "layer's own; to train these values, copy them into that one";
+  const auto free =
+      std::find(is_used.begin() + model.own_learnables, is_used.end(), false) - is_used.begin();
+  if (free == std::ssize(model.learnables)) model.learnables.emplace_back();
+  model.learnables[free] = std::move(assigned);
+  return static_cast<int>(free);
 }
 
 }  // namespace
@@ -61,7 +86,46 @@ bool Model::AdoptParam(int node_index, const char* role, bool is_statistic) {
   MergeMultiplier("decay_mult", spec.has_decay_mult(), spec.decay_mult(),
                   learnables[number].decay_mult);
   node.learnables.push_back(number);
+  node.params.push_back(blob);
   return is_first;
+}
+
+// A blob of another layer of this net is shared with it. Any other gets gradients, but no updates.
+void Model::TakeAssignedParams(int index) {
+  Node& node = nodes[index];
+  const std::vector<std::shared_ptr<Blob>>& assigned = node.layer->blobs();
+  const bool lacks_some = assigned.size() < node.learnables.size() && !node.is_opaque();
+  Require(!lacks_some && std::ranges::count(assigned, nullptr) == 0, "it needs ",
+          node.learnables.size(), " blobs, but one has been taken away; put it back");
+  const size_t known = node.learnables.size();
+  node.learnables.resize(assigned.size(), -1);
+  node.params.resize(assigned.size());
+  for (size_t i = 0; i < assigned.size(); ++i) {
+    if (node.params[i] == assigned[i]) continue;
+    Learnable learnable{.blob = assigned[i], .owner = index, .role = "blob", .lr_mult = 0};
+    if (i < known) {
+      learnable.lr_mult = learnables[node.learnables[i]].rate_factor();
+      learnable.is_statistic = learnables[node.learnables[i]].is_statistic;
+    }
+    node.learnables[i] = -1;
+    node.learnables[i] = NumberOf(*this, std::move(learnable));
+    node.params[i] = assigned[i];
+  }
+}
+
+void Model::PutStepsInDiffs(bool lazily) const {
+  for (const Learnable& learnable : learnables) {
+    const std::shared_ptr<Storage>& diff = learnable.blob->storage(Blob::kDiff);
+    if (!learnable.last_step || learnable.last_step == diff) continue;
+    const size_t bytes = std::min(diff->bytes(), learnable.last_step->bytes());
+    if (lazily) {
+      diff->Reset([step = learnable.last_step, bytes](void* to) {
+        std::memcpy(to, step->Read(nullptr), bytes);
+      });
+    } else {
+      diff->CopyFrom(*learnable.last_step, bytes);
+    }
+  }
 }
 
 void Model::RouteGradients() {
@@ -100,6 +164,14 @@ void Model::RouteGradients() {
       gets[node->bottoms[bottom]] = node->flows[bottom] = flows;
     }
   }
+}
+
+bool Model::ComputesGradients(LayerRange range) const {
+  return std::any_of(nodes.begin() + range.begin, nodes.begin() + range.end, [](const Node& node) {
+    return node.runs_backward && !node.is_opaque() &&
+           (!node.learnables.empty() ||
+            std::find(node.flows.begin(), node.flows.end(), true) != node.flows.end());
+  });
 }
 
 bool Model::GetsGradient(int blob, int node) const {

@@ -63,7 +63,7 @@ void SettleKindOfBn(Node& node, const caffe::LayerParameter& stored) {
       node.param().bn_param().ByteSizeLong() > 0 || stored.blobs_size() != 2) {
     return;
   }
-  for (; blobs.size() > 2; blobs.pop_back(), node.learnables.pop_back())
+  for (; blobs.size() > 2; blobs.pop_back(), node.learnables.pop_back(), node.params.pop_back())
     blobs.back()->ShareData(Blob(blobs.back()->shape()));
 }
 

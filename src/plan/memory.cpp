@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <unordered_set>
 
 #include "core/buffer.h"
 
@@ -103,6 +104,7 @@ MemoryPlan PlanMemory(const std::vector<Task>& tasks, bool reuse, int delay) {
 
   MemoryPlan plan;
   std::vector<Block> blocks;
+  std::unordered_set<Value> seen;
   std::unordered_map<Value, size_t> block_of;
   std::map<size_t, size_t> scratch_of;  // By task.
   for (size_t index = 0; index < tasks.size(); ++index) {
@@ -113,11 +115,10 @@ MemoryPlan PlanMemory(const std::vector<Task>& tasks, bool reuse, int delay) {
     };
     for (const Operand& operand : task.op->operands()) {
       Value root = operand.value()->Root();
-      if (root->storage || plan.roots.contains(root)) continue;
+      if (root->storage || !seen.insert(root).second) continue;
       const Life& life = lives[root];
-      plan.roots[root] = {life.kept, plan.kept_bytes};
       if (life.kept) {
-        plan.kept_bytes += Padded(root->ExtentBytes());
+        plan.constants.push_back(root);
         continue;
       }
       Value donor = reuse ? Donor(task, index, root, lives) : nullptr;
@@ -133,7 +134,7 @@ MemoryPlan PlanMemory(const std::vector<Task>& tasks, bool reuse, int delay) {
     if (!reuse) block.last = tasks.size();
   }
   plan.arena_bytes = Place(blocks);
-  for (const auto& [root, block] : block_of) plan.roots[root].offset = blocks[block].start;
+  for (const auto& [root, block] : block_of) plan.offsets[root] = blocks[block].start;
   plan.scratch.resize(tasks.size());
   for (const auto& [index, block] : scratch_of) plan.scratch[index] = blocks[block].start;
   return plan;

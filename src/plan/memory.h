@@ -9,13 +9,11 @@
 namespace doppio {
 
 struct MemoryPlan {
-  struct Place {
-    bool kept;  // In the plan's own memory, since it is a constant that later runs read.
-    size_t offset;
-  };
-  std::unordered_map<Value, Place> roots;
-  std::vector<size_t> scratch;  // For each task, its offset in the arena.
-  size_t arena_bytes = 0, kept_bytes = 0;
+  std::unordered_map<Value, size_t> offsets;  // In the arena.
+  std::vector<size_t> scratch;                // For each task, its offset in the arena.
+  size_t arena_bytes = 0;
+  // The constants that later stages read. They outlast a run, so they are not in the arena.
+  std::vector<Value> constants;
 };
 
 // With `reuse`, tensors whose lives are more than `delay` tasks apart share memory. Very large ones

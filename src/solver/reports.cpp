@@ -15,6 +15,12 @@ void LogOutputs(const char* net, const caffe::OutputMeans& outputs) {
 
 }  // namespace
 
+void Trainer::Report(const caffe::SolverReport& progress) const {
+  if (!report) return;
+  const UserCode user_code;
+  report(progress);
+}
+
 double Trainer::Smoothed(double loss) {
   recent_losses_.push_back(loss);
   if (std::ssize(recent_losses_) > param().average_loss()) recent_losses_.pop_front();
@@ -37,24 +43,27 @@ void Trainer::Display(double loss, float rate) {
   for (const auto& value : outputs.Values()) {
     if (value.first != "loss") values.values.push_back(value);
   }
-  report(values);
+  Report(values);
 }
 
 void Trainer::TestAll() {
   if (!is_first_rank()) return;
   std::vector<int64_t> passes;
-  for (const auto& test : test_nets) passes.push_back(test->network().passes());
+  for (const auto& test : test_nets) {
+    test->network().FollowSeed();
+    passes.push_back(test->network().passes());
+  }
   for (int index = 0; index < std::ssize(test_nets) && !stop_heard_; ++index) Test(index);
   // A run that resumes here tests again, and is to see the same batches.
   for (size_t index = 0; stop_heard_ && index < test_nets.size(); ++index) {
-    Network& network = test_nets[index]->network();
-    network.SetProgress(network.model().seed, passes[index]);
+    test_nets[index]->network().SetPasses(passes[index]);
   }
 }
 
 void Trainer::Test(int index) {
   LOG(INFO) << "Iteration " << iteration_ << ", Testing net (#" << index << ")";
   Net& test = *test_nets[index];
+  const CallLock lock = test.network().LockCall();
   test.ShareTrainedLayersWith(net.get());
   caffe::OutputMeans outputs(test);
   double loss = 0;
@@ -66,14 +75,14 @@ void Trainer::Test(int index) {
     }
     float batch_loss = 0;
     test.Forward(&batch_loss);
-    report({iteration_, index, batch + 1});
+    Report({iteration_, index, batch + 1});
     loss += batch_loss / static_cast<double>(param().test_iter(index));
     outputs.Add();
   }
   LOG_IF(INFO, param().test_compute_loss()) << "Test loss: " << loss;
   LogOutputs("Test", outputs);
   const caffe::SolverReport result{iteration_, index, param().test_iter(index), outputs.Values()};
-  report(result);
+  Report(result);
   for (const auto& [name, score] : result.values) {
     if (index == 0 && name == param().keep_best()) KeepIfBest(score);
   }

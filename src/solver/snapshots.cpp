@@ -20,6 +20,7 @@ namespace {
 void SaveProgress(Network& network, caffe::NetProgress& progress, int ranks = 1) {
   const Model& model = network.model();
   progress.set_seed(model.seed);
+  if (model.draw_seed != model.seed) progress.set_draw_seed(model.draw_seed);
   progress.set_passes(network.passes());
   for (const Node& node : model.nodes) {
     if (node.source) progress.add_batches(node.batches);
@@ -41,7 +42,9 @@ void SaveProgress(Network& network, caffe::NetProgress& progress, int ranks = 1)
 
 // A recurrent state whose shape has changed since, with the batch size say, starts afresh.
 void RestoreProgress(Network& network, const caffe::NetProgress& progress) {
-  network.SetProgress(progress.seed(), progress.passes());
+  network.SetProgress(progress.seed(),
+                      progress.has_draw_seed() ? progress.draw_seed() : progress.seed(),
+                      progress.passes());
   auto batches = progress.batches().begin();
   for (Node& node : network.model().nodes) {
     if (node.source && batches != progress.batches().end())

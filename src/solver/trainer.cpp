@@ -27,9 +27,11 @@ Trainer::Trainer(SolverDefinition definition)
   net = std::make_shared<Net>(std::move(train_net));
   Require(!net->layers().empty(), definition_.Place("net"),
           "the training net has no layers; check its include rules");
+  model().has_solver = true;
   for (NetDefinition& test : tests) {
     LOG(INFO) << "Creating test net (#" << test_nets.size() << ")";
     test_nets.push_back(std::make_shared<Net>(std::move(test)));
+    test_nets.back()->network().ShareStateLock(network());
     test_nets.back()->ShareTrainedLayersWith(net.get());
   }
   for (int k = 0; k < optimizer_.rule.histories(); ++k) {
@@ -62,9 +64,10 @@ void Trainer::Join(const caffe::Ranks& ranks) {
 
 // Every rank takes the first's weights and seed.
 void Trainer::StartTogether() {
-  Network& network = net->network();
   RequireSameRun(model(), iteration_, SnapshotPrefixOf(definition_));
-  network.SetProgress(FromFirstRank(*group(), model().seed), network.passes());
+  const auto [seed, draw_seed] =
+      FromFirstRank(*group(), std::array{model().seed, model().draw_seed});
+  network().SetProgress(seed, draw_seed, network().passes());
   for (const Learnable& learnable : model().learnables)
     Broadcast(*group(), *learnable.blob->storage(Blob::kData));
 }
@@ -79,7 +82,7 @@ void Trainer::Solve() {
   const auto start_time = std::chrono::steady_clock::now();
   const bool takes_snapshots = param().snapshot_after_train() || param().snapshot() > 0;
   try {
-    Step(param().max_iter() - iteration_, param().snapshot_diff());
+    Step(param().max_iter() - iteration_);
   } catch (const caffe::Error& error) {
     if (takes_snapshots && !diverged_) Rescue(start, start_time);
     Fail(error.what(), " (at iteration ", iteration_, ")");
@@ -91,7 +94,7 @@ void Trainer::Solve() {
     net->Forward(&loss);
     const double smoothed = Smoothed(loss);
     LOG(INFO) << "Iteration " << iteration_ << ", loss = " << smoothed;
-    report({.iteration = iteration_, .values = {{"loss", smoothed}}});
+    Report({.iteration = iteration_, .values = {{"loss", smoothed}}});
   }
   if (!stop_requested_ && Falls(param().test_interval(), iteration_)) TestAll();
   if (stop_requested_) LOG(INFO) << "Optimization stopped early.";
@@ -99,15 +102,20 @@ void Trainer::Solve() {
   LOG(INFO) << "Optimization Done.";
 }
 
-// Iterations are started in runs, and the host waits for the device only at the end of each.
-void Trainer::Step(int iterations, bool keeps_steps) {
-  if (iterations > 0) rates_.RequirePolicy();
-  LockPrefixForSteps();
+void Trainer::PrepareSteps() {
+  network().BeginCall({});
+  network().FollowSeed();
   if (!std::exchange(has_started_, true)) WarnOfMissingWeights(model(), has_weights_);
   if (!model().loss_scale && CurrentEngine().traits().precision == Precision::kFp16)
     SetLossScale(model(), kFirstLossScale);
-  keeps_steps_ = keeps_steps || param().snapshot_diff();
   if (group() != nullptr && !std::exchange(is_in_step_, true)) StartTogether();
+}
+
+// Iterations are started in runs, and the host waits for the device only at the end of each.
+void Trainer::Step(int iterations) {
+  if (iterations > 0) rates_.RequirePolicy();
+  LockPrefixForSteps();
+  PrepareSteps();
   stop_heard_ = stop_requested_ = false;
   recent_losses_.clear();
   displayed_iteration_ = iteration_;
@@ -119,28 +127,39 @@ void Trainer::Step(int iterations, bool keeps_steps) {
       Agree();
     }
     if (stop_requested_) break;
-    for (auto* callback : callbacks) callback->on_start();
-    RunUntil(iteration_ + Horizon(stop), stop);
+    if (!callbacks.empty()) network().ClearDiffs();
+    Notify(&caffe::Solver<float>::Callback::on_start);
+    RunUntil(iteration_ + Horizon(stop));
     if (AgreesAt(iteration_) || iteration_ == stop) Agree();
     if (std::exchange(snapshot_requested_, false) || Falls(param().snapshot(), iteration_))
       Snapshot();
   }
 }
 
+void Trainer::Notify(void (caffe::Solver<float>::Callback::*event)()) {
+  for (auto* callback : std::vector(callbacks)) {  // One may add another.
+    const UserCode user_code;
+    (callback->*event)();
+  }
+}
+
 // A failure leaves the counts and the data at the start of the iteration that failed.
-void Trainer::RunUntil(int end, int stop) {
+void Trainer::RunUntil(int end) {
   Network& network = net->network();
-  SetRates(end - iteration_);
+  network.FollowAssignedParams();
+  network.FollowSeed();
+  const int64_t first_pass = own_passes_ = collected_ = network.passes();
+  SetRates(first_pass + param().iter_size() - 1, end - iteration_);
   pass_losses_.clear();
-  const int64_t first_pass = collected_ = network.passes();
   std::exception_ptr failure;
   int next = iteration_;
   try {
-    while (next < end && !stop_requested_ && (next == iteration_ || !snapshot_requested_)) {
-      RunIteration(next + 1 == stop || (param().debug_info() && Falls(param().display(), next)));
-      report({++next});
+    do {
+      RunIteration();
+      Report({++next});
       HearRequest();
-    }
+    } while (next < end && !stop_requested_ && !snapshot_requested_ &&
+             network.passes() == own_passes_);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -156,7 +175,7 @@ void Trainer::RunUntil(int end, int stop) {
     network.ReadClock();
     if (failure) std::rethrow_exception(failure);
   } catch (...) {
-    network.SetProgress(model().seed, first_pass + passes);
+    network.SetPasses(first_pass + passes);
     throw;
   }
 }
@@ -176,7 +195,8 @@ bool Trainer::AgreesAt(int iteration) const {
 // How many iterations can run before the host has something to do.
 int Trainer::Horizon(int stop) const {
   // On the CPU waiting is free, and a callback may ask what the iteration is.
-  if (CurrentEngine().traits().device == nullptr || !callbacks.empty()) return 1;
+  if (CurrentEngine().traits().device == nullptr || !callbacks.empty() || network().HasHooks())
+    return 1;
   const int most = std::min(stop - iteration_, Clock::kSlots / param().iter_size());
   int count = 1;
   for (int next = iteration_ + 1; count < most; ++next, ++count) {
@@ -187,7 +207,8 @@ int Trainer::Horizon(int stop) const {
   return count;
 }
 
-void Trainer::SetRates(int iterations) {
+// For the update that follows that pass, and those of the next iterations.
+void Trainer::SetRates(int64_t last_pass, int iterations) {
   Clock& clock = net->network().ModifyClock();
   RateSchedule ahead = rates_;
   const UpdateRule& rule = optimizer_.rule;
@@ -197,39 +218,57 @@ void Trainer::SetRates(int iterations) {
         rule.kind == UpdateRule::kAdam
             ? std::sqrt(1 - std::pow(rule.momentum2, t)) / (1 - std::pow(rule.momentum, t))
             : 1;
-    const int64_t slot = (clock.pass + int64_t{i + 1} * param().iter_size() - 1) % Clock::kSlots;
+    const int64_t slot = (last_pass + int64_t{i} * param().iter_size()) % Clock::kSlots;
     clock.rates[slot] = static_cast<float>(ahead.Advance(t - 1) * correction);
     if (rule.decouples_decay) clock.corrections[slot] = static_cast<float>(correction);
   }
 }
 
-void Trainer::RunIteration(bool remembers) {
+void Trainer::RunIteration() {
   Network& network = net->network();
   const bool at_once = param().iter_size() == 1 && callbacks.empty() && network.UpdatesInOnePlan();
-  optimizer_.keeps_steps =
-      !at_once || network.diffs_watched() || (keeps_steps_ && !optimizer_.steps_are_histories());
-  if (at_once) return network.Train(&optimizer_, remembers);
-  network.ClearDiffs();
-  for (int pass = 1; pass <= param().iter_size(); ++pass) {
-    if (network.passes() - collected_ >= Clock::kSlots) CollectLosses();
-    network.Train(nullptr, remembers && pass == param().iter_size());
+  optimizer_.keeps_steps = !at_once || network.diffs_watched() || !optimizer_.steps_are_histories();
+  if (!at_once && callbacks.empty()) {
+    network.PrepareForward(network.all(), /*goes_backward=*/true);
+    network.ClearDiffs();
   }
-  for (auto* callback : callbacks) callback->on_gradients_ready();
+  for (int pass = 0; pass < param().iter_size(); ++pass) {
+    if (own_passes_ - collected_ >= Clock::kSlots) CollectLosses();
+    network.Train(at_once ? &optimizer_ : nullptr);
+    own_passes_ = network.passes();
+  }
+  if (at_once) return;
+  if (!callbacks.empty() || network.HasHooks()) {  // They may run passes, or change the rate.
+    CollectLosses();
+    if (network.PeekClock().failed()) return;
+    Notify(&caffe::Solver<float>::Callback::on_gradients_ready);
+    SetRates(network.passes() - 1, 1);
+  }
   network.Update(optimizer_);
 }
 
+void Trainer::ApplyUpdate() {
+  rates_.RequirePolicy();
+  PrepareSteps();
+  if (network().passes() == 0) network().RestartClock(1);  // An update takes its pass's rate.
+  SetRates(network().passes() - 1, 1);
+  optimizer_.keeps_steps = true;
+  network().Update(optimizer_);
+  FinishIteration(std::nullopt);
+}
+
 void Trainer::CollectLosses() {
-  const Clock& clock = net->network().PeekClock();
-  const int64_t good = clock.failed() ? clock.fault.pass : clock.pass;
+  const Clock& clock = network().PeekClock();
+  const int64_t good = clock.failed() ? std::min(clock.fault.pass, own_passes_) : own_passes_;
   for (; collected_ < good; ++collected_) pass_losses_.push_back(clock.LossOf(collected_));
 }
 
-void Trainer::FinishIteration(double loss) {
+void Trainer::FinishIteration(std::optional<double> loss) {
   const bool displays = Falls(param().display(), iteration_);
-  const double smoothed = Smoothed(loss);
+  const double smoothed = loss ? Smoothed(*loss) : 0;
   const int step = rates_.step;
   const float rate = rates_.Advance(iteration_);
-  if (displays) Display(smoothed, rate);
+  if (displays && loss) Display(smoothed, rate);
   LOG_IF(INFO, rates_.step != step && param().lr_policy() == "multistep")
       << "MultiStep Status: Iteration " << iteration_ << ", step = " << rates_.step;
   LOG_IF(INFO, displays) << "Iteration " << iteration_ << ", lr = " << rate;
@@ -246,7 +285,10 @@ void Trainer::FinishIteration(double loss) {
 }
 
 void Trainer::HearRequest() {
-  const caffe::SolverAction::Enum request = action ? action() : caffe::SolverAction::NONE;
+  const caffe::SolverAction::Enum request = [&] {
+    const UserCode user_code;  // Also without an action, so that other threads get their turn.
+    return action ? action() : caffe::SolverAction::NONE;
+  }();
   if (request == caffe::SolverAction::STOP) stop_heard_ = true;
   if (request == caffe::SolverAction::SNAPSHOT) snapshot_heard_ = true;
   if (group() == nullptr) Agree();

@@ -18,8 +18,11 @@ class Trainer {
   explicit Trainer(SolverDefinition definition);
 
   void Solve();
-  // With `keeps_steps`, each parameter's diff ends up holding its update.
-  void Step(int iterations, bool keeps_steps);
+  void Step(int iterations);
+  // The end of an iteration whose passes the program has run itself.
+  void ApplyUpdate();
+  float NextRate() const { return RateSchedule(rates_).Advance(iteration_); }
+  void SetBaseRate(float rate) { definition_.param.set_base_lr(rate); }
 
   void Join(const caffe::Ranks& ranks);
   void TestAll();
@@ -32,28 +35,32 @@ class Trainer {
   std::shared_ptr<Net> net;
   std::vector<std::shared_ptr<Net>> test_nets;
   caffe::ActionCallback action;
-  std::function<void(const caffe::SolverReport&)> report = [](const caffe::SolverReport&) {};
+  std::function<void(const caffe::SolverReport&)> report;
   std::vector<caffe::Solver<float>::Callback*> callbacks;
 
  private:
-  Model& model() const { return net->network().model(); }
+  Network& network() const { return net->network(); }
+  Model& model() const { return network().model(); }
   Group* group() const { return model().group.get(); }
   bool is_first_rank() const { return group() == nullptr || group()->rank == 0; }
   void LoadWeights(const std::string& file);
+  void PrepareSteps();
   void StartTogether();
   bool AgreesAt(int iteration) const;
   static bool Falls(int period, int iteration) { return period > 0 && iteration % period == 0; }
   bool TestsAt(int iteration) const;
   int Horizon(int stop) const;
-  void SetRates(int iterations);
-  void RunUntil(int end, int stop);
-  void RunIteration(bool remembers);
+  void SetRates(int64_t last_pass, int iterations);
+  void Notify(void (caffe::Solver<float>::Callback::*event)());
+  void RunUntil(int end);
+  void RunIteration();
   void CollectLosses();
-  void FinishIteration(double loss);
+  void FinishIteration(std::optional<double> loss);
   void HearRequest();
   void Agree();
 
   // In reports.cpp, with TestAll().
+  void Report(const caffe::SolverReport& progress) const;
   double Smoothed(double loss);
   void Display(double loss, float rate);
   void Test(int index);
@@ -79,7 +86,6 @@ class Trainer {
   Optimizer optimizer_;
   int iteration_ = 0, saved_iteration_ = -1;
   bool has_weights_ = false, has_started_ = false, diverged_ = false;
-  bool keeps_steps_ = false;
   bool is_in_step_ = false;                                   // With the other ranks.
   bool stop_heard_ = false, snapshot_heard_ = false;          // By this rank.
   bool stop_requested_ = false, snapshot_requested_ = false;  // As all ranks agree.
@@ -87,7 +93,8 @@ class Trainer {
   uint64_t best_checksum_ = 0;  // Of the weights that had that score.
   std::shared_ptr<const void> prefix_lock_;
 
-  int64_t collected_ = 0;             // The passes whose losses have been read.
+  // The net's passes up to the last of the solver's own, and those whose losses have been read.
+  int64_t own_passes_ = 0, collected_ = 0;
   std::vector<float> pass_losses_;    // Of iterations that have run but are not finished.
   std::deque<double> recent_losses_;  // The last average_loss.
   int displayed_iteration_ = 0;

@@ -10,7 +10,7 @@ class Times(caffe.Layer):
         self.blobs.add_blob(1)
         self.blobs[0].data[0] = float(self.param_str)
         self.top = top[0]
-        print("phase", self.phase)
+        print("phase", int(self.phase))
 
     def reshape(self, bottom, top):
         top[0].reshape(*bottom[0].data.shape)

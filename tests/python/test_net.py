@@ -206,7 +206,6 @@ def test_hooks_hear_each_layer_and_do_not_leak_their_net():
         (lambda net: net.forward(start="square", end="in"), RuntimeError, "not a range"),
         (lambda net: net.blobs["x"].reshape(-1), RuntimeError, "-1"),
         (lambda net: net.blobs["x"].reshape((1, 2)), TypeError, "each axis"),
-        (lambda net: net.backward(), RuntimeError, "Forward first"),
         (lambda net: caffe.set_device(1000), RuntimeError, "GPU"),
         (lambda net: make_net(INPUT + python_layer("Times", "absent")), ImportError, "PYTHONPATH"),
         (lambda net: make_net(INPUT + python_layer("Absent")), RuntimeError, "no class 'Absent'"),

@@ -76,7 +76,7 @@ def to_onnx(net: Net) -> onnx.ModelProto:
             continue
 
         def constant_top(index: int = index, top: str = (*param.top, "")[0]) -> Array:
-            native.forward(index, index, False)
+            native.forward(index, index)
             return net.blobs[top].data.copy()
 
         bottoms, tops = (

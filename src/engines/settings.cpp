@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "caffe/common.hpp"
+#include "core/error.h"
 #include "core/threads.h"
 #include "engines/registry.h"
-#include "net/network.h"
+#include "ops/current_engine.h"
 
 namespace doppio {
 namespace {
@@ -103,14 +105,6 @@ void Caffe::set_precision(const string& precision) {
   doppio::PrecisionNamed(precision, false);
   doppio::ChangeSettings().precision = precision;
 }
-
-void Caffe::set_deterministic(bool deterministic) {
-  doppio::ThreadPlanOptions().tune = !deterministic;
-}
-
-void Caffe::set_threads(int count) { doppio::SetThreadCount(count); }
-
-void Caffe::set_random_seed(uint64_t seed) { doppio::RestartSeeds(seed); }
 
 string Caffe::Describe() {
   const doppio::Engine::Traits& traits = doppio::CurrentEngine().traits();
