@@ -170,7 +170,7 @@ TEST_F(ConfigureTest, ExplainsALibraryThatWillNotDo) {
 TEST_F(ConfigureTest, ReadsEveryFormOfCudaArch) {
   const std::tuple<const char*, const char*, const char*> kCases[] = {
       // Asked, present, chosen.
-      {"", "", "80-virtual 90a"},
+      {"", "", "75-virtual 80-virtual 90a"},
       {"auto", "8.6 9.0 8.6", "86 90a"},
       {"Auto", "7.0 8.7 12.1", "86-virtual 120-virtual"},
       {"all", "", "75 80 86 89 90a 100 110 120 120-virtual"},

@@ -28,15 +28,27 @@ std::unique_ptr<Engine> NewEngine(const std::string& name, int gpu, Precision pr
   return name == "blas" ? NewBlasEngine() : NewCpuEngine();
 }
 
+struct Registry {
+  std::mutex mutex;
+  std::map<std::tuple<std::string, int, Precision>, std::unique_ptr<Engine>> engines;
+};
+
+// Never destroyed: a static Net of the host program may outlive any destructor here.
+Registry& TheRegistry() {
+  static Registry& registry = *new Registry;
+  return registry;
+}
+
 }  // namespace
 
+void AddEngine(const std::string& name, std::unique_ptr<Engine> engine) {
+  const std::lock_guard lock(TheRegistry().mutex);
+  TheRegistry().engines.try_emplace({name, -1, Precision::kFp32}, std::move(engine));
+}
+
 Engine& GetEngine(const std::string& name, int gpu, Precision precision) {
-  // Never destroyed: a static Net of the host program may outlive any destructor here.
-  static auto& engines =
-      *new std::map<std::tuple<std::string, int, Precision>, std::unique_ptr<Engine>>;
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  std::unique_ptr<Engine>& engine = engines[{name, gpu, precision}];
+  const std::lock_guard lock(TheRegistry().mutex);
+  std::unique_ptr<Engine>& engine = TheRegistry().engines[{name, gpu, precision}];
   if (!engine) engine = NewEngine(name, gpu, precision);
   return *engine;
 }

@@ -10,16 +10,18 @@
 #include <iomanip>
 
 #include "caffe/util/benchmark.hpp"
+#include "core/error.h"
 #include "core/os.h"
 #include "core/threads.h"
-#include "engines/registry.h"
+#include "ops/findings.h"
 
 namespace doppio {
 namespace {
 
 using caffe::Caffe;
 
-// It is smooth, so that rounding cannot flip a ReLU or a maximum and move a gradient.
+// It is smooth, so that rounding cannot flip a ReLU or a maximum and move a gradient. Its last
+// convolution is wide, since a GPU's kernels for those need the most shared memory.
 constexpr const char* kNet = R"(
   state { phase: TRAIN }
   layer { name: "data" type: "DummyData" top: "x" top: "label" dummy_data_param {
@@ -32,20 +34,30 @@ constexpr const char* kNet = R"(
     pool: AVE kernel_size: 2 stride: 2 } }
   layer { name: "conv2" type: "Convolution" bottom: "b" top: "c" convolution_param {
     num_output: 64 kernel_size: 3 weight_filler { type: "xavier" } } }
-  layer { name: "fc" type: "InnerProduct" bottom: "c" top: "y" inner_product_param {
+  layer { name: "conv3" type: "Convolution" bottom: "c" top: "d" convolution_param {
+    num_output: 256 kernel_size: 3 weight_filler { type: "xavier" } } }
+  layer { name: "fc" type: "InnerProduct" bottom: "d" top: "y" inner_product_param {
     num_output: 10 weight_filler { type: "xavier" } } }
   layer { name: "loss" type: "SoftmaxWithLoss" bottom: "y" bottom: "label" top: "loss" })";
+
+// Each precision has kernels of its own. A tolerance is some 30 times what rounding gives.
+struct Setting {
+  const char* precision;
+  double tolerance;
+};
+constexpr Setting kFp32{"fp32", 1e-3};
+constexpr Setting kGpuSettings[] = {kFp32, {"tf32", 2e-2}, {"bf16", 1e-1}};
 
 struct Trial {
   std::vector<std::vector<float>> gradients;
   double milliseconds = 0;
 };
 
-Trial Try(const std::string& engine, int gpu) {
+Trial Try(const std::string& engine, int gpu, const char* precision) {
   if (gpu >= 0) Caffe::SetDevice(gpu);
   Caffe::set_mode(gpu >= 0 ? Caffe::GPU : Caffe::CPU);
   Caffe::set_engine(engine);
-  Caffe::set_precision("fp32");
+  Caffe::set_precision(precision);
   Caffe::set_random_seed(1);
   caffe::NetParameter param;
   CHECK(google::protobuf::TextFormat::ParseFromString(kNet, &param));
@@ -74,26 +86,26 @@ double Difference(const Trial& found, const Trial& expected) {
   return largest;
 }
 
-Finding CheckEngine(const std::string& engine, int gpu, Trial& blas) {
-  constexpr double kTolerance = 1e-3;  // Rounding in fp32 gives about 1e-5.
+Finding CheckEngine(const std::string& engine, int gpu, const Setting& setting, Trial& blas) {
   const std::string place = gpu >= 0 ? Str("GPU ", gpu) : "CPU";
   try {
     // On a thread of its own, so that the caller's settings stay as they are.
-    const Trial trial = std::async(std::launch::async, Try, engine, gpu).get();
+    const Trial trial = std::async(std::launch::async, Try, engine, gpu, setting.precision).get();
     if (engine == "blas") blas = trial;
     const double difference = Difference(trial, blas);
     Finding finding{
-        engine, Str(std::left, std::setw(6), place, std::right, std::fixed, std::setprecision(3),
-                    std::setw(9), trial.milliseconds, " ms", std::setprecision(1), std::setw(8),
-                    blas.milliseconds / trial.milliseconds, "x", std::scientific, std::setw(12),
-                    difference)};
-    if (!(difference <= kTolerance)) {
-      finding.problem = Str("the ", engine, " engine on ", place,
-                            " disagrees with blas; choose another with --engine");
+        engine, Str(std::left, std::setw(8), place, setting.precision, std::right, std::fixed,
+                    std::setprecision(3), std::setw(9), trial.milliseconds, " ms",
+                    std::setprecision(1), std::setw(8), blas.milliseconds / trial.milliseconds, "x",
+                    std::scientific, std::setw(12), difference)};
+    if (!(difference <= setting.tolerance)) {
+      finding.problem = Str("the ", engine, " engine on ", place, " disagrees with blas in ",
+                            setting.precision, "; choose another with --engine");
     }
     return finding;
   } catch (const caffe::Error& error) {
-    return {engine, place + " failed", Str("the ", engine, " engine: ", error.what())};
+    return {engine, place + " failed",
+            Str("the ", engine, " engine in ", setting.precision, ": ", error.what())};
   }
 }
 
@@ -136,13 +148,16 @@ bool caffe::Doctor(std::ostream& report) {
   const doppio::GpuFindings gpus = doppio::ExamineGpus();
   for (const Finding& finding : gpus.lines) print(finding);
 
-  report << "\nA small net, forward and backward in fp32:\n";
-  print({"Engine", "Device        Time    Speed  Difference"});
+  report << "\nA small net, forward and backward:\n";
+  print({"Engine", "Device  Type     Time    Speed  Difference"});
   doppio::Trial blas;
-  for (const char* engine : {"blas", "cpu"}) print(doppio::CheckEngine(engine, -1, blas));
+  for (const char* engine : {"blas", "cpu"})
+    print(doppio::CheckEngine(engine, -1, doppio::kFp32, blas));
   for (const int gpu : gpus.usable) {
-    for (const string& engine : doppio::GpuEngineNames())
-      print(doppio::CheckEngine(engine, gpu, blas));
+    for (const string& engine : doppio::GpuEngineNames()) {
+      for (const doppio::Setting& setting : doppio::kGpuSettings)
+        print(doppio::CheckEngine(engine, gpu, setting, blas));
+    }
   }
   report << (problems.empty() ? "\nNo problem was found.\n" : "\n");
   for (const string& problem : problems) report << "Problem: " << problem << "\n";

@@ -41,7 +41,7 @@ void AddBackward(Graph& graph, const BackwardGoal& goal, const Engine& engine) {
   goal.finish(gradients);
 }
 
-void RemoveTaps(Graph& graph) {
+void RemoveBarriers(Graph& graph) {
   graph.ForEach<FusionBarrier>([&](Op& op, const FusionBarrier& barrier) {
     graph.Erase(op);
     Graph::Redirect(barrier.y, barrier.x);

@@ -32,8 +32,8 @@ struct BackwardGoal {
 
 void AddBackward(Graph& graph, const BackwardGoal& goal, const Engine& engine);
 
-// Drops Taps, which have served once the gradients exist.
-void RemoveTaps(Graph& graph);
+// Drops FusionBarriers, which have served once the gradients exist.
+void RemoveBarriers(Graph& graph);
 
 // Drops the ops on which no storage depends.
 void Prune(Graph& graph);

@@ -38,7 +38,7 @@ void Plan::RunPasses(const BackwardGoal* goal) {
     rewrite(Engine::Moment::kBeforeBackward);
   }
   if (goal != nullptr) AddBackward(graph, *goal, engine_);
-  RemoveTaps(graph);
+  RemoveBarriers(graph);
   Prune(graph);
   if (options_.fuse) {
     FuseEpilogues(graph);

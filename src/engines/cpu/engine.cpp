@@ -21,7 +21,8 @@ Implementations AllImplementations() {
     return Kernel{
         [&op](const KernelContext& /*context*/) { op.pack(op.w->As(), op.packed->As()); }};
   };
-  Implementations all{Implement<PackWeights>("pack", pack), Implement<Frame>("frame", FrameKernel)};
+  Implementations all{Implement<PackWeights>("pack", pack),
+                      Implement<SpaceToDepth>("space to depth", SpaceToDepthKernel)};
   for (const Implementations& more :
        {DirectImplementations(), WinogradImplementations(), WindowImplementations(),
         MatMulImplementations(), NormalizationImplementations(), SoftmaxImplementations(),

@@ -1,4 +1,8 @@
-// What the files of kernels offer one another and the engine. All of it needs a Gpu::Lock.
+// What the files of kernels offer to one another and to the engine.
+//
+// Each ...Kernels() function lists the implementations of one file. An implementation's `make`
+// chooses tiles from the op's shapes and TargetDevice(), and returns the function that launches
+// them. Making needs a TargetScope, and launching needs a Gpu::Lock.
 #pragma once
 
 #include <vector>
@@ -26,7 +30,7 @@ Implementations PatchConvKernels(Precision precision);
 Implementations PatchWeightGradKernels(Precision precision);
 Implementations FoldBatchNormKernels(Precision precision);
 Implementations PackingKernels(Precision precision);
-Implementations UnfoldKernels();
+Implementations SpaceToDepthKernels();
 Implementations DepthwiseKernels();
 Implementations NormalizeKernels();
 Implementations PoolKernels();
@@ -35,17 +39,19 @@ Implementations LrnKernels();
 Implementations ElementwiseKernels();
 Implementations SoftmaxKernels();
 Implementations UpdateKernels();
+Implementations InputKernels();
 Implementations MatMulKernels(Precision precision);
 Implementations CublasKernels(Precision precision);
 Implementations PlainKernels();
 
-// Kernels reach images in vectors of this many bytes.
+// Kernels load and store images in vectors of 16 bytes, the most that one instruction moves.
 constexpr int kVectorBytes = 16;
 
 inline int VectorLanes(DType type) { return kVectorBytes / SizeOf(type); }
 
-// Whether an image is channels-last with each pixel at a multiple of `lanes` elements. Channels
-// that end within a vector are read to its end, and written so too if the rest is padding.
+// Whether vectors of `lanes` elements can reach an image: it is channels-last, and each pixel is
+// aligned. The last vector of a pixel may run past its channels. That is harmless in a read, but in
+// a write the rest must be padding that the image owns.
 bool HasVectors(Value image, Access access, int lanes);
 
 // Whether all the op's kImage operands have vectors, and are not empty.
@@ -74,12 +80,17 @@ inline bool IsSquareMax(const PoolGrad& op, int kernel, int stride) {
 // Channels-last strides with the channels padded to a multiple of `lanes`.
 Shape PaddedStrides(const Shape& shape, int lanes);
 
-// The residual, which the result may replace unless the op reads it also as `input`.
+// For Kernel::overwrites: the residual, whose memory the result may take unless the op also reads
+// it as `input`.
 Value OverwritableResidual(const Epilogue& epilogue, Value input);
 
 // Keeps the stream busy for as long as it takes to queue this many launches, so that their times
 // do not include the host's.
 void DelayStream(cudaStream_t stream, int launches);
+
+// The stream for work that does not go through Launch(), such as a call of cuBLAS or cuDNN. A task
+// that asks for it in its first run is from then on launched outside the program's CUDA graphs.
+cudaStream_t LibraryStream(const KernelContext& context);
 
 std::optional<Kernel> FastCopy(const Copy& op);
 // Any strides and types.
@@ -89,7 +100,8 @@ void FillWithNoise(const KernelContext& context, Value tensor);
 void ApplyEpilogue(const KernelContext& context, const float* result, const Epilogue& epilogue,
                    Value y);
 
-// Applies an epilogue to y in place, and takes a stats of it. They must have vectors.
+// A separate pass for what a kernel cannot fuse: it applies an epilogue to y in place, and takes
+// the sums of `stats`. All the images must have vectors.
 Kernel EpiloguePass(Value y, const Epilogue& epilogue, const ChannelStats& stats);
 
 // sums = scale * the sum of each channel of x, which must have vectors.
@@ -104,7 +116,8 @@ inline bool HasSmallWindow(const Window& window) {
   return is_small(window.axis[0]) && is_small(window.axis[1]) && window.taps() <= kMostTaps;
 }
 
-// Not in fp32, whose variances are exact however large the mean; nor in fp16, where M underflows.
+// Whether FoldBatchNorm is used. Not in fp32, where a variance must be exact however large the mean
+// is; nor in fp16, where the matrix M of its gradient would underflow.
 inline bool FoldsBatchNorms(Precision precision) {
   return precision == Precision::kTf32 || precision == Precision::kBf16;
 }
@@ -121,19 +134,20 @@ bool FitsPatches(const PackedConv& op);
 // Whether the TMA kernel takes the op's pooling, and gains by it.
 bool TmaConvFusesPooling(const PackedConv& op, Precision precision);
 
-// Gradients of a packed filter that are yet to be added up: [splits][rows][pitch]. The bias's
-// follows the last tap.
+// The partial gradients of a packed filter, one from each group of blocks: [splits][rows][pitch].
+// In each row, the bias's gradient follows the last tap.
 struct PartialGradients {
   void* data;
   DType type;
   int splits, pitch;
 };
+// Adds them up, in a fixed order, into Caffe's layout of the weights.
 void UnpackGradient(const KernelContext& context, const PartialGradients& partials,
                     const Packing& packing, Value dw, Value bias_gradient);
 
 size_t CublasVersion();
 
-// In true fp32.
+// A product by cuBLAS in true fp32, with no tensor cores.
 void Gemm(const KernelContext& context, const GemmProblem& problem);
 
 }  // namespace doppio::cuda

@@ -9,8 +9,8 @@
 
 namespace doppio::cuda {
 
-// Sums by channel that an op takes of its result on the way out: at most one of these, whose own
-// input is then not an operand.
+// BatchNorm's sums by channel, which an op can take of its result while that is still in registers.
+// It has at most one of the two. That one's input is the op's result, and so is not an operand.
 struct ChannelStats {
   std::optional<Moments> moments;
   std::optional<NormalizeSums> gradients;
@@ -30,15 +30,16 @@ struct ChannelStats {
   }
 };
 
-// Where the weights w[O, C / groups, taps] lie in a packed filter, which is [rows][taps][depth] and
-// 0 where there is no weight.
+// The layout of a packed filter. Caffe keeps weights as w[outputs, inputs / groups, taps], but the
+// kernels read channels-last pixels and want [rows][taps][depth] to match. A row is an output, the
+// depth is a group's inputs padded to whole vectors, and places with no weight hold 0.
 struct Packing {
   int group_outputs = 1, group_inputs = 1, taps = 1;
   int merged = 1;           // Groups that are run as one, with a block-diagonal filter.
   bool transposed = false;  // Rows are inputs and the taps are flipped: for a gradient.
   int rows = 1, depth = 1;
 
-  // The index in w, or -1.
+  // The index in w of the weight at this place, or -1 if there is none.
   DOPPIO_INLINE int WeightIndex(int row, int tap, int channel) const {
     const int group_rows = transposed ? group_inputs : group_outputs;
     const int group_channels = transposed ? group_outputs : group_inputs;
@@ -54,7 +55,8 @@ struct Packing {
   }
 };
 
-// Several entries may fill one tensor. Filters for tf32 are rounded, and vectors are not.
+// Packs filters, and converts them to the plan's narrow type. Several entries may fill parts of one
+// tensor, as for merged convolutions. Filters for tf32 are rounded here; biases are not.
 struct PackFilters {
   static constexpr const char* kKind = "PackFilters";
   struct Entry {
@@ -81,20 +83,8 @@ struct PackFilters {
   }
 };
 
-// Turns squares of pixels into channels: y[n, (a, b, c), i, j] = x[n, c, the input of tap (a, b) at
-// output (i, j)], and 0 beyond.
-struct Unfold {
-  static constexpr const char* kKind = "Unfold";
-  Window window;
-  Value x = nullptr, y = nullptr;
-
-  void Declare(Operands& operands) {
-    operands.Read(x, Role::kAny);
-    operands.Write(y, Role::kImage);
-  }
-};
-
-// The image x, as the op that reads it sees it: perhaps normalised, and then rectified.
+// An image x with a BatchNorm and a ReLU that its reader applies as it loads it, so that their
+// result is never stored. Both are optional.
 struct NormalizedInput : Normalization {
   fn::Relu activation;
 
@@ -121,7 +111,8 @@ struct Depthwise {
   }
 };
 
-// Its gradients: dx, which needs w, or dw, which needs the source, or both.
+// The gradients of a Depthwise: dx, which needs w; dw, which needs the source; or both in one pass
+// over dy.
 struct DepthwiseGrad {
   static constexpr const char* kKind = "DepthwiseGrad";
   Window window;
@@ -148,12 +139,12 @@ struct DepthwiseGrad {
   }
 };
 
-// A thin image has at most this many channels, and is read in any layout. Its filters have one
-// more.
+// A thin image, such as a net's RGB input, has at most three channels. The patch kernels read it in
+// any layout, so it needs no conversion. Its filters are padded to a depth of four.
 constexpr int kThinChannels = 3, kThinDepth = 4;
 
-// A Conv by a packed filter, over x with spread - 1 zeros between its pixels. With a transposed
-// filter and the stride as the spread, that is ConvDataGrad.
+// A Conv by a packed filter. It sees x as if there were spread - 1 zeros between its pixels, so
+// with a transposed filter, and the stride as the spread, it is also ConvDataGrad.
 struct PackedConv {
   static constexpr const char* kKind = "PackedConv";
   Window window;
@@ -163,12 +154,13 @@ struct PackedConv {
   Epilogue epilogue;
   ChannelStats stats;
   bool is_thin = false;
-  // At most one of these follows. Their epilogues have no residual or gate.
+  // At most one of these is fused after the convolution. Its epilogue has no residual or gate.
   std::optional<Pool> pool;
   std::optional<Depthwise> depthwise;
   bool stores_y = true, pools_to_plain = false;
 
-  // Whether it takes the kernel of patch_conv.cu. The TMA one has some poolings too.
+  // Whether the general kernels cannot run it. That of patch_conv.cu can, and for some poolings so
+  // can that of tma_conv.cuh.
   bool NeedsPatches() const { return is_thin || pool || depthwise; }
   void Declare(Operands& operands) {
     operands.Read(x, is_thin ? Role::kAny : Role::kImage);
@@ -229,7 +221,7 @@ struct UnpooledGrad {
   }
 };
 
-// At stride 2 with no padding.
+// The gradient of an LrnPool whose pooling has stride 2 and no padding.
 struct LrnPoolGrad : UnpooledGrad<LrnGrad> {
   static constexpr const char* kKind = "LrnPoolGrad";
   static constexpr int kMostVectors = 128;  // A block has all of a pixel's channels.
@@ -264,21 +256,21 @@ struct FoldBatchNorm {
   Normalization norm;
   Value x = nullptr, w = nullptr, bias = nullptr;
   Value sums = nullptr, products = nullptr;  // Of x and of x x^T, over all pixels.
-  Value spread = nullptr;                    // C w for each row.
+  Value covariance_w = nullptr;              // C w for each row.
   Value folded_w = nullptr, folded_bias = nullptr;
 
   void Declare(Operands& operands) {
     operands.Read(x, Role::kImage);
     for (Value* input : {&w, &bias, &norm.scale, &norm.shift, &sums, &products})
       operands.Read(*input, Role::kPlain);
-    for (Value* output : {&folded_w, &folded_bias, &spread, &moments.mean, &moments.variance})
+    for (Value* output : {&folded_w, &folded_bias, &covariance_w, &moments.mean, &moments.variance})
       operands.Write(*output, Role::kPlain);
     moments.running.Declare(operands);
   }
 };
 
-// From the gradients of the folded weights and bias. What reaches x by way of u and C is M x + c,
-// where M and c are the rows of factors^T w.
+// FoldBatchNorm's gradient, from those of the folded weights and bias. Since u and C depend on x, x
+// gets a further gradient M x + c, where M and c are the rows of factors^T w.
 struct FoldBatchNormGrad {
   static constexpr const char* kKind = "FoldBatchNormGrad";
   FoldBatchNorm fold;
@@ -287,7 +279,7 @@ struct FoldBatchNormGrad {
 
   void Declare(Operands& operands) {
     for (Value* input : {&by_folded_w, &by_folded_bias, &fold.w, &fold.norm.scale, &fold.sums,
-                         &fold.spread, &fold.moments.variance})
+                         &fold.covariance_w, &fold.moments.variance})
       operands.Read(*input, Role::kPlain);
     operands.Write(dw, Role::kPlain);
     operands.Write(scale_gradient, Role::kPlain);

@@ -209,10 +209,10 @@ bool IsUsable(const Descriptor& configuration, bool exact) {
   };
   const auto notes = engine.Get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
                                                              CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
-  const auto habits = engine.Get<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
-                                                             CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
+  const auto behaviours = engine.Get<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
+                                                                 CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
   return std::ranges::none_of(notes, is_barred) &&
-         std::ranges::count(habits, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) == 0;
+         std::ranges::count(behaviours, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) == 0;
 }
 
 void TryNextConfiguration(Search& search, bool exact) {
@@ -259,7 +259,7 @@ void ConvPlan::Run(const KernelContext& context, void* x, void* w, void* y) cons
       .Set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, context.scratch)
       .Finalize();
   cudnnHandle_t handle = State().handle;
-  Check(cudnnSetStream(handle, static_cast<cudaStream_t>(context.stream)), "select a stream");
+  Check(cudnnSetStream(handle, cuda::LibraryStream(context)), "select a stream");
   Check(cudnnBackendExecute(handle, parts_.back()->handle(), pack.handle()), "run a convolution");
 }
 

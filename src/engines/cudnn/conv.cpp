@@ -44,7 +44,7 @@ std::shared_ptr<const ConvPlan> PlanFor(const Request& request, Precision precis
   return ConvPlan::Find(c, rank);
 }
 
-// Computes x or y, and then finishes it.
+// Computes x or y, and then applies the epilogue in a pass of its own.
 std::optional<Kernel> MakeImage(const Request& request, Value w, const Epilogue& epilogue,
                                 const cuda::ChannelStats& stats, Precision precision, int rank) {
   if (!w->IsDense(Layout::kChannelsLast) || w->shape[1] * request.groups != request.x->channels() ||

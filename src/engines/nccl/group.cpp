@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "engines/findings.h"
+#include "ops/findings.h"
 #include "ops/nccl_group.h"
 
 namespace doppio {

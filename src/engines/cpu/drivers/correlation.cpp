@@ -62,36 +62,21 @@ void Correlation::StageFilter(const float* w, int group, Range range, float* to)
   block.Run();
 }
 
-Value Framed(Graph& graph, Frame frame, int height, int width) {
-  const Shape shape{frame.x->items(), frame.x->channels() * frame.block * frame.block, height,
-                    width};
-  for (const Op* reader : frame.x->readers) {
-    const auto* other = reader->As<Frame>();
-    if (other != nullptr && other->top == frame.top && other->left == frame.left &&
-        other->keeps_layout == frame.keeps_layout && other->y->shape == shape) {
-      return other->y;
-    }
-  }
-  frame.y = graph.NewTensor(shape);
-  graph.Add(frame);
-  return frame.y;
-}
-
 namespace {
 
-// Fills one row of a Frame's y.
-void FrameRow(const Frame& op, int item, int row) {
+// Fills one row of a SpaceToDepth's y.
+void FillRow(const SpaceToDepth& op, int item, int row) {
   const Shape &strides = op.x->strides, &to_strides = op.y->strides;
   const int channels = Int(op.x->channels());
-  const int block = op.block;
+  const int block = op.block_width;
   const int width = Int(op.y->shape[3]);
   const int64_t step = block * strides[3], to_step = to_strides[3];
   float* const to = op.y->As() + item * to_strides[0] + row * to_strides[2];
   for (int64_t c = 0; c < (to_step == 1 ? op.y->channels() : 1); ++c) {
     std::fill_n(to + c * to_strides[1], width * to_step, 0.0F);
   }
-  for (int cell = 0; cell < block * block; ++cell) {
-    const int y = row * block + cell / block - op.top;
+  for (int cell = 0; cell < op.block_height * block; ++cell) {
+    const int y = row * op.block_height + cell / block - op.top;
     const int shift = op.left - cell % block;
     const int first = CeilDiv(Max(shift, 0), block);
     const int count = Min(width, CeilDiv(Max(Int(op.x->shape[3]) + shift, 0), block)) - first;
@@ -116,12 +101,12 @@ void FrameRow(const Frame& op, int item, int row) {
 
 }  // namespace
 
-Kernel FrameKernel(const Frame& op) {
+Kernel SpaceToDepthKernel(const SpaceToDepth& op) {
   return {[&op](const KernelContext& /*context*/) {
     const int height = Int(op.y->shape[2]);
     const auto cycles = static_cast<double>(op.y->channels() * op.y->shape[3]);
     ParallelRanges(op.y->items() * height, cycles, [&](Range range) {
-      for (int i = range.first; i < range.end(); ++i) FrameRow(op, i / height, i % height);
+      for (int i = range.first; i < range.end(); ++i) FillRow(op, i / height, i % height);
     });
   }};
 }

@@ -5,11 +5,12 @@
 
 #include "engines/cpu/drivers/support.h"
 #include "ops/window.h"
+#include "plan/conv_rewrites.h"
 
 namespace doppio::cpu {
 
-// Evenly spaced results along one axis that use the same taps. Result first + i * step takes the
-// source's tap.source + i * source_step.
+// Evenly spaced results along one axis that all use the same taps. At a tap, result first + i *
+// step reads the source's pixel tap.source + i * source_step.
 struct AxisRun {
   struct Tap {
     int index, source;
@@ -19,7 +20,8 @@ struct AxisRun {
   std::vector<Tap> taps;
 };
 
-// One pass of a window over a source. Backward, the source is dy and the result is dx.
+// A window that slides over a source image to give a result. Forward, the source is x and the
+// result is y; backward, the source is dy and the result is dx.
 struct Correlation {
   struct Axis : WindowAxis {
     int in = 0, out = 0;  // The sizes of the source and the result.
@@ -37,34 +39,18 @@ struct Correlation {
   int pixels() const { return items * y.out * x.out; }
   bool IsDepthwise() const { return inputs == 1 && outputs == 1; }
 
-  // Forward there is one span, and backward one for each remainder by the stride. Their taps may
-  // lie outside the source.
+  // Forward there is one run. Backward there is one for each remainder by the stride, since those
+  // meet different taps. Taps may lie outside the source.
   std::vector<AxisRun> Phases(const Axis& axis) const;
 
   // Copies the weights of a group's outputs, to[input * taps + tap][output], padded to vectors.
   void StageFilter(const float* w, int group, Range range, float* to) const;
 };
 
-// y = x within a border of zeros, with each block of pixels moved to channels:
-// y[n, (i * block + j) * C + c, row, column] = x[n, c, row * block + i - top, column * block + j -
-// left]
-struct Frame {
-  static constexpr const char* kKind = "Frame";
-  int top = 0, left = 0, block = 1;
-  Value x = nullptr, y = nullptr;
-  bool keeps_layout = false;  // Else y is channels-last.
+Kernel SpaceToDepthKernel(const SpaceToDepth& op);
 
-  void Declare(Operands& operands) {
-    operands.Read(x, Role::kAny);
-    operands.Write(y, keeps_layout ? Role::kAny : Role::kImage);
-  }
-};
-
-// The result of such a Frame, which is added unless the graph has one already.
-Value Framed(Graph& graph, Frame frame, int height, int width);
-Kernel FrameKernel(const Frame& op);
-
-// Weight gradients are gathered in scratch, as [part][group][input * taps + tap][output].
+// The partial sums of a weight gradient, one for each part of the pixels, in scratch memory as
+// [part][group][input * taps + tap][output].
 class PartialFilters {
  public:
   PartialFilters(const Correlation& c, int parts);

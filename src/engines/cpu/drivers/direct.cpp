@@ -1,4 +1,6 @@
-// Convolution as one Product over all its windows.
+// Direct convolution, as one Product whose rows are the windows. The Product finds them through
+// tables of offsets, so there is no im2col; an image that needs padding is first copied into a
+// border of zeros.
 #include "engines/cpu/drivers/drivers.h"
 
 #include "engines/cpu/drivers/windows.h"
@@ -35,9 +37,9 @@ Bordered WithBorder(Graph& graph, const Correlation& c, Value x) {
   };
   const Range rows = reach(c.y), columns = reach(c.x);
   if (rows.count == c.y.in && columns.count == c.x.in) return {x};
-  const Frame frame{
+  const SpaceToDepth border{
       .top = -rows.first, .left = -columns.first, .x = x, .keeps_layout = x->channels() < kThin};
-  return {Framed(graph, frame, rows.count, columns.count), frame.top, frame.left};
+  return {AddSpaceToDepth(graph, border, rows.count, columns.count), border.top, border.left};
 }
 
 // The results that use the same taps, as the rows of a matrix whose depth is (tap, input).
@@ -413,12 +415,9 @@ class WeightGradKernel {
 void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass) {
   const auto& [c, x, w, y, epilogue] = pass;
   Value packed = PackedFilter(graph, c, w);
-  const auto* depthwise = ProducerAs<DepthwiseConv>(x);
-  const auto is_pointwise = [](const WindowAxis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0;
-  };
-  if (depthwise != nullptr && IsPrivate(x) && x->producer->stage == op.stage && c.groups == 1 &&
-      is_pointwise(c.y) && is_pointwise(c.x) && depthwise->filter.epilogue.residual == nullptr &&
+  const auto* depthwise = FusibleProducer<DepthwiseConv>(op, x);
+  if (depthwise != nullptr && IsPrivate(x) && c.groups == 1 && IsPointwise({2, {c.y, c.x}}) &&
+      depthwise->filter.epilogue.residual == nullptr &&
       depthwise->filter.epilogue.gate == nullptr) {
     graph.Replace(op, SeparableConv{depthwise->filter, packed, y, epilogue}, {x->producer});
   } else {
@@ -428,8 +427,8 @@ void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass) {
 
 void FusePool(Graph& graph, Op& op, const Pool& pool) {
   constexpr int kLightDepth = 128;  // A deeper convolution takes too long to gain by it.
-  const auto* conv = ProducerAs<DirectConv>(pool.x);
-  if (conv == nullptr || !IsPrivate(pool.x) || pool.x->producer->stage != op.stage) return;
+  const auto* conv = FusibleProducer<DirectConv>(op, pool.x);
+  if (conv == nullptr || !IsPrivate(pool.x)) return;
   const Correlation& c = conv->c;
   if (c.backward || c.groups > 1 || c.inputs * c.taps() > kLightDepth) return;
   const WindowAxis& down = pool.window.axis[0];

@@ -1,5 +1,5 @@
-// What the drivers of the tuned kernels share. A driver cuts an op into tasks, and each task calls
-// the routines of simd/.
+// What the drivers share. A driver is the portable half of a kernel: it cuts an op into tasks for
+// the thread pool, and each task calls the vectorised routines of ../simd.
 #pragma once
 
 #include <algorithm>
@@ -24,7 +24,8 @@ struct Range {
   int end() const { return first + count; }
 };
 
-// [0, size) in even parts, which start at multiples of `unit`. None is empty unless size is 0.
+// Divides [0, size) into nearly equal parts that start at multiples of `unit`. No part is empty
+// unless size is 0.
 class Partition {
  public:
   Partition(int64_t size, int64_t parts, int unit = 1)
@@ -82,7 +83,8 @@ double ProductCycles(int rows, int columns, int depth);
 // The blocks for the tasks of a Product, of which there are `groups` alike.
 Grid ProductGrid(int rows, int columns, int depth, int groups = 1, int row_unit = 1);
 
-// At least `floats`, in an odd number of cache lines: rows that far apart do not evict each other.
+// Rounds a pitch up to an odd number of cache lines. Rows at a pitch of a power of two would all
+// fall in the same few sets of the cache, and evict one another.
 template <class T>
 constexpr T OddLines(T floats) {
   return (CeilDiv(floats, 16) | 1) * 16;

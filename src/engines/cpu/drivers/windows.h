@@ -9,7 +9,8 @@
 
 namespace doppio::cpu {
 
-// The runs of every row of a result, worked out once, so that no kernel looks for an edge.
+// The PixelRuns of every row of a result. They are worked out once, when the plan is made, so that
+// the inner loops never test for an edge.
 class Windows {
  public:
   // Null where the windows are so large and so often cut off that the tables would be too long.

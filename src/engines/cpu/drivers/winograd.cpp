@@ -57,8 +57,9 @@ struct Tiling {
 
   Value Restated(Graph& graph, Value x) const {
     if (block() == 1) return x;
-    return Framed(graph, {c.y.pad, c.x.pad, block(), x}, c.y.out + shape.r - 1,
-                  c.x.out + shape.r - 1);
+    const SpaceToDepth blocks{
+        .top = c.y.pad, .left = c.x.pad, .block_height = block(), .block_width = block(), .x = x};
+    return AddSpaceToDepth(graph, blocks, c.y.out + shape.r - 1, c.x.out + shape.r - 1);
   }
 
   // Transforms tiles of the restated source, for a range of the groups.

@@ -16,7 +16,8 @@ HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
 namespace {
 
-// A tile's sums take three quarters of the registers, of which AVX-512 and NEON have 32.
+// A tile is 6 rows by one panel. Its sums take three quarters of the vector registers, of which
+// AVX2 has 16, and AVX-512 and NEON have 32. The rest hold the operands.
 constexpr int kPanelVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;
 constexpr int kRun = Product::kRun;
@@ -47,7 +48,7 @@ struct Slice {
 
 // ---- Dense
 
-// Walks through the part of b that comes next, so that memory works while the tiles do.
+// Prefetches the next part of b a little at a time, so that its loads overlap the multiplications.
 struct Lookahead {
   const char* next;
   int64_t step;
@@ -55,7 +56,7 @@ struct Lookahead {
 
 // For the panel that ends within a vector.
 template <int kRows>
-HWY_NOINLINE void FinishRagged(const Slice& s, const float* sums, int row, int column) {
+HWY_NOINLINE void StoreRagged(const Slice& s, const float* sums, int row, int column) {
   ForVectors(column, s.whole.columns, [&](auto part, int at) DOPPIO_BODY {
     Vector v[kRows][1];
     DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) v[i][0] = Load(sums + i * kPanel + at - column);
@@ -101,9 +102,9 @@ HWY_NOINLINE void Tiles(const Slice& s, int row, int column, int end, Lookahead&
         }
       }
       if constexpr (kRows == Product::kTileRows) {
-        FinishRagged<kRows>(s, spilled, row, column);
+        StoreRagged<kRows>(s, spilled, row, column);
       } else {
-        for (int i = 0; i < kRows; ++i) FinishRagged<1>(s, spilled + i * kPanel, row + i, column);
+        for (int i = 0; i < kRows; ++i) StoreRagged<1>(s, spilled + i * kPanel, row + i, column);
       }
     }
   }
@@ -246,7 +247,7 @@ void MultiplySparse(const Slice& s, int first_row, int count) {
   if (column < s.whole.columns) MultiplyDense(s, first_row, count, column);
 }
 
-// Judged from a few rows.
+// Whether the sparse product would be the faster, judged from the zeros in a few rows.
 bool IsSparse(const Slice& s) {
   constexpr int kSamples = 8;
   const Product& p = s.whole;

@@ -1,12 +1,14 @@
-// The one matrix product under direct convolution, Winograd and MatMul, and what packs for it.
+// The matrix product on which direct convolution, Winograd and MatMul are all built, and the
+// routines that pack its right operand.
 #pragma once
 
 #include "engines/cpu/simd/sink.h"
 
 namespace doppio::cpu {
 
-// A packed matrix is a series of panels, each [depth][PanelWidth()] but for the last, which is only
-// as many whole vectors wide as it needs, and is padded with zeros.
+// A packed matrix is a series of panels, so that the micro-kernel reads it straight through. Each
+// is [depth][PanelWidth()], except the last, which is only as many whole vectors wide as it needs
+// to be, and is padded with zeros.
 int PanelWidth();
 
 // sink = a * b, where a(i, k) = a[row_offsets[i] + depth_offsets[k]]. The two tables make a

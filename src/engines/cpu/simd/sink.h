@@ -1,4 +1,4 @@
-// Where the CPU kernels put their results.
+// The matrices that the vectorised routines read and write.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ struct Matrix {
 };
 using ConstMatrix = Matrix<const float>;
 
-// An output with its Epilogue. The residual may be y itself.
+// Where a routine puts its results: an output y with its Epilogue. The residual may be y itself.
 struct Sink {
   Matrix<float> y;
   const float* bias = nullptr;
@@ -42,7 +42,8 @@ struct Sink {
             stops_at_six};
   }
 
-  // For one term of a sum that gathers in y.
+  // The sink for one term of a sum that accumulates in y. The first term brings the bias and the
+  // residual, later ones add to y, and only the last applies the activation.
   Sink Term(bool first, bool last) const {
     return {y,
             first ? bias : nullptr,

@@ -1,4 +1,5 @@
-// The first include of every *_simd.cpp, which Highway then compiles once for each instruction set.
+// Every .cpp file of this folder includes this first. Highway then compiles the file once for each
+// instruction set, and picks the best at run time.
 #pragma once
 
 // Besides the compiler's baseline there are AVX2, AVX-512 and NEON. Others would lengthen the build

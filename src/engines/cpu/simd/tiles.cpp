@@ -231,8 +231,8 @@ HWY_NOINLINE void FromImage(const TileTransform t) {
 }
 
 // For a row of a tile that is cut off by the image's edge or has only part of a vector.
-HWY_NOINLINE void FinishRagged(const Sink& sink, const Vector* row, int count, int64_t pixel,
-                               int channel, int channels) {
+HWY_NOINLINE void StoreRagged(const Sink& sink, const Vector* row, int count, int64_t pixel,
+                              int channel, int channels) {
   ForVectors(channel, Min(channel + kLanes, channels), [&](auto part, int c) DOPPIO_BODY {
     for (int j = 0; j < count; ++j) ApplyEpilogue(sink, row[j], pixel + j, c, part);
   });
@@ -269,7 +269,7 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
         } else {
           Vector spilled[T::kOut];
           DOPPIO_UNROLL for (int j = 0; j < T::kOut; ++j) spilled[j] = row[j];
-          FinishRagged(sink, spilled, columns, pixel, c, t.channels);
+          StoreRagged(sink, spilled, columns, pixel, c, t.channels);
         }
       };
       const float* from = t.spectrum.From(index).data + t.spectrum.ChannelOffset(c);

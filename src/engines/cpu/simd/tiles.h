@@ -1,5 +1,7 @@
-// The transforms of Winograd's F(m x m, r x r), which turns the correlation of a tile of m + r - 1
-// pixels a side into one multiplication for each point of a grid of that size.
+// The transforms of Winograd's F(m x m, r x r). It gives m x m results of an r x r filter from a
+// tile of (m + r - 1)^2 pixels, with one multiplication for each of those points instead of r^2 for
+// each result. In the notation of Lavin and Gray (2016), y = A^T [(G w G^T) * (B^T x B)] A. A
+// transformed tile or filter is called a spectrum here.
 #pragma once
 
 #include <array>

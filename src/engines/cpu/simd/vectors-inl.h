@@ -1,4 +1,4 @@
-// What all simd/ share, once for each instruction set.
+// What the routines of this folder share. It is included again for each instruction set.
 #if defined(DOPPIO_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef DOPPIO_VECTORS_INL_H
 #undef DOPPIO_VECTORS_INL_H

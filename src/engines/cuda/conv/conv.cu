@@ -1,4 +1,5 @@
-// Chooses a tile for a PackedConv, and launches its phases.
+// The host's side of conv.cuh: it splits a PackedConv into phases, chooses a tile and launches
+// them.
 #include <algorithm>
 #include <numeric>
 
@@ -20,23 +21,23 @@ ConvAxis AxisOf(const WindowAxis& axis, int spread, int phase) {
   const int common = std::gcd(axis.dilation, spread), tap_step = spread / common;
   int first = 0;
   while (first < axis.kernel && input_of(first) % spread != 0) ++first;
-  return {axis.stride,
-          input_of(first) / spread,
-          axis.dilation / common,
-          CeilDiv(axis.kernel - first, tap_step),
-          first,
-          tap_step,
-          spread,
-          phase};
+  return {.stride = axis.stride,
+          .start = input_of(first) / spread,
+          .step = axis.dilation / common,
+          .taps = CeilDiv(axis.kernel - first, tap_step),
+          .first_tap = first,
+          .tap_step = tap_step,
+          .spread = spread,
+          .phase = phase};
 }
 
-// The tile with the least estimated time, which is that of filling the stages.
+// The untuned choice, among the tiles that fit. A tile's time is taken to be that of its loads.
 ConvTile Guess(const ConvTiles& tiles, const ConvProblem& p, int groups) {
   return *std::ranges::min_element(tiles, {}, [&](const ConvTile& tile) {
     if (ResidentBlocks(tile.kernel, 2 * tile.rows, tile.shared_bytes) == 0) return INT64_MAX;
     const int64_t blocks =
         int64_t{CeilDiv(p.pixels, tile.rows)} * groups * CeilDiv(p.group_outputs, tile.columns);
-    return CeilDiv(blocks, Gpu::Current().processors()) * (tile.rows + tile.columns);
+    return CeilDiv(blocks, TargetDevice().processors) * (tile.rows + tile.columns);
   });
 }
 
@@ -49,7 +50,7 @@ std::optional<Kernel> MakeConv(const PackedConv& op, const ConvTiles& tiles, int
   int parts = 0;
   for (ConvProblem& p : phases) {
     p.steps = Max(1, CeilDiv(p.chunks, kRowChunks));
-    p.Cut(tile.rows, tile.columns, op.groups, resident);
+    p.SetTiles(tile.rows, tile.columns, op.groups, resident);
     parts += p.row_blocks;
   }
   const auto run = [=, &op](const KernelContext& context) {

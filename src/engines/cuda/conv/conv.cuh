@@ -1,12 +1,17 @@
-// The convolution kernel for any shape. Each thread gathers vectors of x into tiles, so taps follow
-// one another without gaps however few the channels. A block keeps its channels and walks down the
-// pixels, and its copies run on into the next tile while it finishes one.
+// The convolution kernel for any 2-D shape: an implicit GEMM (see conv_tile.cuh).
+//
+// A block owns kColumns output channels, and works through tiles of kRows pixels. A step of its
+// main loop multiplies 128 bytes of the depth. Threads gather the operands with cp.async, 16 bytes
+// each, into a pipeline of kStages buffers. As each thread locates its own chunk, the taps follow
+// one another with no gaps however few the channels are. The pipeline runs on into the next tile
+// during the epilogue of this one.
 #pragma once
 
 #include "engines/cuda/conv/conv_tile.cuh"
 
 namespace doppio::cuda {
 
+// A thread's share of the copies: one chunk of the depth, for a few pixels and a few filters.
 template <class T, int kRows, int kColumns, int kStages>
 class ConvLoader {
  public:
@@ -30,7 +35,8 @@ class ConvLoader {
       Copy();
       if (++slot_ == kStages) {
         slot_ = 0;
-        // A short filter comes round to the same stages, and is still there.
+        // If the steps of a tile divide the stages, each stage always gets the same part of the
+        // filter, which need not be copied again.
         copies_filters_ = p_.steps != 1 && p_.steps != kStages && 2 * p_.steps != kStages;
       }
       vector_ += kRowChunks;
@@ -120,7 +126,8 @@ class ConvLoader {
   int vector_, shift_, real_rows_, tap_start_;  // Of this thread's chunk in this step.
 };
 
-// One step without tensor cores, with d laid out as they would have it.
+// One step by plain multiply-adds, for fp32 and for GPUs with no wgmma. It lays d out as wgmma
+// does, so that the epilogue is the same.
 template <class T, int kColumns>
 __device__ void MultiplyExactly(float (&d)[kColumns / 2], const std::byte* a, const std::byte* b) {
   const int lane = threadIdx.x % kWarp;
@@ -214,7 +221,8 @@ ConvTile TileOf(const ChannelStats& stats) {
   });
 }
 
-// At least two blocks of each fit in a Hopper multiprocessor, so one works while another stores.
+// At least two blocks of each tile fit in a Hopper multiprocessor, so that one multiplies while
+// another stores.
 template <class T>
 ConvTiles ConvTilesOf(const ChannelStats& stats) {
   return {TileOf<T, 128, 32, 4>(stats), TileOf<T, 128, 64, 4>(stats), TileOf<T, 128, 96, 3>(stats),

@@ -1,4 +1,10 @@
-// A convolution as a product of pixels by filters, and how a tile of that product is finished.
+// A convolution as an implicit GEMM: a matrix product whose rows are the output's pixels, whose
+// columns are its channels, and whose depth is taps times inputs. The left matrix is never built;
+// the kernels gather its tiles from x. This file has what they share: the problem, and the epilogue
+// of a tile.
+//
+// With a spread (see PackedConv), most taps would meet zeros. So the output is split in phases, by
+// the remainders of its coordinates, and each phase is a dense product over its own taps.
 #pragma once
 
 #include "engines/cuda/primitives/epilogue.cuh"
@@ -6,8 +12,8 @@
 
 namespace doppio::cuda {
 
-// One axis of one phase of a PackedConv. Result o is y's o * spread + phase, and its tap t joins
-// input o * stride + start + t * step with tap first_tap + t * tap_step of the filter.
+// One axis of one phase. Its result o is pixel o * spread + phase of y. Its tap t multiplies pixel
+// o * stride + start + t * step of x by tap first_tap + t * tap_step of the filter.
 struct ConvAxis {
   int stride, start, step, taps, first_tap, tap_step, spread, phase;
 };
@@ -29,15 +35,15 @@ struct ConvProblem {
 
   bool is_direct;  // Whether the results are y's pixels, in order.
 
-  // In tiles, for about this many blocks.
-  void Cut(int rows, int columns, int groups, int most_blocks) {
+  // Cuts the product in tiles of this size, for a grid of at most about `most_blocks`.
+  void SetTiles(int rows, int columns, int groups, int most_blocks) {
     group_tiles = Divisor(CeilDiv(group_outputs, columns));
     column_tiles = Divisor(group_tiles.value * groups);
     row_blocks = Max(1, Min(most_blocks / column_tiles.value, CeilDiv(pixels, rows)));
   }
   dim3 blocks() const { return row_blocks * column_tiles.value; }
 
-  // The first pixel of the tile that is visited where `pixel` would start one.
+  // The first pixel of a tile, or of its mirror image if the kernel crosses the batch backwards.
   template <int kRows>
   __device__ int Directed(Direction direction, int pixel) const {
     return direction.reverses ? (pixels - 1U) / kRows * kRows - pixel : pixel;
@@ -49,7 +55,7 @@ struct ConvProblem {
     return at;
   }
 
-  // Negative if the result is not wanted.
+  // The row of y that a result goes to, or -1 if it has none.
   __device__ int OutputRow(int pixel) const {
     if (pixel >= pixels) return -1;
     if (is_direct) return pixel;
@@ -67,10 +73,10 @@ inline Rows FilterRows(Value w) {
   return rows;
 }
 
-// All but what depends on the tile and on addresses.
+// The problem of each phase, without its addresses and the fields that depend on the tile.
 std::vector<ConvProblem> PhasesOf(const PackedConv& op);
 
-// A block's column of tiles, and which of its row_blocks it is.
+// What a block owns: one column of tiles, and in it every row_blocks-th tile from `row_block` on.
 struct TilePlace {
   int row_block, group, offset;
   int first, end;  // Channels.
@@ -83,16 +89,18 @@ struct TilePlace {
   }
 };
 
-// The column of a tile that computes a channel. Tensor cores give a lane two columns of every
-// eight; this order makes them whole packets, which can go straight to global memory.
+// The column of a tile in which a channel is computed. Tensor cores give each lane two columns out
+// of every eight. With the filters in this order those are consecutive channels, so a lane stores
+// whole packets straight to global memory, with no exchange through shared memory.
 template <class T>
 __host__ __device__ constexpr int ColumnOf(int channel) {
   constexpr int V = kLanes<T>;
   return channel / (4 * V) * (4 * V) + channel % V / 2 * 8 + channel / V % 4 * 2 + channel % 2;
 }
 
-// Finishes a warp's rows of a tile of kColumns channels, for a block of kWarps such warps. It has
-// kParts times 16 rows, which are 64 apart, and takes at most kMostPackets at once.
+// The epilogue of one warp's part of a tile of kColumns channels, in a block of kWarps such warps.
+// The warp has kParts groups of 16 rows, 64 rows apart. To bound its registers, a thread handles at
+// most kMostPackets at once.
 template <class T, unsigned kFeatures, int kColumns, int kWarps, int kParts = 1,
           int kMostPackets = 8>
 class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
@@ -120,7 +128,8 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
       kAllBands / std::bit_ceil<unsigned>(CeilDiv(kOwnRows * kAllBands, kMostPackets));
   static_assert(kAllBands % kBands == 0);
 
-  // The images that the epilogue reads take turns in one block of registers.
+  // A thread's place in a tile, and a load that is under way. The residual, the gate and x use the
+  // same registers, one after another.
   struct Pending {
     Place<kOwnRows, kBands> place;
     typename Base::template Block<kOwnRows * kBands> input;
@@ -144,7 +153,7 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
     pending.input = Base::Load(view_.Input(first), pending.place);
   }
 
-  // Starts to bring the images to L2, but for one that FetchFirst() has in full.
+  // Prefetches the epilogue's images into L2, except one that FetchFirst() has loaded in full.
   __device__ void Prefetch(const Pending& pending, bool has_fetched) const {
     const int c = first_ + thread_ % 4 * (kRowBytes / sizeof(T));
     Each<3, 1>([&](int i, int /*j*/) {
@@ -183,13 +192,13 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
 #pragma unroll
       for (int b = 0; b < kBands; ++b) {
         float sums[2 * V] = {};
-        Base::Count(y, x, place, b, sums);
+        Base::AddToStats(y, x, place, b, sums);
         AddUp(sums, place.c - first_ + b * Base::kBandChannels);
       }
     }
   }
 
-  // After the warps have synchronised.
+  // Writes the block's sums as this part of the partial sums. The warps must synchronise first.
   __device__ void StoreStats(int part) const {
     for (int i = thread_; i < 2 * kColumns; i += kWarps * kWarp) {
       float total = 0;
@@ -239,7 +248,8 @@ struct ConvTile {
 
 using ConvTiles = std::vector<ConvTile>;
 
-// Returns visit(features), the argument being a constant's type.
+// Returns visit(features), where the argument is the epilogue's features as a compile-time
+// constant.
 template <class Visit>
 auto WithFeatures(const ChannelStats& stats, const Visit& visit) {
   if (stats.moments) return visit(std::integral_constant<unsigned, kWithMoments>{});
@@ -247,7 +257,7 @@ auto WithFeatures(const ChannelStats& stats, const Visit& visit) {
   return visit(std::integral_constant<unsigned, kWithoutStats>{});
 }
 
-// Each is compiled in a file of its own.
+// Each is in a file of its own, so that they compile in parallel.
 ConvTiles ExactConvTiles(const ChannelStats& stats);
 ConvTiles Tf32ConvTiles(const ChannelStats& stats);
 ConvTiles Bf16ConvTiles(const ChannelStats& stats);

@@ -1,6 +1,7 @@
-// Convolutions of each channel alone. A thread keeps the filters of one word's channels in
-// registers, and slides a window down a strip of neighbouring columns. So it loads and normalises
-// each row once, and the next is on its way meanwhile.
+// Depthwise convolution and its gradients. With only 9 or 25 multiplications for each value, the
+// cost is in loads, so each value is loaded once. A thread keeps the filters of one word's channels
+// in registers, and slides a window of rows down a strip of neighbouring columns. It loads and
+// normalises each row once, while the next row's loads are in flight.
 #include "engines/cuda/primitives/channel_loop.cuh"
 #include "engines/cuda/primitives/normalize.cuh"
 #include "engines/cuda/primitives/staging.h"
@@ -53,7 +54,8 @@ class Strip {
     return Has(down, j) ? top_ + down * plane_.width.value + j : -1;
   }
 
-  // For a pixel that it lacks, it loads one nearby: that takes fewer instructions than not to.
+  // For a pixel outside the image it loads one nearby, which takes fewer instructions than a
+  // branch. The reader then replaces that value by 0.
   template <class T, int kWidth>
   __device__ void Load(const Rows& image, int down, int c, Word<T> (&words)[kWidth]) const {
     const int first = top_ + Max(0, Min(down, last_)) * plane_.width.value;
@@ -124,7 +126,7 @@ struct GradientReader {
   NormGradient<V> gradient;
 };
 
-// kHeight rows of a strip, which move down by kStep.
+// A window of kHeight rows of a strip, in registers. Each Advance() moves it down by kStep rows.
 template <class Reader, int kHeight, int kStep>
 class Slider {
  public:
@@ -167,7 +169,7 @@ __device__ void LoadFilters(const float* from, int c, int channels, float (&w)[k
   Each<V, kTaps>([&](int i, int tap) { w[tap][i] = from[Min(c + i, channels - 1) * kTaps + tap]; });
 }
 
-// Other features are seldom wanted, and are left to a second pass.
+// The epilogues that are compiled in. Others are seldom wanted, and are left to an EpiloguePass.
 constexpr unsigned kForward = kBias | kMoments, kBackward = kGate | kGradients;
 
 // A step makes R results of one row.
@@ -202,9 +204,10 @@ __global__ void __launch_bounds__(kLoopThreads, kSide == 3 ? 2 : 1)
   loop.StoreStats(sums);
 }
 
-// Along an axis, padded input S * a + e meets output a - k at tap S * k + e. A step has the inputs
-// of one a down and of R across. The source is also the gate, or the x of the stats.
-// `filters` gets each block's part of dw: [blocks][channels][taps].
+// Both gradients in one pass, at stride S. Along an axis, padded input S * a + e meets output a - k
+// at tap S * k + e. A step has the inputs of one a down and of R across. The source also serves as
+// the gate, or as the x of BatchNorm's sums. `filters` gets each block's partial dw, as
+// [blocks][channels][taps].
 template <class T, int kSide, int S, int R>
 __global__ void __launch_bounds__(kLoopThreads, kSide == 3 && R * kWordLanes<T> <= 8 ? 2 : 1)
     DepthwiseGradKernel(const __grid_constant__ EpilogueParams view,

@@ -1,6 +1,10 @@
-// Hopper's weight gradient of 3 x 3 filters at stride 1. A block has all taps of 64 inputs and 64
-// outputs, a warpgroup for each row of taps, and a range of pixels numbered as in tma_conv.cuh.
-// So every tap is one ring of x seen some rows on, and x and dy are each copied once.
+// The weight gradient of 3 x 3 filters at stride 1, on Hopper.
+//
+// A block owns all nine taps of 64 inputs and 64 outputs, for a range of pixels. The pixels are
+// numbered with their padding, as in tma_conv.cuh, so each tap reads the same ring of x from a
+// later row, and the TMA copies x and dy only once. Three consumer warpgroups have one row of taps
+// each. In the fourth, one thread is the producer, and two helper warps prepare dy and sum the
+// bias's gradient.
 #include "engines/cuda/primitives/ring.cuh"
 #include "engines/cuda/primitives/staging.h"
 
@@ -29,7 +33,7 @@ struct HaloProblem {
   int depth, pitch;  // Of the result, as in weight_grad.cu.
   float* parts;
 
-  // The ring of x has one more chunk: its first again, for what reads on past its end.
+  // The ring of x ends with a second copy of its first chunk, for operands that run past its end.
   DOPPIO_INLINE int x_chunks() const { return stages.slots + lag; }
   DOPPIO_INLINE int x_bytes() const { return (x_chunks() + 1) * kChunkBytes; }
 };
@@ -233,7 +237,7 @@ std::optional<Kernel> MakeHaloWeightGrad(const PackedWeightGrad& op, int variant
   if (!axes) return std::nullopt;
   const auto [down, across] = *axes;
   const int pixels = kChunkBytes / kTile / SizeOf(op.x->type);
-  const auto most_bytes = static_cast<int>(Gpu::Current().properties().sharedMemPerBlockOptin);
+  const int most_bytes = TargetDevice().block_shared_bytes;
   p.padded = {down.count, across.count};
   p.lag = CeilDiv((kSide - 1) * (across.count + 1), pixels);
   const int room = (most_bytes - 2 * RingShape::kBarrierBytes) / kChunkBytes - p.lag - 1;
@@ -266,7 +270,7 @@ std::optional<Kernel> MakeHaloWeightGrad(const PackedWeightGrad& op, int variant
 }  // namespace
 
 Implementations HaloWeightGradKernels(Precision precision) {
-  if (precision == Precision::kFp32 || !Gpu::Current().instructions().wgmma) return {};
+  if (precision == Precision::kFp32 || !TargetDevice().wgmma) return {};
   return {ImplementStaged<PackedWeightGrad>("cuda halo weight gradient", MakeHaloWeightGrad, 2)};
 }
 

@@ -1,10 +1,11 @@
-// Rearranging filters and their gradients for the convolution kernels.
+// Packs filters into the layout of the convolution kernels (see Packing), and unpacks their
+// gradients. One launch packs many filters, since most are too small to be worth their own.
 #include "engines/cuda/primitives/packet.cuh"
 
 namespace doppio::cuda {
 namespace {
 
-// A block has 32 channels of 32 rows, so that it uses whole sectors of w either way round.
+// A block packs 32 channels of 32 rows, so that it uses whole sectors of w, transposed or not.
 constexpr int kPackSide = 32, kPackThreads = 256;
 
 struct PackTable {
@@ -61,10 +62,14 @@ Kernel MakePack(const PackFilters& op, Precision precision) {
         const Divisor columns(CeilDiv(packing.depth, kPackSide));
         const auto depth = static_cast<int>(packed->channels());
         table.entries[table.size++] = {
-            packing,   blocks,
-            columns,   first_row * packing.taps * depth + first_channel,
-            depth,     precision == Precision::kTf32 && packed->rank() > 1,
-            DataOf(w), Elements(packed)};
+            .packing = packing,
+            .first_block = blocks,
+            .columns = columns,
+            .start = first_row * packing.taps * depth + first_channel,
+            .depth = depth,
+            .rounds_to_tf32 = precision == Precision::kTf32 && packed->rank() > 1,
+            .w = DataOf(w),
+            .packed = Elements(packed)};
         blocks += columns.value * CeilDiv(packing.rows, kPackSide) * packing.taps;
       }
       Launch(PackKernel, {dim3(blocks), {kPackSide, kPackThreads / kPackSide}}, context, table);
@@ -82,7 +87,8 @@ struct UnpackProblem {
   float *dw, *bias_gradient;
 };
 
-// Threads along x have V elements each, of one tap, and those along y share their splits.
+// A thread along x has V neighbouring elements of one tap. The threads along y share the splits to
+// be added up.
 template <class T, int V>
 __global__ void UnpackKernel(const T* parts, const __grid_constant__ UnpackProblem p) {
   struct alignas(V * sizeof(T)) Run {
@@ -121,14 +127,14 @@ void UnpackGradient(const KernelContext& context, const PartialGradients& partia
                     const Packing& packing, Value dw, Value bias_gradient) {
   const int run = (packing.depth | partials.pitch) % 4 == 0 ? 4 : 1;
   const int length = packing.taps * packing.depth / run + (bias_gradient != nullptr ? 1 : 0);
-  const UnpackProblem p{packing,
-                        Divisor(length),
-                        Divisor(packing.depth),
-                        static_cast<unsigned>(length) * packing.rows,
-                        partials.splits,
-                        partials.pitch,
-                        DataOf(dw),
-                        DataOf(bias_gradient)};
+  const UnpackProblem p{.packing = packing,
+                        .row_runs = Divisor(length),
+                        .depth = Divisor(packing.depth),
+                        .count = static_cast<unsigned>(length) * packing.rows,
+                        .splits = partials.splits,
+                        .pitch = partials.pitch,
+                        .dw = DataOf(dw),
+                        .bias_gradient = DataOf(bias_gradient)};
   const unsigned sharers = Min(std::bit_ceil(static_cast<unsigned>(CeilDiv(p.splits, 8))), 32U);
   const unsigned lanes = kUnpackThreads / sharers;
   WithType(partials.type, [&]<class T>(T) {

@@ -1,9 +1,13 @@
-// Convolutions of few channels, from a patch of x that a block keeps in shared memory.
+// What the patch kernels share. They serve convolutions of few channels, such as a net's first.
 //
-// A unit is 8 bytes of one pixel: what a lane gives one Mma(), whose depth may be in any order. So
-// each lane reads its tap from the patch, and no window is ever copied out. The products are so
-// short that instructions bound these kernels, and so threads walk down columns, whose addresses
-// and bounds take the fewest.
+// An implicit GEMM copies each pixel once for each tap, which costs too much when a pixel is only a
+// few bytes. Here a block copies a rectangular patch of x to shared memory once, and each lane
+// reads its operands for Mma() straight from that. A lane's operand is a Unit: 8 bytes of one
+// pixel. The depth of a product may be in any order, so the units of one Mma() can come from
+// different taps.
+//
+// The products are so short that the count of instructions sets these kernels' speed. So threads go
+// down columns, whose addresses and bounds take the fewest (see Columns).
 #pragma once
 
 #include "engines/cuda/conv/conv_tile.cuh"
@@ -15,7 +19,8 @@ using Unit = uint2;
 constexpr int kUnitBytes = sizeof(Unit);
 constexpr int kMostPatchDepth = 64;  // With more channels, other kernels always win.
 
-// Rows this far apart let half a warp read four units from each of four, with no bank conflict.
+// A pitch that is an odd multiple of 32 bytes. Half a warp can then read four units from each of
+// four rows with no bank conflict.
 DOPPIO_INLINE constexpr int UnitPitch(int bytes) { return (CeilDiv(bytes, 32) | 1) * 32; }
 
 template <class T>
@@ -25,7 +30,8 @@ __device__ Unit ReadUnit(const std::byte* from) {
   return unit;
 }
 
-// A box that moves over an image, and is copied to shared memory with zeros beyond that.
+// An image, and the size of the box of it that is copied to shared memory for each tile. The copy
+// is 0 outside the image.
 struct InputPatch {
   const std::byte* data = nullptr;
   int64_t item_stride;
@@ -76,7 +82,8 @@ struct InputPatch {
   }
 };
 
-// Brings patches of x. A thin one may be floats in any layout, and goes through registers.
+// Loads patches of x in two halves, so that other work can overlap the wait. A thin x may be floats
+// in any layout, so it goes through registers to be converted; any other goes by cp.async.
 template <class T>
 class PatchLoader {
  public:
@@ -144,8 +151,9 @@ class PatchLoader {
 
 // How the results of a convolution are cut in tiles, and where a tile finds its inputs.
 struct Patches {
-  // The convolution, of x to `depth` channels of `size` bytes, and the window from its results to
-  // y.
+  // What is to be tiled. The convolution reads x, padded to `depth` channels of `size` bytes. Its
+  // results go through `next_op`, the window of a fused pooling or depthwise layer, to give the
+  // outputs y.
   struct Job {
     Value x;
     bool is_thin;
@@ -172,8 +180,8 @@ struct Patches {
   Plane tiles, outputs, results;  // The last two of one tile.
   int count;
 
-  // Those with the least work whose sides are multiples of `step`, and that have at most `pixels`
-  // results and `room` bytes of inputs.
+  // The tiling with the least work, among those whose sides are multiples of `step`, and whose
+  // tiles have at most `pixels` results and `room` bytes of inputs.
   static std::optional<Patches> Best(const Job& job, int step, int pixels, int room, int threads);
 
   DOPPIO_INLINE int pixels() const { return results.height.value * results.width.value; }
@@ -190,7 +198,8 @@ struct Patches {
     return {at.item, at.down * down.stride - down.pad, at.across * across.stride - across.pad};
   }
 
-  // Added, these say where a unit of a window is. Both stay within the patch for any argument.
+  // The sum of these two is the offset in the patch of one unit of one result's window. Arguments
+  // that are too large are clamped, so the offset is always within the patch.
   __device__ int WindowOffset(int result) const {
     int row = Min(result, pixels() - 1);
     const int column = results.width.Split(row);
@@ -232,8 +241,8 @@ inline std::optional<Patches> Patches::Best(const Job& job, int step, int pixels
     if (most_rows == 0) break;
     const int rows = evened(2, most_rows);
     const Plane tiles(CeilDiv(shape[2], rows), CeilDiv(shape[3], columns));
-    // In results. A row of a patch wastes about a sector, and an input costs about a quarter of
-    // one.
+    // The work is counted in results. Loading an input costs about a quarter of a result, and each
+    // row of a patch wastes about 8 inputs, since memory is read in whole sectors.
     const int64_t work = int64_t{tiles.height.value} * tiles.width.value *
                          (pixels + job.Inputs(0, rows) * (job.Inputs(1, columns) + 8) / 4);
     if (work >= least) continue;

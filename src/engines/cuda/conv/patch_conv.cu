@@ -1,5 +1,7 @@
-// The convolution of patch.cuh. A block keeps its filters in shared memory, and its results pass
-// through there too.
+// The forward kernel for few channels: see patch.cuh. A block keeps the filters of kColumns outputs
+// in shared memory. For tile after tile it loads a patch, multiplies, and leaves the results in
+// shared memory, where a pooling or a depthwise layer can read them without a trip to global
+// memory.
 #include <algorithm>
 
 #include "engines/cuda/conv/patch_writer.cuh"
@@ -19,9 +21,9 @@ struct PatchProblem : Direction {
   int results_start, offsets_start, table_start, patch_start;  // In shared memory.
 };
 
-// The filters are Mma()'s a, and lie as its lanes take them: step by step, in parts of 16. Rows g
-// and g + 8 of part j are the pair of channels from j / 2 * 32 + 4g + j % 2 * 2, so that a lane has
-// four neighbours of each pixel.
+// The filters are Mma()'s operand a, and are stored in the order in which its lanes load them: step
+// by step, in parts of 16 filters. Rows g and g + 8 of part j are the pair of channels that starts
+// at j / 2 * 32 + 4g + j % 2 * 2. So a lane ends with four neighbouring channels of each pixel.
 constexpr int kPartBytes = kWarp * kVectorBytes;
 DOPPIO_INLINE constexpr int StepBytes(int columns) { return columns / 16 * kPartBytes + 64; }
 
@@ -160,7 +162,7 @@ std::vector<Choice> ChoicesFor(DType type) {
 
 // The tiles and the shared memory, if they fit.
 std::optional<PatchProblem> Arrange(const PackedConv& op, const Choice& choice) {
-  const auto most_bytes = static_cast<int>(Gpu::Current().properties().sharedMemPerBlockOptin);
+  const int most_bytes = TargetDevice().block_shared_bytes;
   const int size = SizeOf(op.y->type), pixels = choice.rows * choice.warps;
   if (op.spread[0] > 1 || op.spread[1] > 1 || op.groups > 1 || op.stats.gradients ||
       !HasSmallWindow(op.window) || op.w->shape.Count(1) * size * choice.columns > most_bytes)
@@ -239,7 +241,7 @@ Choice Guess(const PackedConv& op, const std::vector<Choice>& choices) {
   const auto suits = [&](const Choice& choice) {
     return choice.rows == 32 && choice.warps == 8 &&
            choice.columns == (op.y->channels() > 32 ? 64 : 32) &&
-           RowsOf(op.y) >= 2 * Gpu::Current().processors() * choice.rows * choice.warps &&
+           RowsOf(op.y) >= 2 * TargetDevice().processors * choice.rows * choice.warps &&
            Arrange(op, choice);
   };
   const auto found = std::ranges::find_if(choices, suits);
@@ -253,7 +255,7 @@ bool FitsPatches(const PackedConv& op) {
 }
 
 Implementations PatchConvKernels(Precision precision) {
-  if (precision == Precision::kFp32 || Gpu::Current().instructions().version < 80) return {};
+  if (precision == Precision::kFp32 || TargetDevice().version < 80) return {};
   const auto make = [precision](const PackedConv& op, int variant) -> std::optional<Kernel> {
     const bool may_win = op.window.taps() > 1 && op.w->channels() <= kMostPatchDepth &&
                          op.y->type == NarrowType(precision);

@@ -1,5 +1,7 @@
-// The weight gradient of patch.cuh. Each warp keeps 32 rows of it, and the depth of its products is
-// a tile's pixels. The tile of dy can come from a max pooling's gradient.
+// The weight gradient for few channels: see patch.cuh. The product's rows are taps times inputs,
+// and its depth is the pixels. Each warp keeps the sums of 32 rows in registers while its block
+// goes through tile after tile. A tile of dy may be made in shared memory from a max pooling's
+// gradient, so that the full-sized dy is never stored.
 #include <algorithm>
 
 #include "engines/cuda/conv/patch.cuh"
@@ -10,8 +12,9 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp, kRows = 32;
 
-// Shared memory has a vector of ones, the windows' offsets, an unpooled tile, and two stages. Each
-// of those has dy, the argmax if it is a pooling's, and a patch.
+// Shared memory holds a vector of ones (for the bias's gradient), the offsets of the windows, an
+// unpooled tile, and two stages. A stage has a tile of dy, the argmax if there is a pooling, and a
+// patch of x.
 struct WeightProblem : Direction {
   Patches patches;
   InputPatch dy, argmax;
@@ -135,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   PatchLoader<T> loader(patches.x, patches.is_thin);
   AwaitEarlierKernels();
 
-  // Each turn starts the copies of one tile, and multiplies the one before.
+  // Each iteration starts the copies of one tile, and multiplies the tile before it.
   Pixel tile;
   int stage = p.stages_start;
 #pragma unroll 1
@@ -214,7 +217,7 @@ std::vector<Choice> ChoicesFor(DType type) {
 
 // The tiles and the shared memory, if they fit.
 std::optional<WeightProblem> Arrange(const PackedWeightGrad& op, const Choice& choice) {
-  const auto most_bytes = static_cast<int>(Gpu::Current().properties().sharedMemPerBlockOptin);
+  const int most_bytes = TargetDevice().block_shared_bytes;
   const int size = SizeOf(op.dy->type), elements = kUnitBytes / size;
   const int pitch = UnitPitch(choice.columns * size),
             vectors = choice.columns * size / kVectorBytes;
@@ -277,7 +280,7 @@ std::optional<Kernel> MakePatchWeightGrad(const PackedWeightGrad& op, const Choi
 }  // namespace
 
 Implementations PatchWeightGradKernels(Precision precision) {
-  if (precision == Precision::kFp32 || Gpu::Current().instructions().version < 80) return {};
+  if (precision == Precision::kFp32 || TargetDevice().version < 80) return {};
   const auto make = [](const PackedWeightGrad& op, int variant) -> std::optional<Kernel> {
     constexpr int kMostRows = 4 * kRows * kWarps;  // Beyond, too many blocks load each tile.
     const Packing& packing = op.packing;

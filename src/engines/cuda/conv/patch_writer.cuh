@@ -1,5 +1,5 @@
-// Takes a tile of a patch convolution's results from shared memory: as they are, or through the
-// pooling or depthwise layer that follows.
+// The epilogue of patch_conv.cu. It takes a tile of results from shared memory, and stores them as
+// they are, or through the pooling or depthwise layer that is fused after the convolution.
 #pragma once
 
 #include "engines/cuda/conv/patch.cuh"
@@ -48,7 +48,8 @@ class PatchWriter : public EpilogueWriter<T, kLanes<T>, kResidual | kGate | kMom
     }
   }
 
-  // Gives a result beyond the image the value that no window notices.
+  // Replaces a result that is outside the image by the next op's padding: 0, or -infinity for a
+  // maximum.
   __device__ void Pad(Pixel tile, int result) const {
     if (out_.next_op == NextOp::kNone) return;
     const Pixel corner = patches_.FirstResult(tile);
@@ -118,7 +119,7 @@ class PatchWriter : public EpilogueWriter<T, kLanes<T>, kResidual | kGate | kMom
               if (this->Has(feature)) input = Base::Load(out_.view.Input(feature), place);
               return input;
             });
-        if (this->takes_stats()) this->Count(y, y, place, 0, sums_);
+        if (this->takes_stats()) this->AddToStats(y, y, place, 0, sums_);
       }
     });
   }

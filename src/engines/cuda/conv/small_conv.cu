@@ -1,5 +1,7 @@
-// The convolution kernel for problems that latency bounds. A block's warps share the depth of one
-// small tile, and load both operands straight to registers, so a thread's loads overlap.
+// The convolution kernel for problems too small to fill the GPU, as at batch 1. Their time is the
+// latency of a long chain of loads, so this kernel shortens the chain. A block has one small tile,
+// and its warps split the depth between them. Each loads both operands straight to registers, with
+// all of its loads in flight at once. The warps' sums are then added in shared memory.
 #include "engines/cuda/conv/conv_tile.cuh"
 #include "engines/cuda/primitives/channel_loop.cuh"
 #include "engines/cuda/primitives/staging.h"
@@ -151,7 +153,7 @@ std::optional<Kernel> MakeSmallConv(const PackedConv& op, const Choice& choice) 
   if (!p.is_direct || op.NeedsPatches() || !op.stats.empty() ||
       p.group_inputs != op.w->channels() || op.y->count() * op.w->shape.Count(1) > kMostMultiplies)
     return std::nullopt;
-  p.Cut(choice.rows, choice.columns, op.groups, INT32_MAX);
+  p.SetTiles(choice.rows, choice.columns, op.groups, INT32_MAX);
   const int floats = choice.columns + choice.warps * PartFloats(choice.rows, choice.columns);
   const Grid grid{p.blocks(), dim3(kWarp, choice.warps), floats * static_cast<int>(sizeof(float))};
   if (ResidentBlocks(choice.kernel, choice.warps * kWarp, grid.shared_bytes) == 0)
@@ -166,11 +168,12 @@ std::optional<Kernel> MakeSmallConv(const PackedConv& op, const Choice& choice) 
   return Kernel{run, 0, OverwritableResidual(op.epilogue, op.x)};
 }
 
-// Only if the other kernels' tiles would leave half the GPU idle. Then the smallest that are no
-// more than the multiprocessors, with warps enough to load the depth at once.
+// The untuned choice. It declines unless the other kernels' tiles would leave half the GPU idle. It
+// takes the smallest tile that gives at most one block for each multiprocessor, with enough warps
+// to load the whole depth at once.
 std::optional<Kernel> Guess(const PackedConv& op, const std::vector<Choice>& choices) {
   constexpr int kOtherTile = 128 * 32;
-  const int processors = Gpu::Current().processors();
+  const int processors = TargetDevice().processors;
   const int64_t slices = op.w->shape.Count(1) / (4 * VectorLanes(op.w->type));
   if (op.y->count() > kOtherTile * processors / 2) return std::nullopt;
   const auto suits = [&](const Choice& choice) {
@@ -184,7 +187,7 @@ std::optional<Kernel> Guess(const PackedConv& op, const std::vector<Choice>& cho
 }  // namespace
 
 Implementations SmallConvKernels(Precision precision) {
-  if (precision == Precision::kFp32 || Gpu::Current().instructions().version < 80) return {};
+  if (precision == Precision::kFp32 || TargetDevice().version < 80) return {};
   const DType type = NarrowType(precision);
   const std::vector<Choice> choices = ChoicesFor(type);
   const auto make = [=](const PackedConv& op, int variant) -> std::optional<Kernel> {

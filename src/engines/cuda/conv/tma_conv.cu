@@ -1,4 +1,5 @@
-// Lays a PackedConv out for the TMA kernel.
+// The host's side of tma_conv.cuh: it lays out the main loop and the rings, and makes the tensor
+// maps.
 #include <algorithm>
 
 #include "engines/cuda/conv/tma_problem.cuh"
@@ -12,7 +13,8 @@ TmaTiles TilesFor(DType type, const ChannelStats& stats) {
   return type == DType::kHalf ? Fp16TmaTiles(stats) : Bf16TmaTiles(stats);
 }
 
-// What one patch of x is for: a tap, or all taps of a run of pixels or of part of a strip.
+// What a patch of x holds: the pixels of one tap; or, with their halo, those of all the taps for a
+// run of pixels or for part of a strip.
 enum class Patching : uint8_t { kByTap, kRuns, kStrips };
 constexpr int kPatchings = 3, kStripWidth = 8;
 
@@ -43,7 +45,7 @@ int ArrangeSteps(TmaProblem& p, int rows, int depth_bytes, int element_bytes, bo
   return pixels <= kMostMapPixels ? pixels : 0;
 }
 
-// Shares out the memory. Returns false if there is too little.
+// Divides `room` bytes of shared memory between the two rings. Returns false if that is too little.
 bool ArrangeRings(TmaProblem& p, int columns, int room) {
   constexpr int kMostPatches = 12;
   const int patch = RoundUp(p.patch_bytes, kSwizzleBytes), filter = columns * kRowBytes;
@@ -80,7 +82,7 @@ CUtensorMap StripMap(Value x, const TmaProblem& p) {
                     {1, item, 1}});
 }
 
-// Of a batch that is cut in strips, and those in tiles of this many.
+// The pixels that are computed, waste included, when y is cut into strips and tiles of `rows`.
 int64_t StripPixels(Value y, int rows) {
   return y->items() * RoundUp(y->shape[2], rows / kStripWidth) * RoundUp(y->shape[3], kStripWidth);
 }
@@ -119,9 +121,10 @@ std::optional<Kernel> MakeTmaConv(const PackedConv& op, const TmaTile& tile, Pat
   const int pixels = ArrangeSteps(p, tile.rows, depth_bytes, size, halo);
   p.patch_bytes = pixels * p.row_bytes;
   const int other_bytes = 2 * RingShape::kBarrierBytes + tile.epilogue_bytes;
-  const auto most_bytes = static_cast<int>(Gpu::Current().properties().sharedMemPerBlockOptin);
+  const int most_bytes = TargetDevice().block_shared_bytes;
   if (pixels == 0 || !ArrangeRings(p, tile.columns, most_bytes - other_bytes)) return std::nullopt;
-  conv.Cut(tile.rows, tile.columns, op.groups, ResidentBlocks(kernel, kTmaThreads, most_bytes));
+  conv.SetTiles(tile.rows, tile.columns, op.groups,
+                ResidentBlocks(kernel, kTmaThreads, most_bytes));
   const Grid grid{conv.blocks(), kTmaThreads, p.patches.bytes() + p.filters.bytes() + other_bytes};
   const auto run = [=, &op](const KernelContext& context) {
     TmaProblem placed = p;
@@ -139,7 +142,8 @@ std::optional<Kernel> MakeTmaConv(const PackedConv& op, const TmaTile& tile, Pat
                 OverwritableResidual(op.epilogue, op.x)};
 }
 
-// Only if the op fills the GPU, and is deep enough for the products to matter.
+// The untuned choice. It declines unless the op fills the GPU, and is deep enough for the products
+// to take most of the time.
 std::optional<Kernel> Guess(const PackedConv& op, const TmaTiles& tiles) {
   constexpr int kLeastDepthBytes = 512, kLeastRunWidth = 16, kMostRunWidth = 100;
   const int64_t outputs = op.y->channels() / op.groups, width = op.y->shape[3];
@@ -148,7 +152,7 @@ std::optional<Kernel> Guess(const PackedConv& op, const TmaTiles& tiles) {
     return CeilDiv(outputs, each.columns) * (64 + each.columns);
   });
   const int64_t count = RowsOf(op.y) / tile.rows * CeilDiv(outputs, tile.columns) * op.groups;
-  if (count < Gpu::Current().processors() ||
+  if (count < TargetDevice().processors ||
       op.w->shape.Count(1) * SizeOf(op.w->type) < kLeastDepthBytes)
     return std::nullopt;
   Patching best = width >= kLeastRunWidth ? Patching::kRuns : Patching::kByTap;
@@ -157,9 +161,7 @@ std::optional<Kernel> Guess(const PackedConv& op, const TmaTiles& tiles) {
   return kernel ? kernel : MakeTmaConv(op, tile, Patching::kByTap);
 }
 
-bool HasTma(Precision precision) {
-  return precision != Precision::kFp32 && Gpu::Current().instructions().wgmma;
-}
+bool HasTma(Precision precision) { return precision != Precision::kFp32 && TargetDevice().wgmma; }
 
 std::optional<Kernel> Make(const PackedConv& op, Precision precision, int variant) {
   if (op.x->type != NarrowType(precision) || op.is_thin || (op.NeedsPatches() && !PoolsSquares(op)))

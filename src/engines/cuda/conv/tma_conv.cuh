@@ -1,11 +1,12 @@
-// The convolution kernel for Hopper's large problems. One thread has the copy engine fill two
-// rings, with patches of x and with filters. Two warpgroups take tiles in turn, so that one
-// multiplies while the other stores.
+// The convolution kernel for large problems on Hopper: an implicit GEMM (see conv_tile.cuh) with
+// specialised warps. One producer thread has the TMA fill two rings, with patches of x and with
+// filters. Two consumer warpgroups take alternate tiles (CUTLASS calls this ping-pong), so that one
+// keeps the tensor cores busy while the other runs its epilogue.
 //
-// At stride 1 a patch can have a halo. Pixels are then numbered through images that include their
-// padding, so every tap is the same patch seen some rows on, and x is copied once and not for each.
-// Wide images are cut in strips of 8 columns instead, whose halos are smaller. A thread then has
-// results of two neighbouring rows, and can pool them.
+// At stride 1 a patch can include its halo. Pixels are then numbered through the images with their
+// padding, so each tap reads the same patch from a later row, and x is copied once instead of once
+// for each tap. The halo of a run of pixels spans whole rows, so wide images are cut into strips of
+// 8 columns instead. A thread then has results from two neighbouring rows, and can pool them.
 #pragma once
 
 #include "engines/cuda/conv/tma_problem.cuh"
@@ -15,6 +16,7 @@ namespace doppio::cuda {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+// The producer's loop. It asks for each patch and filter in the order in which they are multiplied.
 template <class T, int kRows>
 __device__ void FillRings(const TmaProblem& p, Direction direction, const TilePlace& place,
                           Ring patches, Ring filters) {
@@ -50,7 +52,8 @@ __device__ void FillRings(const TmaProblem& p, Direction direction, const TilePl
   }
 }
 
-// Starts the products of one tile, and returns the barriers to free once they have ended.
+// A consumer's main loop, for one tile. Its last products are still running when it returns, so it
+// returns the barriers of their two slots, for the caller to free.
 template <class T, int kParts, int kCount>
 __device__ uint2 MultiplyTile(const TmaProblem& p, Ring& patches, Ring& filters,
                               float (&d)[kParts][kCount]) {
@@ -96,8 +99,9 @@ __device__ uint2 MultiplyTile(const TmaProblem& p, Ring& patches, Ring& filters,
   return used;
 }
 
-// Finishes the maxima of squares of 2 by 2 results, for a warp's rows from `pixel` on. The lanes
-// that have a square's two columns take one of every two bands each.
+// The epilogue with a fused 2 x 2 max pooling, for a warp's rows from `pixel` on. A lane has both
+// rows of one column of a window, and gets the other column by a shuffle. The two lanes of a window
+// then store alternate bands of channels.
 template <class T, int kParts, int kCount>
 __device__ void PoolTile(const TmaProblem& p, const EpilogueWriter<T, kLanes<T>, kBias>& epilogue,
                          const TilePlace& place, int pixel, const float (&d)[kParts][kCount]) {
@@ -116,7 +120,7 @@ __device__ void PoolTile(const TmaProblem& p, const EpilogueWriter<T, kLanes<T>,
       if (down == 1 && !(best > v[i])) return;
       v[i] = best;
       const uint32_t tap = 2 * down + (right > left ? 1 : 0);
-      taps.word[i / 4] = __byte_perm(taps.word[i / 4], tap, 0x3210 ^ (i % 4 ^ 4) << 4 * (i % 4));
+      taps.word[i / 4] = SetByte(taps.word[i / 4], i % 4, tap);
     });
     const Pixel at = p.conv.ResultAt(pixel + 64 * part + lane / 4);
     const int c = place.first + ((2 * pair + is_right) * 4 + lane % 4) * V;
@@ -134,8 +138,8 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
     TmaConvKernel(const __grid_constant__ TmaProblem p,
                   const __grid_constant__ EpilogueParams view) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int kWorkers = 2 * kWarpgroup, kParts = kRows / 64;
-  constexpr int kTurnBarrier = 1, kWorkersBarrier = 3;
+  constexpr int kConsumers = 2 * kWarpgroup, kParts = kRows / 64;
+  constexpr int kOrderBarrier = 1, kConsumersBarrier = 3;
   extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
   const ConvProblem& conv = p.conv;
   const TilePlace place(conv, kColumns);
@@ -147,7 +151,7 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
     patches.Initialize(kWarpgroup / kWarp);
     filters.Initialize(kWarpgroup / kWarp);
   }
-  if (threadIdx.x == kWorkers) {
+  if (threadIdx.x == kConsumers) {
     PrefetchMap(p.x);
     PrefetchMap(p.w);
   }
@@ -155,13 +159,14 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
   AwaitEarlierKernels();
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 2) {
+    // The producer gives up its registers, so that the consumers can hold large tiles.
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == kWorkers) FillRings<T, kRows>(p, view, place, patches, filters);
+    if (threadIdx.x == kConsumers) FillRings<T, kRows>(p, view, place, patches, filters);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    const TileEpilogue<T, kFeatures, kColumns, kWorkers / kWarp, kParts, 16> epilogue(
+    const TileEpilogue<T, kFeatures, kColumns, kConsumers / kWarp, kParts, 16> epilogue(
         view, barriers + 2 * RingShape::kBarrierBytes, place.first, place.end, threadIdx.x);
-    BarrierSync(kWorkersBarrier, kWorkers);
+    BarrierSync(kConsumersBarrier, kConsumers);
     const int stride = conv.row_blocks * kRows, warp_row = threadIdx.x % kWarpgroup / kWarp * 16;
     for (int turn = warpgroup; place.row_block * kRows + turn * stride < conv.pixels; turn += 2) {
       const int pixel = place.row_block * kRows + turn * stride;
@@ -173,9 +178,9 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
       epilogue.FetchFirst(pending);
       epilogue.Prefetch(pending, true);
       for (auto& part : d) PinRegisters(part);
-      if (turn > 0) BarrierSync(kTurnBarrier + warpgroup, kWorkers);
+      if (turn > 0) BarrierSync(kOrderBarrier + warpgroup, kConsumers);
       const uint2 used = MultiplyTile<T>(p, patches, filters, d);
-      if (pixel + stride < conv.pixels) BarrierArrive(kTurnBarrier + 1 - warpgroup, kWorkers);
+      if (pixel + stride < conv.pixels) BarrierArrive(kOrderBarrier + 1 - warpgroup, kConsumers);
       AwaitWgmma<0>();
       for (auto& part : d) PinRegisters(part);
       Ring::Free(used.x);
@@ -187,7 +192,7 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
       }
     }
     if (epilogue.takes_stats()) {
-      BarrierSync(kWorkersBarrier, kWorkers);
+      BarrierSync(kConsumersBarrier, kConsumers);
       epilogue.StoreStats(place.row_block);
     }
   }

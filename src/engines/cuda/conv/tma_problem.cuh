@@ -1,4 +1,4 @@
-// What the TMA convolution kernel is told. See tma_conv.cuh.
+// The argument of the TMA convolution kernel: see tma_conv.cuh.
 #pragma once
 
 #include "engines/cuda/conv/conv_tile.cuh"
@@ -19,8 +19,9 @@ struct TmaProblem {
   int group_rows;      // From each 8 results' pixels in a patch to the next's.
   Rows argmax;         // Of a pooling, whose y is then the problem's output.
   bool keeps_filters;  // All fit in their ring, so they are copied once.
-  // A tile takes a patch for each of `taps` and of `chunks` of 128 bytes of channels, and each
-  // patch serves `steps` steps. A step has up to four slices, and the filters for them.
+  // The main loop. A tile takes one patch for each of `taps` and each of `chunks`, which are 128
+  // bytes of channels. A patch serves `steps` steps. A step multiplies up to four slices, each 32
+  // bytes deep, by one slot of filters.
   int taps, chunks, steps;
   int step_stride;                // In elements of a filter.
   int patch_slices, last_slices;  // The most in a patch, and in a step of the last chunk.
@@ -35,7 +36,7 @@ struct TmaTile {
 
 using TmaTiles = std::vector<TmaTile>;
 
-// Each is compiled in a file of its own.
+// Each is in a file of its own, so that they compile in parallel.
 TmaTiles Tf32TmaTiles(const ChannelStats& stats);
 TmaTiles Bf16TmaTiles(const ChannelStats& stats);
 TmaTiles Fp16TmaTiles(const ChannelStats& stats);

@@ -1,5 +1,8 @@
-// A filter's gradient: dw[(tap, input), output] = the sum over pixels of x * dy. Blocks share out
-// the pixels of each tile, and their parts are added up as the filter is unpacked.
+// The weight gradient for any 2-D shape: dw[(tap, input), output] = the sum over pixels of x * dy.
+//
+// The result is small and the depth is long, so the depth is split (split-K): the blocks along y
+// share the pixels of one tile, and each writes a partial sum. UnpackGradient adds those in a fixed
+// order, so there are no atomics and runs repeat exactly.
 #include <algorithm>
 
 #include "engines/cuda/conv/weight_product.cuh"
@@ -21,6 +24,7 @@ struct WeightGradProblem : Direction {
   float* parts;  // [gridDim.y][outputs][pitch]
 };
 
+// A thread's share of the copies into the pipeline's stages, by cp.async.
 template <class T, int kColumns>
 class Loader {
  public:
@@ -98,7 +102,7 @@ class ColumnSums {
     }
   }
 
-  // For the whole block. A thread gets the column of its number.
+  // Every thread of the block must call it. Thread i gets the total of column i.
   __device__ float Total(float* shared) const {
     __syncthreads();
     Packet<float, V>::Of(sums_).Store(shared + threadIdx.x * V);
@@ -172,7 +176,8 @@ std::vector<Tile> TilesOf() {
   return {{WeightGradKernel<T, kExact, kColumns>, kColumns, Panels<T, kColumns>::kSharedBytes}...};
 }
 
-// After the guess, each tile with the GPU filled by blocks, and with half and a quarter of it.
+// Variant 0 is the guess. Then each tile is tried with blocks that fill the GPU, half of it and a
+// quarter of it, since fewer blocks leave fewer partial sums.
 constexpr int kFillings = 3;
 
 std::optional<Kernel> MakeWeightGrad(const PackedWeightGrad& op, const std::vector<Tile>& tiles,
@@ -191,7 +196,9 @@ std::optional<Kernel> MakeWeightGrad(const PackedWeightGrad& op, const std::vect
                       .row_taps = Divisor(op.window.axis[1].kernel)};
   p.chunks = op.packing.taps * p.tap_chunks.value;
   p.pitch = (p.chunks + (op.bias_gradient != nullptr ? 1 : 0)) * lanes;
-  const size_t guess = p.group_outputs > 64 && tiles.size() > 1 ? 1 : 0;
+  // The guess is 128 outputs wide where there are that many, and the GPU has the shared memory.
+  const bool wide_fits = tiles[1].shared_bytes <= TargetDevice().block_shared_bytes;
+  const size_t guess = p.group_outputs > 64 && wide_fits ? 1 : 0;
   const Tile tile = tiles[variant == 0 ? guess : (variant - 1) / kFillings];
   const int resident = ResidentBlocks(tile.kernel, kThreads, tile.shared_bytes);
   if (resident == 0) return std::nullopt;

@@ -1,5 +1,6 @@
-// The products of a weight gradient's tile. Both operands arrive with a pixel in each row, in
-// panels of 128 bytes' worth of channels.
+// The main loop's step for weight_grad.cu, in three forms. Both operands arrive in shared memory
+// with a pixel in each row, in panels that are 128 bytes of channels wide. The pixels are the
+// product's depth, so both are the transpose of what a tensor core usually takes.
 #pragma once
 
 #include "engines/cuda/primitives/tiles.cuh"
@@ -29,7 +30,8 @@ __device__ Packet<T, V> Read(const std::byte* panels, int pixel, int channel) {
                             channel % kLanes<T> * sizeof(T));
 }
 
-// How a block multiplies. Lane (g, t) of warp w has d[i] for the row and column that they say.
+// In each form, lane (g, t) = (lane / 4, lane % 4) of warp w holds in d[i] the sum for Row(w, g, i)
+// and Column(t, i).
 
 // wgmma transposes 16-bit operands itself.
 struct NarrowProduct {
@@ -51,10 +53,10 @@ struct NarrowProduct {
   }
 };
 
-// For floats it cannot. So x goes through registers, and dy is transposed in squares of 4 by 4.
-// Pixels and columns are reordered on the way, so that no access meets a bank conflict: chunk k of
-// a transposed row has every second pixel from 8 * (k / 2) + k % 2, and row 8j + q of each 32 has
-// column 4q + j.
+// wgmma cannot transpose floats. So x goes through registers, and the threads transpose dy in
+// squares of 4 by 4. They reorder pixels and columns on the way, so that no access has a bank
+// conflict: chunk k of a transposed row has every second pixel from 8 * (k / 2) + k % 2, and in
+// each 32 rows, row 8j + q has column 4q + j.
 struct Tf32Product {
   __device__ static int Row(int w, int g, int i) { return w * 16 + 2 * g + i % 4 / 2; }
   __device__ static int Column(int t, int i) {

@@ -79,8 +79,7 @@ class Product {
   void Run(const KernelContext& context, const void* a, const void* b, void* c, float beta) {
     const float alpha = 1;
     Check(cublasLtMatmul(Handle(), &product_, &alpha, b, &b_, a, &a_, &beta, c, &c_, c, &c_,
-                         &chosen_.algo, context.scratch, workspace_bytes(),
-                         static_cast<cudaStream_t>(context.stream)),
+                         &chosen_.algo, context.scratch, workspace_bytes(), LibraryStream(context)),
           "multiply");
   }
 
@@ -139,10 +138,9 @@ void Gemm(const KernelContext& context, const GemmProblem& p) {
   if (p.m == 0 || p.n == 0 || (p.k == 0 && p.accumulate)) return;
   if (p.k == 0) {
     for (int i = 0; i < p.batch; ++i) {
-      cuda::Check(
-          cudaMemset2DAsync(p.c.data + i * p.c.batch_stride, p.c.pitch * sizeof(float), 0,
-                            p.n * sizeof(float), p.m, static_cast<cudaStream_t>(context.stream)),
-          "fill memory");
+      cuda::Check(cudaMemset2DAsync(p.c.data + i * p.c.batch_stride, p.c.pitch * sizeof(float), 0,
+                                    p.n * sizeof(float), p.m, LibraryStream(context)),
+                  "fill memory");
     }
     return;
   }

@@ -1,4 +1,5 @@
-// FoldBatchNorm and its gradient. A warp has one row of the weights.
+// The kernels of FoldBatchNorm and its gradient: see ops.h for the formulas. They work on the
+// weights alone, and a warp has one output's row of them.
 #include "engines/cuda/primitives/launch.cuh"
 #include "engines/plain/backend.h"
 
@@ -9,7 +10,7 @@ constexpr int kRowsInBlock = 4;
 
 struct FoldView {
   const float *w, *sums;
-  float* spread;
+  float* covariance_w;
   int rows, depth;
   float share;  // Of one pixel in a mean.
   const float* scale;
@@ -18,7 +19,7 @@ struct FoldView {
   explicit FoldView(const FoldBatchNorm& op)
       : w(DataOf(op.w)),
         sums(DataOf(op.sums)),
-        spread(DataOf(op.spread)),
+        covariance_w(DataOf(op.covariance_w)),
         rows(static_cast<int>(op.w->shape[0])),
         depth(static_cast<int>(op.w->shape[1])),
         share(1.0F / static_cast<float>(RowsOf(op.x))),
@@ -44,7 +45,7 @@ struct FoldView {
   }
 };
 
-// `spread` arrives as w times the sums of products.
+// `covariance_w` arrives as w times the sums of products.
 __global__ void FoldKernel(FoldView v, MomentsOutput moments, const float* bias, const float* shift,
                            float* folded_w, float* folded_bias) {
   AwaitEarlierKernels();
@@ -52,7 +53,7 @@ __global__ void FoldKernel(FoldView v, MomentsOutput moments, const float* bias,
   if (row >= v.rows) return;
   const float mean = v.Mean();
   const float variance = Max(0.0F, v.Dot([&](int k, int i) {
-    return v.spread[i] = v.share * (v.spread[i] - mean * v.sums[k]);
+    return v.covariance_w[i] = v.share * (v.covariance_w[i] - mean * v.sums[k]);
   }));
   const float gain = v.Scale() / sqrtf(variance + v.eps);
   for (int i = row * v.depth + threadIdx.x; i < (row + 1) * v.depth; i += kWarp)
@@ -75,7 +76,8 @@ __global__ void FoldGradKernel(FoldView v, const float* variance, const float* b
   const float tilt = -gain * inverse * inverse * by_gain;  // Twice the gradient of the variance.
   for (int k = threadIdx.x; k < factor_pitch; k += kWarp) {
     const int i = row * v.depth + k;
-    if (k < v.depth) dw[i] = gain * by_w[i] + by_mean * v.share * v.sums[k] + tilt * v.spread[i];
+    if (k < v.depth)
+      dw[i] = gain * by_w[i] + by_mean * v.share * v.sums[k] + tilt * v.covariance_w[i];
     factors.Set(row * factor_pitch + k,
                 v.share * (k < v.depth ? tilt * v.w[i] : by_mean - tilt * mean));
   }
@@ -90,7 +92,7 @@ Kernel MakeFold(const FoldBatchNorm& op) {
                    v.depth,
                    {DataOf(op.w), v.depth},
                    {DataOf(op.products), v.depth},
-                   {v.spread, v.depth}});
+                   {v.covariance_w, v.depth}});
     Launch(FoldKernel, v.grid(), context, v, MomentsOutput(op.moments), DataOf(op.bias),
            DataOf(op.norm.shift), DataOf(op.folded_w), DataOf(op.folded_bias));
   }};

@@ -1,9 +1,9 @@
-// The way of a batch: from locked memory to the GPU on a stream of its own, then to the plan's
-// storages in one launch, and through the Transform op.
+// How a batch reaches a net on the GPU. It is copied from page-locked memory on a stream of its own
+// while earlier steps run, then moved to the plan's storages in one launch. The Transform kernel
+// turns its bytes into the net's input.
 #include <map>
 
 #include "core/uploader.h"
-#include "engines/cuda/kernels/input.h"
 #include "engines/cuda/primitives/launch.cuh"
 #include "ops/transform.h"
 
@@ -15,30 +15,30 @@ constexpr int kThreads = 256;
 // What the uploaders to one GPU share. Their copies take one stream, since a GPU has few queues.
 class UploadQueue final : public std::pmr::memory_resource {
  public:
-  static UploadQueue& To(int gpu) {
-    static auto& queues = *new std::map<int, UploadQueue>;
+  static UploadQueue& To(Gpu& gpu) {
+    static auto& queues = *new std::map<const Gpu*, UploadQueue>;
     static std::mutex mutex;
     const std::lock_guard lock(mutex);
-    return queues.try_emplace(gpu, gpu).first->second;
+    return queues.try_emplace(&gpu, gpu).first->second;
   }
-  explicit UploadQueue(int gpu) : gpu_(gpu) {}
+  explicit UploadQueue(Gpu& gpu) : gpu_(gpu) {}
 
-  void Select() const { Check(cudaSetDevice(gpu_), "select the GPU"); }
   const Stream stream = NewStream(cudaStreamNonBlocking);
 
  private:
   void* do_allocate(size_t bytes, size_t /*alignment*/) override {
     void* memory = nullptr;
-    Select();
+    const Gpu::Scope scope(gpu_);
     Check(cudaMallocHost(&memory, bytes), "lock host memory");
     return memory;
   }
   void do_deallocate(void* memory, size_t /*bytes*/, size_t /*alignment*/) override {
+    const Gpu::Scope scope(gpu_);
     Destroyer<cudaFreeHost>()(memory);
   }
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 
-  int gpu_;
+  Gpu& gpu_;
 };
 
 struct CopyTable {
@@ -60,42 +60,51 @@ __global__ void __launch_bounds__(kThreads)
   if (at < entry.vectors) entry.to[at] = entry.from[at];
 }
 
-// A graph reads fixed addresses while the next batches arrive, so each waits in a depot.
+// A graph reads fixed addresses while the next batches arrive, so each waits in a buffer of its
+// own.
 class GpuUploader final : public Uploader {
  public:
   GpuUploader(Gpu& gpu, UploadQueue& queue) : gpu_(gpu), queue_(queue) {}
-  ~GpuUploader() override { Destroyer<cudaEventSynchronize>()(arrived_.get()); }
+  ~GpuUploader() override {
+    const Gpu::Scope scope(gpu_);
+    Destroyer<cudaEventSynchronize>()(arrived_.get());
+    arrived_.reset();
+    copied_.reset();
+  }
 
   std::pmr::memory_resource* memory() override { return &queue_; }
 
   // Takes no Lock, which the thread that launches may hold while it waits for the GPU.
   void StartUpload(std::span<const std::span<const std::byte>> arrays) override {
-    queue_.Select();
+    const Gpu::Scope scope(gpu_);
     starts_ = {0};
     for (const auto& array : arrays)
       starts_.push_back(starts_.back() + RoundUp(array.size(), sizeof(uint4)));
-    if (depot_.bytes() < starts_.back()) depot_ = Buffer(starts_.back(), &gpu_);
-    Check(cudaStreamWaitEvent(stream_, copied_.get()), "order its streams");
+    if (buffer_.bytes() < starts_.back()) buffer_ = Buffer(starts_.back(), &gpu_);
+    WaitForEvent(stream_, copied_);
     for (size_t i = 0; i < arrays.size(); ++i) {
-      Check(cudaMemcpyAsync(depot_.data() + starts_[i], arrays[i].data(), arrays[i].size(),
+      Check(cudaMemcpyAsync(buffer_.data() + starts_[i], arrays[i].data(), arrays[i].size(),
                             cudaMemcpyHostToDevice, stream_),
             "copy to the GPU");
     }
     Check(cudaEventRecord(arrived_.get(), stream_), "record an event");
   }
 
-  void WaitForUpload() override { Check(cudaEventSynchronize(arrived_.get()), "copy to the GPU"); }
+  void WaitForUpload() override {
+    const Gpu::Scope scope(gpu_);
+    Check(cudaEventSynchronize(arrived_.get()), "copy to the GPU");
+  }
 
   void CopyTo(std::span<void* const> addresses) override {
     const Gpu::Lock lock(gpu_);
-    Check(cudaStreamWaitEvent(gpu_.stream(), arrived_.get()), "order its streams");
+    WaitForEvent(gpu_.stream(), arrived_);
     for (size_t next = 0; next < addresses.size();) {
       CopyTable table;
       int blocks = 0;
       for (; next < addresses.size() && table.size < CopyTable::kCapacity; ++next) {
         const auto vectors =
             static_cast<int64_t>((starts_[next + 1] - starts_[next]) / sizeof(uint4));
-        table.entries[table.size++] = {reinterpret_cast<uint4*>(depot_.data() + starts_[next]),
+        table.entries[table.size++] = {reinterpret_cast<uint4*>(buffer_.data() + starts_[next]),
                                        static_cast<uint4*>(addresses[next]), vectors, blocks};
         blocks += static_cast<int>(CeilDiv(vectors, kThreads));
       }
@@ -111,8 +120,8 @@ class GpuUploader final : public Uploader {
   cudaStream_t stream_ = queue_.stream.get();
   Event arrived_ = RecordEvent(stream_, cudaEventDisableTiming | cudaEventBlockingSync);
   Event copied_ = RecordEvent(stream_, cudaEventDisableTiming);
-  Buffer depot_;
-  std::vector<size_t> starts_;  // Of each array in the depot, and the end.
+  Buffer buffer_;
+  std::vector<size_t> starts_;  // Of each array in the buffer, and the end.
 };
 
 struct TransformProblem {
@@ -149,16 +158,16 @@ std::optional<Kernel> MakeTransform(const Transform& op) {
   if (op.pixels->type != DType::kByte || !op.y->IsChannelsLast()) return std::nullopt;
   return Kernel{[&op](const KernelContext& context) {
     const Shape mean = op.mean != nullptr ? op.mean->shape : Shape{1, 1, 1};
-    const TransformProblem p{op.pixels->As<uint8_t>(),
-                             op.placements->As<int32_t>(),
-                             DataOf(op.scale),
-                             DataOf(op.mean),
-                             static_cast<int>(mean.Count(1)),
-                             static_cast<int>(mean[2]),
-                             static_cast<int>(op.y->channels()),
-                             static_cast<int>(op.y->pitch()),
-                             Plane(op.y),
-                             RowsOf(op.y)};
+    const TransformProblem p{.pixels = op.pixels->As<uint8_t>(),
+                             .placements = op.placements->As<int32_t>(),
+                             .scale = DataOf(op.scale),
+                             .mean = DataOf(op.mean),
+                             .mean_plane = static_cast<int>(mean.Count(1)),
+                             .mean_width = static_cast<int>(mean[2]),
+                             .channels = static_cast<int>(op.y->channels()),
+                             .pitch = static_cast<int>(op.y->pitch()),
+                             .plane = Plane(op.y),
+                             .count = RowsOf(op.y)};
     WithType(op.y->type, [&]<class T>(T) {
       Launch(TransformKernel<T>, {dim3(CeilDiv(p.count, kThreads)), kThreads}, context, p,
              op.y->As<T>());
@@ -172,7 +181,7 @@ Implementations InputKernels() { return {Implement<Transform>("cuda transform", 
 
 std::shared_ptr<Uploader> Gpu::NewUploader() {
   const Lock lock(*this);
-  return std::make_shared<GpuUploader>(*this, UploadQueue::To(index_));
+  return std::make_shared<GpuUploader>(*this, UploadQueue::To(*this));
 }
 
 }  // namespace doppio::cuda

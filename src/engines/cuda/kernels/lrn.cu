@@ -1,4 +1,6 @@
-// Local response normalisation over 3 or 5 channels.
+// Local response normalisation over 3 or 5 channels, alone or fused with a max pooling. A thread
+// has one packet of channels, and also loads a few on each side, so threads need not exchange
+// values.
 #include "engines/cuda/primitives/pool.cuh"
 #include "engines/cuda/primitives/staging.h"
 

@@ -158,7 +158,7 @@ std::optional<Kernel> MakeRowProduct(const MatMul& op) {
 
 Implementations MatMulKernels(Precision precision) {
   Implementations all{Implement<MatMul>("cuda row product", MakeRowProduct)};
-  if (precision != Precision::kFp32 && Gpu::Current().instructions().version >= 80) {
+  if (precision != Precision::kFp32 && TargetDevice().version >= 80) {
     all.push_back(Implement<MatMul>("cuda small product", MakeSmallProduct));
   }
   return all;

@@ -1,4 +1,6 @@
-// BatchNorm both ways, and other sums by channel.
+// BatchNorm, its gradient, and other sums by channel. All are ChannelLoops. A sum takes two
+// launches: each block writes its partial sums, and TotalKernel adds those in doubles and in a
+// fixed order.
 #include "engines/cuda/primitives/channel_loop.cuh"
 #include "engines/cuda/primitives/normalize.cuh"
 #include "engines/cuda/primitives/staging.h"
@@ -75,7 +77,7 @@ struct StoreSums {
   }
 };
 
-// Reads y, and with kStores finishes it in place.
+// Takes the sums of y's channels. With kStores it first applies the epilogue to y, in place.
 template <class T, unsigned kFeatures, bool kStores>
 __global__ void __launch_bounds__(kLoopThreads)
     EpilogueKernel(const __grid_constant__ EpilogueParams view, int rows) {
@@ -95,7 +97,7 @@ __global__ void __launch_bounds__(kLoopThreads)
           for (int i = 0; i < V; ++i) v[i] = in.value[i];
           loop.Apply(v, in.inputs, row, c, sums);
         } else {
-          loop.Count({{in.value}}, in.inputs.x, Place<1>{{0}, c}, 0, sums);
+          loop.AddToStats({{in.value}}, in.inputs.x, Place<1>{{0}, c}, 0, sums);
         }
       });
   loop.StoreStats(sums);

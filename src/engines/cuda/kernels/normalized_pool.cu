@@ -6,7 +6,8 @@
 namespace doppio::cuda {
 namespace {
 
-// The largest result is that of the largest x * sign(gain), so only that one is normalised.
+// Normalising is monotonic, so the largest result comes from the largest x * sign(gain). The kernel
+// finds that by flipping sign bits, and normalises only the winner.
 template <class T, int kKernel>
 __global__ void __launch_bounds__(kLoopThreads, 2)
     NormalizedPoolKernel(const __grid_constant__ EpilogueParams view,

@@ -153,7 +153,7 @@ std::optional<Kernel> MakeGlobalAverage(const Pool& op) {
     return std::nullopt;
   const auto kernel = WithType(op.x->type, []<class T>(T) { return GlobalAverageKernel<T>; });
   // With few items, narrow blocks fill more of the GPU.
-  const bool are_few = op.x->items() * VectorsOf(op.x) < kLoopVectors * Gpu::Current().processors();
+  const bool are_few = op.x->items() * VectorsOf(op.x) < kLoopVectors * TargetDevice().processors;
   Grid grid =
       ChannelLoopGrid(kernel, 1, VectorsOf(op.x), 1, are_few ? kLoopVectors / 4 : kLoopVectors);
   grid.blocks.x = op.x->items();

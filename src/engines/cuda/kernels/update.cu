@@ -1,4 +1,5 @@
-// The solver's step for many parameters in one launch.
+// The solver's step, for up to 64 parameters in one launch. A thread updates four weights. The rate
+// comes from the Clock in GPU memory, so the same CUDA graph serves every iteration.
 #include <algorithm>
 
 #include "engines/cuda/primitives/packet.cuh"

@@ -1,4 +1,8 @@
-// The shape of kernels that memory bounds: a thread keeps V channels, and visits item after item.
+// The skeleton of the kernels whose speed is that of memory: BatchNorm, LRN, pooling, depthwise.
+//
+// A thread keeps the same V channels throughout, so their parameters and sums stay in its
+// registers, and it loops over items, which are pixels or groups of them. Threads along x have
+// neighbouring channels, so a warp's loads are contiguous.
 #pragma once
 
 #include <algorithm>
@@ -10,15 +14,17 @@ namespace doppio::cuda {
 constexpr int kLoopThreads = 256;
 constexpr int kLoopVectors = 32;  // The most that a block has along x.
 
-// Whether a kernel that reads x may read these before it waits for earlier kernels. Constants are
-// ready before a program starts, unless it is the one that makes them.
+// Whether a kernel that reads x may load these weights before AwaitEarlierKernels(), which overlaps
+// the loads with the kernel before. That is safe for constants, which are complete before a program
+// starts, unless this is the program that makes them.
 inline bool ReadsEarly(Value x, std::initializer_list<Value> weights) {
   return !x->constant &&
          std::ranges::all_of(weights, [](Value each) { return each == nullptr || each->constant; });
 }
 
-// Blocks along y and threads along x cover the vectors, and the others the items. No more blocks
-// are launched than run at once, and a thread gets at least `least_items` if there are so many.
+// The grid for a ChannelLoop. Threads along x and blocks along y cover a pixel's vectors; threads
+// along y and blocks along x share the items. It has no more blocks than can run at once, and gives
+// a thread at least `least_items` if there are that many.
 template <class... Parameters>
 Grid ChannelLoopGrid(void (*kernel)(Parameters...), int64_t items, int64_t vectors,
                      int least_items = 1, int most_vectors = kLoopVectors) {
@@ -30,7 +36,9 @@ Grid ChannelLoopGrid(void (*kernel)(Parameters...), int64_t items, int64_t vecto
   return {{blocks, columns}, {lanes, rows}};
 }
 
-// Shares out a box among some threads. Each keeps one of a pixel's `vectors`.
+// Divides a box of pixels among threads. A thread takes a Column: one vector of the channels, at
+// one place across, for the rows [begin, end). Going down a column needs only an addition for each
+// address.
 struct Columns {
   struct Column {
     int vector, across, begin, end;
@@ -39,7 +47,7 @@ struct Columns {
   int height, share, count, threads;
 
   Columns() = default;
-  // Starting a column costs as much as about `start` of its rows.
+  // Chooses the columns' height for the least time, if starting one costs as much as `start` rows.
   Columns(int64_t rows, int64_t columns, int each, int most_threads, int start)
       : vectors(each),
         width(columns),
@@ -74,7 +82,7 @@ class ChannelLoop : public EpilogueWriter<T, V, kFeatures> {
   using Base = EpilogueWriter<T, V, kFeatures>;
   static constexpr int kWidth = kLoopVectors * V;
 
-  // Waits for earlier kernels.
+  // It calls AwaitEarlierKernels(), and fills the epilogue's table.
   __device__ explicit ChannelLoop(const EpilogueParams& view, bool reads_early = false)
       : Base(view, Table(), blockIdx.y * blockDim.x * V, kWidth),
         channel(Channel()),
@@ -90,7 +98,8 @@ class ChannelLoop : public EpilogueWriter<T, V, kFeatures> {
 
   __device__ static int Channel() { return (blockIdx.y * blockDim.x + threadIdx.x) * V; }
 
-  // Calls use(item, fetch(item)), with kAhead fetches under way. The blocks move together.
+  // Calls use(item, fetch(item)) for this thread's items. kAhead fetches are in flight at once, to
+  // hide the latency of memory. All the blocks advance through the image together.
   template <int kAhead, class Fetch, class Use>
   __device__ void Stream(int items, const Fetch& fetch, const Use& use) const {
     if (!active) return;
@@ -107,7 +116,8 @@ class ChannelLoop : public EpilogueWriter<T, V, kFeatures> {
     }
   }
 
-  // Calls visit(item). Each block has one range, so that windows find their rows in its L1 cache.
+  // Calls visit(item) for this thread's items. Each block has one contiguous range of them, so that
+  // overlapping windows find their rows in its L1 cache.
   template <class Visit>
   __device__ void Walk(int items, const Visit& visit) const {
     if (!active) return;

@@ -1,11 +1,14 @@
-// What every image kernel does with its results: the epilogue, the store and the stats.
+// The end of every image kernel: it adds the bias and the residual to its results, applies the ReLU
+// or its gradient, stores them, and takes BatchNorm's sums of them. Doing this while the results
+// are in registers saves a pass over memory for each.
 #pragma once
 
 #include "engines/cuda/primitives/packet.cuh"
 
 namespace doppio::cuda {
 
-// What a kernel is compiled to handle. Whether its op asks for each is found as it runs.
+// The parts of an epilogue. A kernel is compiled for a set of them, which bounds its registers, and
+// checks as it runs which of those its op asks for.
 enum Feature : unsigned {
   kBias = 1,
   kResidual = 2,
@@ -28,6 +31,7 @@ inline unsigned FeaturesOf(const Epilogue& epilogue, const ChannelStats& stats =
          (stats.gradients ? kGradients : 0);
 }
 
+// An op's output, Epilogue and ChannelStats, as a kernel's argument.
 struct EpilogueParams : Direction {
   unsigned features;
   int channels;
@@ -69,16 +73,18 @@ inline size_t StatsBytes(const ChannelStats& stats, Value y, int blocks) {
 void ReduceStats(const KernelContext& context, const ChannelStats& stats,
                  const EpilogueParams& view, int blocks);
 
-// A thread's packets: some rows, each negative if it is not wanted, by some bands of channels that
-// are four packets apart. Only the first `bands` are real.
+// Where a thread's packets go: kRows pixels by kBands packets of channels. The packets start at
+// channel c and are four packets apart, because four lanes share a pixel. A negative row is not
+// stored, and nor are the bands from `bands` on.
 template <int kRows, int kBands = 1>
 struct Place {
   int rows[kRows];
   int c, bands = kBands;
 };
 
-// Finishes packets of V channels. What it needs of each channel is in a table in shared memory.
-// It takes many at once, since a branch on a feature costs as much as the work on one packet.
+// Applies the epilogue to packets of V channels, and stores them. The values that it needs for each
+// channel (bias, mean, gain, shift) are in a table in shared memory. It takes many packets at once,
+// because the branch on a feature costs as much as the work on one packet.
 template <class T, int V, unsigned kFeatures>
 class EpilogueWriter {
  public:
@@ -103,7 +109,7 @@ class EpilogueWriter {
   }
   __device__ bool takes_stats() const { return Has(kMoments | kGradients); }
 
-  // For the whole block, which must then synchronise.
+  // Every thread of the block must call it, and the block must then synchronise.
   __device__ void FillTable(int thread, int threads) const {
     if (!Has(kBias | kMoments | kGradients)) return;
     for (int i = thread; i < width_; i += threads) {
@@ -142,7 +148,8 @@ class EpilogueWriter {
   }
   __device__ Inputs Fetch(int row, int c) const { return Fetch(Place<1>{{row}, c}); }
 
-  // Stores the epilogue of v, and returns it. input(feature) gives the residual, and then the gate.
+  // Applies the epilogue to v, stores the result and returns it. input(kResidual) and then
+  // input(kGate) give those images' packets.
   template <int R, int B, class Input>
   __device__ Block<R * B> Store(float (&v)[R * B][V], const Place<R, B>& place,
                                 const Input& input) const {
@@ -175,10 +182,10 @@ class EpilogueWriter {
     return y;
   }
 
-  // Adds one band's stats to the first V and second V sums.
+  // Adds one band's terms to the two sums of each of its V channels: sums[i] and sums[V + i].
   template <int R, int B>
-  __device__ void Count(const Block<R * B>& y, const Block<R * B>& x, const Place<R, B>& place,
-                        int band, float (&sums)[2 * V]) const {
+  __device__ void AddToStats(const Block<R * B>& y, const Block<R * B>& x, const Place<R, B>& place,
+                             int band, float (&sums)[2 * V]) const {
     const Packet<float, V> mean = Table(kMeanRow, place.c, band);
     if ((kFeatures & kGradients) == 0 || Has(kMoments)) {
       Each<R, V>([&](int r, int i) {
@@ -201,14 +208,14 @@ class EpilogueWriter {
     });
   }
 
-  // Both, from what Fetch() gave.
+  // Store() and AddToStats(), with the inputs that Fetch() gave.
   template <int R>
   __device__ void Apply(float (&v)[R][V], const InputsOf<R>& in, const Place<R>& place,
                         float (&sums)[2 * V]) const {
     const Block<R> y = Store(v, place, [&](Feature feature) -> const Block<R>& {
       return feature == kResidual ? in.residual : in.gate;
     });
-    if (takes_stats()) Count(y, in.x, place, 0, sums);
+    if (takes_stats()) AddToStats(y, in.x, place, 0, sums);
   }
   __device__ void Apply(const float (&v)[V], const Inputs& in, int row, int c,
                         float (&sums)[2 * V]) const {

@@ -1,5 +1,7 @@
 #include "engines/cuda/primitives/launch.cuh"
 
+#include "engines/cuda/runtime/graph.h"
+
 namespace doppio::cuda {
 namespace {
 
@@ -18,40 +20,48 @@ __global__ void Spin(int64_t cycles) {
 
 }  // namespace
 
-Instructions ProbeInstructions() {
+void ProbeInstructions(DeviceInfo& device) {
   cudaFuncAttributes attributes{};
   Check(cudaFuncGetAttributes(&attributes, Spin), "load its kernels");
-  Instructions found{attributes.ptxVersion};
-  Check(cudaMemcpyFromSymbol(&found.wgmma, has_wgmma, sizeof(bool)), "load its kernels");
-  return found;
+  device.version = attributes.ptxVersion;
+  Check(cudaMemcpyFromSymbol(&device.wgmma, has_wgmma, sizeof(bool)), "load its kernels");
 }
 
 void LaunchKernel(const void* kernel, const Grid& grid, const KernelContext& context,
                   void** arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
+  if (GraphBuilder* graph = GraphBuilder::Behind(context.stream)) {
+    return graph->AddKernel({.func = const_cast<void*>(kernel),
+                             .gridDim = grid.blocks,
+                             .blockDim = grid.threads,
+                             .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
+                             .kernelParams = arguments},
+                            context.priority);
+  }
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributePriority},
                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
   attributes[0].val.priority = context.priority;
   attributes[1].val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
                             static_cast<cudaStream_t>(context.stream), attributes};
-  config.numAttrs = Gpu::Current().instructions().version >= 90 ? 2 : 1;
+  config.numAttrs = TargetDevice().version >= 90 ? 2 : 1;
   Check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 
 int ResidentBlocks(const void* kernel, int threads, int shared_bytes) {
   constexpr int kUnaskedSharedBytes = 48 << 10;
-  const Gpu& gpu = Gpu::Current();
-  if (static_cast<size_t>(shared_bytes) > gpu.properties().sharedMemPerBlockOptin) return 0;
-  if (shared_bytes > kUnaskedSharedBytes) {  // All there is, since other ops may want more.
+  const DeviceInfo& device = TargetDevice();
+  if (shared_bytes > device.block_shared_bytes) return 0;
+  if (!device.is_present) return device.processors;  // One block on each is all that is certain.
+  if (shared_bytes > kUnaskedSharedBytes) {          // All there is, since other ops may want more.
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(gpu.properties().sharedMemPerBlockOptin)),
+                               device.block_shared_bytes),
           "reserve shared memory");
   }
   int blocks = 0;
   Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes),
         "load a kernel");
-  return blocks * gpu.processors();
+  return blocks * device.processors;
 }
 
 void DelayStream(cudaStream_t stream, int launches) {

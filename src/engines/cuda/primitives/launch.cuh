@@ -10,8 +10,8 @@ namespace doppio::cuda {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
-// From Hopper on, a kernel is launched while the one before it still runs. So every kernel calls
-// this before it reads or writes a tensor.
+// From Hopper on, a kernel starts while the one before it still runs (programmatic dependent
+// launch), which hides its set-up. So every kernel must call this before it touches a tensor.
 __device__ __forceinline__ void AwaitEarlierKernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -19,14 +19,16 @@ __device__ __forceinline__ void AwaitEarlierKernels() {
 #endif
 }
 
-// Calls visit(i, j) in unrolled loops, so that both can index registers.
+// Calls visit(i, j) for every i < kOuter and j < kInner. The loop is unrolled, because an array
+// stays in registers only if all of its indices are constants.
 template <int kOuter, int kInner, class Visit>
 __device__ __forceinline__ void Each(const Visit& visit) {
 #pragma unroll
   for (int n = 0; n < kOuter * kInner; ++n) visit(n / kInner, n % kInner);
 }
 
-// base + count * step. Only when spelt thus does ptxas make it one instruction, and not three.
+// base + count * step, for an address in global memory. Written in C++ it takes three instructions;
+// written this way, ptxas makes it one.
 template <class Byte>
 __device__ __forceinline__ Byte* OffsetBy(Byte* base, int count, int step) {
   asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0;\n"
@@ -45,13 +47,15 @@ struct Grid {
 void LaunchKernel(const void* kernel, const Grid& grid, const KernelContext& context,
                   void** arguments);
 
-// The order in which a kernel visits a batch. Launch() sets it in any argument that is one.
+// Whether a kernel crosses the batch forwards or backwards: see Directions() in program.cpp.
+// Launch() sets it in every argument that derives from this.
 struct Direction {
   bool reverses = false;
 
   __device__ int Nth(int n, int count) const { return reverses ? count - 1 - n : n; }
 };
 
+// Launches a kernel on the context's stream, or adds it to the graph that is being built.
 template <class... Parameters>
 void Launch(void (*kernel)(Parameters...), const Grid& grid, const KernelContext& context,
             std::type_identity_t<Parameters>... arguments) {
@@ -92,7 +96,8 @@ auto WithType(DType type, const Visit& visit) {
   return type == DType::kHalf ? visit(__half{}) : visit(float{});
 }
 
-// Divides numbers in [0, 2^31) by a multiplication (Granlund and Montgomery, 1994).
+// Divides numbers in [0, 2^31) by a multiplication and a shift (Granlund and Montgomery, 1994). A
+// GPU has no instruction for integer division.
 struct Divisor {
   int value = 1;
   unsigned multiplier = 1U << 31, shift = 0;
@@ -116,7 +121,8 @@ struct Pixel {
   int item, down, across;
 };
 
-// Numbers the pixels of a batch of 2-D images.
+// Numbers the pixels of a batch of 2-D images. A pixel's number is its row, when the channels-last
+// batch is seen as a matrix.
 struct Plane {
   Divisor height, width;
 
@@ -138,7 +144,8 @@ struct Plane {
   }
 };
 
-// The entry that this block works on, in a table of up to 64 with rising `first_block`s.
+// For one launch that serves many tensors: the entry that this block works on, found by binary
+// search in a table of up to 64 whose `first_block`s rise.
 template <class Table>
 __device__ const auto& EntryOfBlock(const Table& table) {
   int index = 0;

@@ -5,6 +5,7 @@
 
 namespace doppio::cuda {
 
+// A NormalizedInput, as a kernel's argument.
 struct NormalizedInputView {
   Rows x;
   NormalizationView norm;
@@ -15,6 +16,7 @@ struct NormalizedInputView {
       : x(source.x), norm(source), slope(source.activation.slope), is_plain(source.IsPlain()) {}
 };
 
+// Normalises and rectifies values. The parameters of the thread's channels stay in registers.
 template <int V>
 class NormValue {
  public:
@@ -40,6 +42,7 @@ class NormValue {
   ChannelNorm channels_[V];
 };
 
+// A NormalizeGrad, as a kernel's argument.
 struct NormalizeGradView {
   Rows x, dy;
   NormalizationView norm;
@@ -57,7 +60,7 @@ struct NormalizeGradView {
         rows(RowsOf(op.norm.x != nullptr ? op.norm.x : op.dy)) {}
 };
 
-// ChannelNorm::Gradient(), as gain * g + tilt * (x - mean) + level.
+// ChannelNorm::Gradient(), rearranged to two multiply-adds: gain * g + tilt * (x - mean) + level.
 template <int V>
 class NormGradient {
  public:

@@ -1,4 +1,4 @@
-// Neighbouring channels that are loaded and stored at once.
+// Packets: the neighbouring channels of a pixel that one instruction loads or stores.
 #pragma once
 
 #include "engines/cuda/primitives/launch.cuh"
@@ -8,6 +8,7 @@ namespace doppio::cuda {
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
+// V values of type T, kept as the 32-bit words of their registers. Indexing gives floats.
 template <class T, int V = kLanes<T>>
 struct alignas(Min<int>(V * sizeof(T), kVectorBytes)) Packet {
   static constexpr int kWords = V * sizeof(T) / 4;
@@ -43,11 +44,19 @@ struct alignas(Min<int>(V * sizeof(T), kVectorBytes)) Packet {
   __device__ void Store(void* to) const { *static_cast<Packet*>(to) = *this; }
 };
 
+// `word` with one of its bytes replaced by the lowest of `value`. It is one instruction: each digit
+// of the selector names a byte of the result, 0 to 3 from `word` and 4 from `value`.
+__device__ __forceinline__ uint32_t SetByte(uint32_t word, int byte, uint32_t value) {
+  constexpr uint32_t kKeepAll = 0x3210, kFromValue = 4;
+  const int shift = 4 * byte;
+  return __byte_perm(word, value, (kKeepAll & ~(0xFU << shift)) | kFromValue << shift);
+}
+
 // The two values of a 16-bit word.
 template <class T>
 using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
 
-// Ones in the bits of each value of a that exceeds b's.
+// A mask that is all ones in each value of the word a that exceeds its partner in b.
 template <class T>
 __device__ uint32_t GreaterMask(uint32_t a, uint32_t b) {
   if constexpr (std::is_same_v<T, float>) {
@@ -88,7 +97,8 @@ struct Rows {
   }
 };
 
-// To the nearest tf32. Tensor cores would truncate, which shrinks every layer's result a little.
+// Rounds a float to the nearest tf32. Tensor cores would truncate it instead, which shrinks the
+// result of every layer a little.
 __device__ __forceinline__ uint32_t RoundToTf32(uint32_t bits) {
 #if __CUDA_ARCH__ >= 900
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));

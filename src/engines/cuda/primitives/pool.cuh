@@ -1,4 +1,7 @@
-// 2-D pooling windows over packets of channels.
+// The pieces of 2-D pooling that several kernels share. They work on packets of channels.
+//
+// An argmax holds one byte for each result: the tap of its maximum, which is its position in the
+// window, counted row by row.
 #pragma once
 
 #include "engines/cuda/primitives/channel_loop.cuh"
@@ -7,7 +10,7 @@ namespace doppio::cuda {
 
 constexpr int kPoolVectors = 16;  // Narrow blocks keep more rows of their windows in L1.
 
-// The real cells [begin, end) of a window that starts at `origin`, or windows that cover a cell.
+// A range along one axis: of the cells that a window covers, or of the windows that cover a cell.
 struct Range {
   int origin, begin, end;
 };
@@ -24,17 +27,18 @@ struct PoolAxis {
         outputs(static_cast<int>(y->shape[axis + 2])),
         stride(window.axis[axis].stride) {}
 
+  // The cells of an output's window that are inside the image. The window starts at `origin`.
   __device__ Range Cells(int output) const {
     const int origin = output * stride.value - pad;
     return {origin, Max(origin, 0), Min(origin + kernel, inputs)};
   }
-  // Their tap for this cell is origin - window * stride.
+  // The windows that cover a cell. In window w the cell's tap is origin - w * stride.
   __device__ Range Covering(int input) const {
     const int origin = input + pad;
     return {origin, stride.Quotient(Max(origin - kernel + stride.value, 0)),
             Min(stride.Quotient(origin) + 1, outputs)};
   }
-  // What a window counts for in an average.
+  // A window's length, as Caffe's average counts it: with the padding, but nothing beyond that.
   __device__ int Extent(int output) const {
     return Max(Min(kernel, inputs + 2 * pad - output * stride.value), 1);
   }
@@ -55,7 +59,7 @@ struct PoolProblem {
         argmax(argmax),
         average(method == PoolMethod::kAverage) {}
 
-  // Of one cell in a window's average.
+  // The weight of each cell in a window's average.
   __device__ float Share(Pixel window) const {
     return __frcp_rn(static_cast<float>(down.Extent(window.down) * across.Extent(window.across)));
   }
@@ -69,7 +73,8 @@ bool IsVectorPool(const Op& op, DType type) {
                                   HasVectors(op.argmax, Access::kWrite, VectorLanes(type)));
 }
 
-// Comparisons work on whole words, which hold two values of a 16-bit type. So does a tap's number.
+// Comparisons work on whole words, which hold two values of a 16-bit type. Multiplying a tap by
+// this repeats it for each value of a word.
 template <class T>
 constexpr uint32_t kEachValue = sizeof(T) == 4 ? 1 : 0x10001;
 
@@ -92,12 +97,13 @@ struct alignas(kLanes<T>) Taps {
     return *reinterpret_cast<Taps*>(argmax.At<uint8_t>(row, c));
   }
 
-  // Ones in the bits of the values of a packet's word i whose tap this is.
+  // A mask for word i of a packet: all ones in each value whose maximum was at this tap.
   __device__ uint32_t Mask(int i, uint32_t tap) const {
     if constexpr (sizeof(T) == 4) {
       return (word[0] >> 8 * i & 0xFF) == tap ? ~0U : 0;
     } else {
-      // As the low bytes of halves near 1, both can be compared at once.
+      // 0x3C00 is the half 1.0. As its low byte, each tap becomes a distinct half, and one
+      // instruction compares both.
       const uint32_t pair = __byte_perm(word[i / 2], 0x3C, i % 2 == 0 ? 0x4140 : 0x4342);
       return __heq2_mask(BitCast<__half2>(pair), BitCast<__half2>((0x3C00 | tap) * kEachValue<T>));
     }
@@ -158,7 +164,8 @@ inline bool HasMaxColumns(const Pool& op) {
   return op.method == PoolMethod::kMax && suits(0) && suits(1);
 }
 
-// A column of some of a 3 x 3 max pooling's outputs.
+// 3 x 3 max pooling in which a thread goes down a column of `share` outputs. It takes the maximum
+// across each row of inputs once, and keeps it for the next windows that have that row.
 struct MaxColumns {
   Plane columns;
   int share, count;
@@ -174,10 +181,11 @@ struct MaxColumns {
     count = static_cast<int>(shape[0]) * columns.height.value * columns.width.value;
   }
 
-  // Cells are finish(fetch(row)). Those beyond the image repeat its edge, and so does their tap.
-  template <class T, int kStride, bool kKeepsTaps, class ChannelLoop, class Fetch, class Finish>
-  __device__ void Walk(const ChannelLoop& loop, const PoolProblem& p, const Fetch& fetch,
-                       const Finish& finish) const {
+  // The value of a cell is convert(fetch(its row)). A cell outside the image is replaced by the
+  // nearest one inside, tap and all, which cannot change the maximum.
+  template <class T, int kStride, bool kKeepsTaps, class Loop, class Fetch, class Convert>
+  __device__ void Walk(const Loop& loop, const PoolProblem& p, const Fetch& fetch,
+                       const Convert& convert) const {
     using Row = Maximum<T, kKeepsTaps>;
     const int c = loop.channel;
     loop.Walk(count, [&](int column) {
@@ -197,7 +205,7 @@ struct MaxColumns {
       const auto reduce = [&](const Cells& cells) {
         Row row;
         Each<3, 1>(
-            [&](int j, int) { row.Offer(finish(cells.of[j]), across_of(j) - left, j == 0); });
+            [&](int j, int) { row.Offer(convert(cells.of[j]), across_of(j) - left, j == 0); });
         return row;
       };
       int top = first * kStride - p.down.pad;
@@ -231,7 +239,7 @@ Grid ColumnGrid(void (*kernel)(Parameters...), const MaxColumns& columns, Value 
   return grid;
 }
 
-// An image, padded for a window, in squares of 2 by 2 pixels.
+// Numbers the squares of 2 by 2 pixels of a padded image. The gradients of pooling work on these.
 struct Squares {
   Plane plane;
   int count;
@@ -252,8 +260,8 @@ __device__ inline Place<4> SquareOf(const PoolProblem& p, Pixel square, int c) {
   return place;
 }
 
-// The gradients of the windows of a max pooling that meet a square of 2 by 2 padded inputs, whose
-// taps are then constants.
+// The dy and argmax of all the windows that meet one square of 2 by 2 inputs. Every square lies the
+// same way among its windows, so the taps to compare with are constants.
 template <class T, int kKernel, int kStride>
 struct Maxima {
   static constexpr int kBefore = (kKernel - 1) / kStride, kSpan = kBefore + 2 / kStride;
@@ -272,8 +280,8 @@ struct Maxima {
     return maxima;
   }
 
-  // Of pixel r of the square. It is seldom the maximum of more than two windows, so their
-  // gradients are added as they are.
+  // The gradient of pixel r of the square. A pixel is seldom the maximum of more than two windows,
+  // so their gradients are added in type T, with no conversion to float.
   __device__ Packet<T> Gradient(int r) const {
     Packet<T> sum;
     bool is_first = true;

@@ -1,4 +1,6 @@
-// Rings of buffers in shared memory, which Hopper's copy engine fills and warpgroups drain.
+// Ring buffers in shared memory, for Hopper's producer and consumer kernels. One producer thread
+// has the Tensor Memory Accelerator (TMA) fill each slot, and the consumer warps multiply from it.
+// An mbarrier tells when the slot is full, and another when it is free again.
 #pragma once
 
 #include "engines/cuda/primitives/tensor_map.h"
@@ -25,13 +27,15 @@ __device__ __forceinline__ void FenceSharedForWgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// One thread's place in a ring. Each slot has a barrier for being full, and one for being free.
+// One thread's position in a ring. An mbarrier's phase flips each time that it completes, so the
+// thread counts its laps to know which phase to wait for.
 class Ring {
  public:
   __device__ Ring(RingShape shape, uint32_t buffers, uint32_t barriers)
       : shape_(shape), buffers_(buffers), barriers_(barriers) {}
 
-  // For the block's first warp, before the block synchronises. Each draining warp frees a slot.
+  // The block's first warp calls it, before the block synchronises. A slot is free once this many
+  // warps have freed it.
   __device__ void Initialize(int draining_warps) const {
     const uint32_t barriers = barriers_ + 16 * threadIdx.x;
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barriers));
@@ -109,7 +113,8 @@ __device__ __forceinline__ void PrefetchMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Barriers of some of a block's threads. That of __syncthreads() has number 0.
+// Named barriers, for some of a block's threads: one that waits, and one that only signals. Number
+// 0 is taken by __syncthreads().
 __device__ __forceinline__ void BarrierSync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -1,4 +1,5 @@
-// Lets a kernel that needs vectors run on images that lack them.
+// Lets a kernel that needs vectors run on images that lack them, such as a slice of a Concat that
+// starts at an odd channel. The image is copied to or from an aligned stand-in in scratch memory.
 #pragma once
 
 #include <deque>

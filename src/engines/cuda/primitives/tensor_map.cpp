@@ -8,11 +8,6 @@
 namespace doppio::cuda {
 namespace {
 
-template <class Function>
-Function* DriverFunction(const char* name) {
-  return reinterpret_cast<Function*>(DriverAddress(name));
-}
-
 CUtensorMapDataType TypeOf(Value tensor) {
   if (tensor->type == DType::kFloat) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   return tensor->type == DType::kHalf ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16

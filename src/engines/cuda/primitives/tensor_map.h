@@ -1,4 +1,5 @@
-// Descriptions of tensors for Hopper's copy engine, the Tensor Memory Accelerator.
+// Tensor maps: the descriptors by which Hopper's Tensor Memory Accelerator (TMA) copies a tile from
+// global to shared memory, with its own addressing and with zeros for what is out of bounds.
 #pragma once
 
 #include <cuda.h>
@@ -17,15 +18,17 @@ struct Traversal {
   int start, stride, count;
 };
 
-// The pixels of x at which the windows of a convolution start, if the copy engine can walk them.
-// With `halo` they go on through the padding, which one row or item then shares with the next.
+// The pixels of x at which a convolution's windows start, or nothing if the TMA cannot reach them.
+// With `halo` the traversal also covers the padding, which each row then shares with the next. A
+// tap is then a fixed distance along the traversal, whatever the pixel.
 std::optional<std::array<Traversal, 2>> TraversalOf(const Window& window, Value x, Value y,
                                                     bool halo);
 
 constexpr int kMostMapPixels = 1024;
 
-// Copies `pixels` rows of `row_bytes` (32, 64 or 128) from a run through the traversal of each
-// item in turn. Rows are swizzled, and floats are rounded to tf32.
+// A map in the TMA's im2col mode. One copy brings `pixels` consecutive pixels of the traversal,
+// going on from one item to the next, with `row_bytes` (32, 64 or 128) of channels from each. The
+// rows arrive swizzled, and floats are rounded to tf32.
 CUtensorMap PixelMap(Value image, const std::array<Traversal, 2>& axes, int pixels, int row_bytes);
 
 struct MapAxis {
@@ -33,7 +36,7 @@ struct MapAxis {
   int box;
 };
 
-// Copies boxes whose first axis is contiguous and is such a row.
+// A map in the TMA's tiled mode. One copy brings a box, whose first axis is such a row.
 CUtensorMap BoxMap(Value tensor, const std::vector<MapAxis>& axes);
 
 }  // namespace doppio::cuda

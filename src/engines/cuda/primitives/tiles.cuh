@@ -1,7 +1,8 @@
-// Bringing tiles to shared memory, and multiplying them on tensor cores.
+// Copying tiles to shared memory (cp.async), and multiplying them on tensor cores (mma and wgmma).
 //
-// A tile has rows of 128 bytes, which are eight chunks. Chunk j of row r is kept in place
-// j ^ (r % 8), which avoids bank conflicts and is the layout that wgmma calls "128B swizzle".
+// A tile has rows of 128 bytes, each of eight 16-byte chunks. Shared memory's banks also span 128
+// bytes, so a column of chunks would all be in the same banks. To avoid that, chunk j of row r is
+// kept at place j ^ (r % 8). This is the layout that wgmma calls the "128B swizzle".
 #pragma once
 
 #include "engines/cuda/primitives/packet.cuh"
@@ -101,15 +102,17 @@ __device__ __forceinline__ void Mma(float* d, const uint32_t (&a)[4], uint32_t b
 // ---- wgmma: a warpgroup multiplies 64 rows by N columns, 32 bytes deep, while it does other work.
 // Warp w has rows 16w to 16w + 15, and d[4j..4j + 3] are laid out for columns 8j on as in Mma.
 
-// `panel_bytes` is the distance between one row's worth of columns and the next of a transposed
-// operand. Its groups of 8 rows start `group_rows` apart. The swizzle follows the address, so they
-// may start at any row of a tile.
+// wgmma's descriptor of an operand in shared memory. For a transposed operand, `panel_bytes` is the
+// distance from one row's worth of columns to the next. The groups of 8 rows start `group_rows`
+// apart. The swizzle is a function of the address, so an operand may start at any row of a tile.
 __device__ __forceinline__ uint64_t MatrixDescriptor(uint32_t tile, int panel_bytes = kVectorBytes,
                                                      int row_bytes = kRowBytes,
                                                      int group_rows = 8) {
   const uint64_t swizzle = row_bytes == 128 ? 1 : (row_bytes == 64 ? 2 : 3);
-  return swizzle << 62 | static_cast<uint64_t>(group_rows * row_bytes / 16) << 32 |
-         (panel_bytes / 16 << 16 | (tile & 0x3FFFF) / 16);
+  constexpr int kUnit = 16, kAddressMask = 0x3FFFF;  // All three fields count units of 16 bytes.
+  const uint32_t start = (tile & kAddressMask) / kUnit, leading_offset = panel_bytes / kUnit;
+  const uint64_t stride_offset = group_rows * row_bytes / kUnit;
+  return swizzle << 62 | stride_offset << 32 | (leading_offset << 16 | start);
 }
 
 // Keeps the compiler from moving uses of d across this point.

@@ -4,14 +4,13 @@
 #include "ops/build.h"
 #include "ops/conv.h"
 #include "ops/gradients.h"
+#include "plan/conv_rewrites.h"
 
 namespace doppio::cuda {
 namespace {
 
-bool IsPointwise(const Conv& conv) {
-  const auto keeps = [](const WindowAxis& axis) { return axis.stride == 1 && axis.pad == 0; };
-  return conv.window.rank == 2 && conv.window.taps() == 1 && conv.groups == 1 &&
-         keeps(conv.window.axis[0]) && keeps(conv.window.axis[1]) && conv.y->count() > 0 &&
+bool IsFoldable(const Conv& conv) {
+  return IsPointwise(conv.window) && conv.groups == 1 && conv.y->count() > 0 &&
          conv.epilogue.residual == nullptr && conv.epilogue.activation.IsIdentity();
 }
 
@@ -40,7 +39,7 @@ void Fold(Graph& graph, Op& op, const Normalize& normalize, Conv conv) {
   fold.sums = ApplyOver(graph, fn::Identity{}, {conv.x}, conv.x->shape, {1, depth, 1, 1});
   fold.products = graph.NewTensor({depth, depth, 1, 1});
   graph.Add(ConvWeightGrad{conv.window, 1, conv.x, conv.x, fold.products});
-  fold.spread = graph.NewTensor(conv.w->shape);
+  fold.covariance_w = graph.NewTensor(conv.w->shape);
   conv.w = fold.folded_w = graph.NewTensor(conv.w->shape);
   conv.epilogue = normalize.epilogue;
   conv.epilogue.bias = fold.folded_bias = graph.NewTensor({conv.y->channels()});
@@ -57,7 +56,7 @@ void FoldBatchNorms(Graph& graph, Precision precision, bool eager) {
     Value y = normalize.norm.x;
     const auto* conv = ProducerAs<Conv>(y);
     if (conv != nullptr && normalize.HasBatchStatistics() && y->readers.size() == 2 &&
-        !y->storage && IsPointwise(*conv) && (eager || Pays(*conv, normalize.y, precision)))
+        !y->storage && IsFoldable(*conv) && (eager || Pays(*conv, normalize.y, precision)))
       Fold(graph, op, normalize, *conv);
   });
 }
@@ -67,12 +66,12 @@ void DifferentiateFold(const FoldBatchNorm& fold, Gradients& gradients) {
   constexpr int kSpare = 8;  // Columns for c: it needs one, and rows are best whole vectors.
   Graph& graph = gradients.graph();
   const int64_t rows = fold.w->shape[0], depth = fold.w->shape[1];
-  const FoldBatchNormGrad grad{fold,
-                               gradients.Of(fold.folded_w),
-                               gradients.Of(fold.folded_bias),
-                               graph.NewTensor(fold.w->shape),
-                               graph.NewTensor({rows}),
-                               graph.NewTensor({rows, depth + kSpare})};
+  const FoldBatchNormGrad grad{.fold = fold,
+                               .by_folded_w = gradients.Of(fold.folded_w),
+                               .by_folded_bias = gradients.Of(fold.folded_bias),
+                               .dw = graph.NewTensor(fold.w->shape),
+                               .scale_gradient = graph.NewTensor({rows}),
+                               .factors = graph.NewTensor({rows, depth + kSpare})};
   graph.Add(grad);
   gradients.Accumulate(fold.w, grad.dw);
   gradients.Accumulate(fold.norm.scale, grad.scale_gradient);

@@ -3,53 +3,53 @@
 
 #include "engines/cuda/kernels.h"
 #include "engines/cuda/rewrites/rewrite.h"
+#include "plan/conv_rewrites.h"
 
 namespace doppio::cuda {
 namespace {
 
 template <class T>
 bool FuseStatsInto(Graph& graph, Op& op, Value input, const ChannelStats& stats) {
-  const T* producer = ProducerAs<T>(input);
-  if (producer == nullptr || !producer->stats.empty() || input->producer->stage != op.stage)
-    return false;
+  const T* producer = FusibleProducer<T>(op, input);
+  if (producer == nullptr || !producer->stats.empty()) return false;
   const Epilogue& epilogue = producer->epilogue;
   if (stats.moments && (epilogue.residual != nullptr || epilogue.gate != nullptr)) return false;
   if constexpr (std::is_same_v<T, PackedConv>) {
     if (stats.gradients && producer->is_thin) return false;
   }
-  T joined = *producer;
-  joined.stats = stats;
-  graph.Replace(*input->producer, joined, {&op});
+  T fused = *producer;
+  fused.stats = stats;
+  graph.Replace(*input->producer, fused, {&op});
   return true;
 }
 
 void FuseStats(Graph& graph, Precision precision) {
-  const auto join = [&](Op& op, Value input, const ChannelStats& stats) {
+  const auto fuse = [&](Op& op, Value input, const ChannelStats& stats) {
     return FuseStatsInto<PackedConv>(graph, op, input, stats) ||
            FuseStatsInto<Depthwise>(graph, op, input, stats) ||
            FuseStatsInto<DepthwiseGrad>(graph, op, input, stats);
   };
   graph.ForEach<NormalizeSums>(
-      [&](Op& op, const NormalizeSums& sums) { join(op, sums.dy, {.gradients = sums}); });
+      [&](Op& op, const NormalizeSums& sums) { fuse(op, sums.dy, {.gradients = sums}); });
   // With only the bias for a pivot the variance loses digits, though fewer than tensor cores do.
   if (precision == Precision::kFp32) return;
   graph.ForEach<Moments>(
-      [&](Op& op, const Moments& moments) { join(op, moments.x, {.moments = moments}); });
+      [&](Op& op, const Moments& moments) { fuse(op, moments.x, {.moments = moments}); });
 }
 
-void JoinPool(Graph& graph, Op& op, const Pool& pool) {
+void FusePool(Graph& graph, Op& op, const Pool& pool) {
   const auto* normalize = ProducerAs<Normalize>(pool.x);
   if (normalize == nullptr || !normalize->epilogue.empty() || !IsPrivate(pool.x) ||
       pool.window.rank != 2 || pool.method != PoolMethod::kMax || pool.y->count() == 0 ||
       !SuitsTiles(pool))
     return;
-  NormalizedPool joined{
+  NormalizedPool fused{
       {normalize->norm, pool.epilogue.activation}, pool.window, pool.y, pool.argmax};
   if (pool.argmax != nullptr) {
     pool.argmax->strides = PaddedStrides(pool.argmax->shape, kVectorBytes);
-    joined.chosen = graph.NewTensor(pool.y->shape);
+    fused.chosen = graph.NewTensor(pool.y->shape);
   }
-  graph.Replace(op, joined, {pool.x->producer});
+  graph.Replace(op, fused, {pool.x->producer});
 }
 
 // The gradient of the NormalizedPool of x, if that is all there is to dy.
@@ -67,7 +67,7 @@ void SumOverMaxima(Graph& graph, Op& op, NormalizeSums sums) {
   graph.Replace(op, sums);
 }
 
-void JoinPoolGrad(Graph& graph, Op& op, NormalizeGrad grad) {
+void FusePoolGrad(Graph& graph, Op& op, NormalizeGrad grad) {
   const PoolGrad* pool = UnpoolingOf(grad.norm.x, grad.dy);
   if (pool == nullptr || !IsPrivate(grad.dy) || !grad.epilogue.empty()) return;
   Op* absorbed = std::exchange(grad.dy, pool->dy)->producer;
@@ -75,7 +75,7 @@ void JoinPoolGrad(Graph& graph, Op& op, NormalizeGrad grad) {
 }
 
 // The op that has only the dw of a depthwise layer joins the one that has only its dx.
-void JoinDepthwiseGradients(Graph& graph, Op& op, DepthwiseGrad grad) {
+void FuseDepthwiseGradients(Graph& graph, Op& op, DepthwiseGrad grad) {
   if (grad.dx == nullptr) return;
   const auto weights = std::ranges::find_if(grad.dy->readers, [&](const Op* reader) {
     const auto* other = reader->As<DepthwiseGrad>();
@@ -89,7 +89,7 @@ void JoinDepthwiseGradients(Graph& graph, Op& op, DepthwiseGrad grad) {
   graph.Replace(op, grad, {*weights});
 }
 
-void JoinNormalizeGrad(Graph& graph, Op& op, DepthwiseGrad grad) {
+void FuseNormalizeGrad(Graph& graph, Op& op, DepthwiseGrad grad) {
   const auto* before = ProducerAs<NormalizeGrad>(grad.dy);
   if (before == nullptr || !IsPrivate(grad.dy) || !before->epilogue.empty()) return;
   grad.before = *before;
@@ -98,7 +98,7 @@ void JoinNormalizeGrad(Graph& graph, Op& op, DepthwiseGrad grad) {
 
 // The Normalize is dropped once nothing else reads its result.
 template <class T>
-void JoinNormalize(Graph& graph, Op& op, T reader) {
+void FuseNormalize(Graph& graph, Op& op, T reader) {
   const auto* normalize = ProducerAs<Normalize>(reader.source.x);
   if (normalize == nullptr || normalize->epilogue.residual != nullptr ||
       normalize->epilogue.gate != nullptr)
@@ -110,14 +110,14 @@ void JoinNormalize(Graph& graph, Op& op, T reader) {
 }  // namespace
 
 void FuseNormalizations(Graph& graph, Precision precision) {
-  graph.ForEach(JoinPool);
+  graph.ForEach(FusePool);
   graph.ForEach(SumOverMaxima);
-  graph.ForEach(JoinPoolGrad);
+  graph.ForEach(FusePoolGrad);
   FuseStats(graph, precision);
-  graph.ForEach(JoinDepthwiseGradients);
-  graph.ForEach(JoinNormalizeGrad);
-  graph.ForEach(JoinNormalize<DepthwiseGrad>);
-  graph.ForEach(JoinNormalize<Depthwise>);
+  graph.ForEach(FuseDepthwiseGradients);
+  graph.ForEach(FuseNormalizeGrad);
+  graph.ForEach(FuseNormalize<DepthwiseGrad>);
+  graph.ForEach(FuseNormalize<Depthwise>);
 }
 
 }  // namespace doppio::cuda

@@ -1,39 +1,40 @@
-// Rewrites that have a convolution do its neighbour's work as well.
+// Rewrites that fuse a pooling, a depthwise layer or a bias's gradient into the op beside it.
 #include <algorithm>
 
 #include "engines/cuda/kernels.h"
 #include "engines/cuda/rewrites/rewrite.h"
+#include "plan/conv_rewrites.h"
 
 namespace doppio::cuda {
 namespace {
 
 // The convolution that makes x, if `op` could join it.
-const PackedConv* Joinable(const Op& op, Value x, Value y) {
-  const auto* conv = ProducerAs<PackedConv>(x);
+const PackedConv* FusibleConv(const Op& op, Value x, Value y) {
+  const auto* conv = FusibleProducer<PackedConv>(op, x);
   const bool suits =
       conv != nullptr && !conv->pool && !conv->depthwise && conv->stats.empty() &&
       conv->epilogue.residual == nullptr && conv->epilogue.gate == nullptr &&
       (conv->epilogue.activation.IsIdentity() || conv->epilogue.activation.slope == 0) &&
-      x->producer->stage == op.stage && x->type == y->type;
+      x->type == y->type;
   return suits ? conv : nullptr;
 }
 
-void JoinDepthwise(Graph& graph, Op& op, const Depthwise& depthwise) {
+void FuseDepthwise(Graph& graph, Op& op, const Depthwise& depthwise) {
   constexpr int kMostDepth = 128;  // Beyond, patches are too small for their halos.
   Value x = depthwise.source.x;
-  const PackedConv* conv = Joinable(op, x, depthwise.y);
+  const PackedConv* conv = FusibleConv(op, x, depthwise.y);
   if (conv == nullptr || !IsPrivate(x) || !depthwise.source.IsPlain() ||
       depthwise.window.taps() != 9 || !depthwise.stats.empty() ||
       depthwise.epilogue.residual != nullptr || depthwise.epilogue.gate != nullptr ||
       conv->w->shape.Count(1) > kMostDepth)
     return;
-  PackedConv joined = *conv;
-  joined.depthwise = depthwise;
-  joined.stores_y = false;
-  if (FitsPatches(joined)) graph.Replace(op, joined, {x->producer});
+  PackedConv fused = *conv;
+  fused.depthwise = depthwise;
+  fused.stores_y = false;
+  if (FitsPatches(fused)) graph.Replace(op, fused, {x->producer});
 }
 
-void JoinLrn(Graph& graph, Op& op, Pool pool) {
+void FuseLrn(Graph& graph, Op& op, Pool pool) {
   const auto* lrn = ProducerAs<Lrn>(pool.x);
   if (lrn == nullptr || !IsPrivate(pool.x) || pool.window.rank != 2 || pool.y->count() == 0 ||
       pool.method != PoolMethod::kMax || !SuitsTiles(pool) || pool.window.taps() != 9 ||
@@ -43,7 +44,8 @@ void JoinLrn(Graph& graph, Op& op, Pool pool) {
   graph.Replace(op, LrnPool{lrn->formula, pool}, {lrn->y->producer});
 }
 
-// The patch kernel is the slower where the products bound it, or a few blocks' long depth.
+// Whether the patch kernel is fast enough for a fusion to pay. It is slower than the others where
+// the products take most of the time, and where a few blocks each have a long depth to go through.
 bool SuitsPatches(const PackedConv& conv) {
   constexpr int64_t kShallow = 320, kLongBytes = 2048, kFewPixels = 2048;
   const int64_t depth = conv.w->shape.Count(1), size = SizeOf(conv.w->type);
@@ -53,25 +55,25 @@ bool SuitsPatches(const PackedConv& conv) {
          (depth * conv.y->count() <= few_multiplies && !is_serial);
 }
 
-void JoinPool(Graph& graph, Op& op, const Pool& pool, Precision precision) {
+void FusePool(Graph& graph, Op& op, const Pool& pool, Precision precision) {
   constexpr int64_t kFewValues = 1 << 18;
-  const PackedConv* conv = Joinable(op, pool.x, pool.y);
+  const PackedConv* conv = FusibleConv(op, pool.x, pool.y);
   if (conv == nullptr || !SuitsTiles(pool)) return;
-  PackedConv joined = *conv;
-  joined.pool = pool;
-  joined.stores_y = !IsPrivate(pool.x);
-  const bool has_patches = SuitsPatches(*conv) && FitsPatches(joined);
-  if (!has_patches && !TmaConvFusesPooling(joined, precision)) return;
+  PackedConv fused = *conv;
+  fused.pool = pool;
+  fused.stores_y = !IsPrivate(pool.x);
+  const bool has_patches = SuitsPatches(*conv) && FitsPatches(fused);
+  if (!has_patches && !TmaConvFusesPooling(fused, precision)) return;
   std::vector<Op*> absorbed{&op};
   const Copy* copy = IsPrivate(pool.y) ? pool.y->readers[0]->As<Copy>() : nullptr;
   if (has_patches && copy != nullptr && copy->y->IsDense(Layout::kPlain) &&
       copy->y->type == pool.y->type && copy->y->shape == pool.y->shape &&
       pool.y->count() <= kFewValues) {
-    joined.pool->y = copy->y;
-    joined.pools_to_plain = true;
+    fused.pool->y = copy->y;
+    fused.pools_to_plain = true;
     absorbed.push_back(pool.y->readers[0]);
   }
-  graph.Replace(*pool.x->producer, joined, absorbed);
+  graph.Replace(*pool.x->producer, fused, absorbed);
 }
 
 // The gradient of a max pooling at stride 2 with no padding, if that is all there is to dy.
@@ -83,7 +85,7 @@ const PoolGrad* Unpooling(Value dy) {
   return suits ? pool : nullptr;
 }
 
-void JoinLrnGrad(Graph& graph, Op& op, LrnGrad grad) {
+void FuseLrnGrad(Graph& graph, Op& op, LrnGrad grad) {
   const PoolGrad* pool = Unpooling(grad.dy);
   if (pool == nullptr || pool->window.taps() != 9 || !HasLrnKernel(grad.formula, grad.x) ||
       grad.epilogue.residual != nullptr ||
@@ -93,7 +95,7 @@ void JoinLrnGrad(Graph& graph, Op& op, LrnGrad grad) {
   graph.Replace(op, LrnPoolGrad{{grad, pool->window, pool->argmax}}, {absorbed});
 }
 
-void JoinUnpool(Graph& graph, Op& op, PackedWeightGrad grad) {
+void FuseUnpool(Graph& graph, Op& op, PackedWeightGrad grad) {
   const PoolGrad* pool = Unpooling(grad.dy);
   if (!grad.is_thin || pool == nullptr) return;
   grad.unpool = *pool;
@@ -128,12 +130,12 @@ void FuseBiasGradients(Graph& graph) {
 }
 
 void FuseWindows(Graph& graph, Precision precision) {
-  graph.ForEach(JoinLrn);
-  graph.ForEach(JoinLrnGrad);
+  graph.ForEach(FuseLrn);
+  graph.ForEach(FuseLrnGrad);
   if (precision == Precision::kFp32) return;  // The rest need tensor cores.
-  graph.ForEach(JoinDepthwise);
-  graph.ForEach<Pool>([&](Op& op, const Pool& pool) { JoinPool(graph, op, pool, precision); });
-  graph.ForEach(JoinUnpool);
+  graph.ForEach(FuseDepthwise);
+  graph.ForEach<Pool>([&](Op& op, const Pool& pool) { FusePool(graph, op, pool, precision); });
+  graph.ForEach(FuseUnpool);
 }
 
 }  // namespace doppio::cuda

@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kChannelStep = 8;  // Whole vectors in any type.
 
-// Whether an image can live within a wider one, as far as all its ops but `except` go.
+// Whether an image can become some of the channels of a wider one: all of its ops, apart from
+// `except`, must accept a pitch.
 bool CanMove(Value image, const Op* except = nullptr) {
   const auto allows = [&](const Op* op) {
     const auto takes_pitch = [&](const Operand& operand) {
@@ -24,14 +25,15 @@ bool CanMove(Value image, const Op* except = nullptr) {
          allows(image->producer) && std::ranges::all_of(image->readers, allows);
 }
 
-// Whether `image` is the first channels of `whole`, and both can move but for `op`, which says so.
+// Whether `op`, a Concat or its gradient, has `image` as the first channels of `whole`, and nothing
+// else keeps the two from moving.
 bool Heads(Value image, const Op& op, const std::vector<Part>& parts, Value whole) {
   return parts[0].value == image && parts[0].start == Shape(4, 0) &&
          whole->shape.With(1, image->channels()) == image->shape && CanMove(image, &op) &&
          CanMove(whole, &op);
 }
 
-// The Concat whose first part this is, or the gradient of a Concat that it heads.
+// The Concat whose first part is this image, if there is one.
 Op* ConcatHeadedBy(Value image) {
   const auto found = std::ranges::find_if(image->readers, [&](const Op* op) {
     const auto* concat = op->As<Assemble>();
@@ -40,6 +42,7 @@ Op* ConcatHeadedBy(Value image) {
   return found != image->readers.end() ? *found : nullptr;
 }
 
+// The image whose first channels were cut off to give this one, as in a Concat's gradient.
 Value WholeHeadedBy(Value image) {
   const auto* cut = ProducerAs<Extract>(image);
   return cut != nullptr && Heads(image, *image->producer, cut->parts, cut->x) ? cut->x : nullptr;
@@ -51,8 +54,9 @@ bool AreAlike(const PackedConv& a, const PackedConv& b) {
          b.stats.empty();
 }
 
-// The convolutions to merge. Only the last may have an image that heads a larger one.
-class Family {
+// The convolutions to merge. An image that is the head (the first part) of a Concat is already
+// bound to lie before the Concat's other parts, so only one may be such, and it comes last.
+class MergeSet {
  public:
   bool Admit(Op& op, bool can_move, bool heads) {
     if (!can_move && (!heads || has_head_)) return false;
@@ -143,14 +147,15 @@ void MergeWeightGradients(Graph& graph, const std::vector<Value>& parts, Value j
 
 void MergeTermsOf(Graph& graph, Op& op) {
   PackedConv merged = *op.As<PackedConv>();
-  Family family;
+  MergeSet members;
   const auto admit = [&](Op& term) {
     Value x = term.As<PackedConv>()->x;
-    // Rows that split sectors are slow to write, and an earlier stage's have many more ops.
+    // Pixels that share a sector of memory with another image are slow to write, and an image from
+    // an earlier stage has many ops that would pay for that.
     const bool splits = x->channels() % (4 * kChannelStep) != 0 && x->producer != nullptr &&
                         x->producer->stage != op.stage;
-    return !splits && std::ranges::count(family.All(&PackedConv::x), x) == 0 &&
-           family.Admit(term, CanMove(x), WholeHeadedBy(x) != nullptr);
+    return !splits && std::ranges::count(members.All(&PackedConv::x), x) == 0 &&
+           members.Admit(term, CanMove(x), WholeHeadedBy(x) != nullptr);
   };
   if (!admit(op)) return;
   graph.InsertBefore(op);
@@ -161,15 +166,15 @@ void MergeTermsOf(Graph& graph, Op& op) {
     merged.epilogue.bias = Plus(graph, merged.epilogue.bias, term->epilogue.bias);
     merged.epilogue.residual = term->epilogue.residual;
   }
-  if (family.ops().size() < 2) return;
-  const std::vector<Value> inputs = family.All(&PackedConv::x);
+  if (members.ops().size() < 2) return;
+  const std::vector<Value> inputs = members.All(&PackedConv::x);
   std::vector<Value> wholes = inputs;
-  if (family.has_head()) wholes.back() = WholeHeadedBy(inputs.back());
+  if (members.has_head()) wholes.back() = WholeHeadedBy(inputs.back());
   merged.x = Join(graph, wholes, 1);
-  merged.w = family.Filter(graph, 1);
+  merged.w = members.Filter(graph, 1);
   if (const int64_t rest = merged.x->channels() - merged.w->channels(); rest > 0)
     merged.x = Cut(graph, merged.x, 1, {merged.w->channels(), rest})[0];
-  family.Replace(graph, op, merged);
+  members.Replace(graph, op, merged);
   MergeWeightGradients(graph, inputs, merged.x);
 }
 
@@ -185,11 +190,11 @@ void WidenConcat(Graph& graph, Op& op, Value wider) {
   graph.Add(Extract{concat.y, {{result, start}}});
 }
 
-Value JoinedBias(Graph& graph, const Family& family, int64_t outputs) {
+Value JoinedBias(Graph& graph, const MergeSet& members, int64_t outputs) {
   PackFilters pack;
   Value joined = graph.NewTensor({outputs});
   int first = 0;
-  for (const Op* op : family.ops()) {
+  for (const Op* op : members.ops()) {
     Value bias = op->As<PackedConv>()->epilogue.bias;
     const auto rows = static_cast<int>(bias->count());
     pack.entries.push_back({{.group_outputs = rows, .rows = rows}, bias, joined, first});
@@ -201,7 +206,7 @@ Value JoinedBias(Graph& graph, const Family& family, int64_t outputs) {
 
 void MergeSiblingsOf(Graph& graph, Op& op) {
   PackedConv merged = *op.As<PackedConv>();
-  Family family;
+  MergeSet members;
   const auto admit = [&](Op& other) {
     const auto* conv = other.As<PackedConv>();
     if (conv == nullptr || conv->x != merged.x || other.stage != op.stage) return false;
@@ -210,29 +215,29 @@ void MergeSiblingsOf(Graph& graph, Op& op) {
            own.residual == nullptr && own.gate == nullptr &&
            own.activation.slope == first.activation.slope &&
            (own.bias == nullptr) == (first.bias == nullptr) &&
-           family.Admit(other, CanMove(conv->y), ConcatHeadedBy(conv->y) != nullptr);
+           members.Admit(other, CanMove(conv->y), ConcatHeadedBy(conv->y) != nullptr);
   };
   if (!admit(op)) return;
   for (Op* reader : merged.x->readers) {
     if (reader != &op) admit(*reader);
   }
-  if (family.ops().size() < 2) return;
-  const std::vector<Value> outputs = family.All(&PackedConv::y);
-  Op* concat = family.has_head() ? ConcatHeadedBy(outputs.back()) : nullptr;
+  if (members.ops().size() < 2) return;
+  const std::vector<Value> outputs = members.All(&PackedConv::y);
+  Op* concat = members.has_head() ? ConcatHeadedBy(outputs.back()) : nullptr;
   graph.InsertBefore(op);
-  merged.w = family.Filter(graph, 0);
+  merged.w = members.Filter(graph, 0);
   graph.InsertAfter(op);
   merged.y = Uncut(graph, outputs, 1);
   graph.InsertBefore(op);
   if (merged.epilogue.bias != nullptr)
-    merged.epilogue.bias = JoinedBias(graph, family, merged.y->channels());
-  family.Replace(graph, op, merged);
+    merged.epilogue.bias = JoinedBias(graph, members, merged.y->channels());
+  members.Replace(graph, op, merged);
   if (concat != nullptr) WidenConcat(graph, *concat, merged.y);
 }
 
 }  // namespace
 
-// From the end, where each sum is whole.
+// It goes from the last op to the first, so that it meets each sum at its final term.
 void MergeTerms(Graph& graph) {
   std::vector<Value> sums;
   graph.ForEach<PackedConv>([&](Op& /*op*/, const PackedConv& conv) { sums.push_back(conv.y); });

@@ -11,9 +11,14 @@
 #include "ops/conv.h"
 #include "ops/shapes.h"
 #include "ops/training.h"
+#include "plan/conv_rewrites.h"
 
 namespace doppio::cuda {
 namespace {
+
+// A first layer with a wide stride has its pixels moved to channels. With a narrower stride the
+// patch kernels are faster, and need no copy of the input.
+constexpr int kLeastMovedStride = 3, kMostMovedChannels = 4;
 
 bool HasEmptyOperand(const Op& op) {
   return std::ranges::any_of(op.operands(),
@@ -40,11 +45,13 @@ class ConvRewriter {
   }
 
  private:
-  // Groups are merged until they are whole vectors, and wide enough for a tile.
+  // Thin groups would leave most of a tile idle. So neighbouring groups are merged, with a
+  // block-diagonal filter, until their channels are whole vectors and wide enough for a tile.
   Packing PackingOf(Value w, int groups, bool transposed) const {
     constexpr int kLeastOutputs = 32;
     const auto size = [&](int axis) { return static_cast<int>(w->shape[axis]); };
-    Packing packing{size(0) / groups, size(1), size(2) * size(3)};
+    Packing packing{
+        .group_outputs = size(0) / groups, .group_inputs = size(1), .taps = size(2) * size(3)};
     const auto suits = [&](int merged) {
       const int outputs = merged * packing.group_outputs;
       return groups % merged == 0 && merged * packing.group_inputs % lanes_ == 0 &&
@@ -63,11 +70,12 @@ class ConvRewriter {
         packing.merged * (packing.transposed ? packing.group_inputs : packing.group_outputs);
     Value packed =
         NewFilter(graph_, w->shape.With(0, packing.rows).With(1, packing.depth), group_rows);
-    graph_.Add(PackFilters{{{packing, w, packed}}});
+    graph_.Add(PackFilters{{{.packing = packing, .w = w, .packed = packed}}});
     return packed;
   }
 
-  // If so, gives the packing its depth.
+  // Whether the patch kernels can read x as a thin image. If so, it sets the packing's depth to
+  // suit.
   bool IsThin(Value x, const Window& window, int groups, Packing& packing) const {
     const bool is_thin = target_.precision != Precision::kFp32 && groups == 1 &&
                          x->channels() <= kThinChannels && HasSmallWindow(window) &&
@@ -78,7 +86,11 @@ class ConvRewriter {
 
   void Rewrite(Op& op, const Conv& conv) {
     if (IsDepthwise(conv.window, conv.groups, conv.w)) {
-      graph_.Replace(op, Depthwise{conv.window, {{conv.x}}, conv.w, conv.y, conv.epilogue});
+      graph_.Replace(op, Depthwise{.window = conv.window,
+                                   .source = {{conv.x}},
+                                   .w = conv.w,
+                                   .y = conv.y,
+                                   .epilogue = conv.epilogue});
       return;
     }
     Packing packing = PackingOf(conv.w, conv.groups, false);
@@ -94,7 +106,11 @@ class ConvRewriter {
 
   void Rewrite(Op& op, const ConvDataGrad& grad) {
     if (IsDepthwise(grad.window, grad.groups, grad.w)) {
-      graph_.Replace(op, DepthwiseGrad{grad.window, grad.dy, grad.w, grad.dx, grad.epilogue});
+      graph_.Replace(op, DepthwiseGrad{.window = grad.window,
+                                       .dy = grad.dy,
+                                       .w = grad.w,
+                                       .dx = grad.dx,
+                                       .epilogue = grad.epilogue});
       return;
     }
     const Packing packing = PackingOf(grad.w, grad.groups, true);
@@ -119,8 +135,11 @@ class ConvRewriter {
           DepthwiseGrad{.window = grad.window, .dy = grad.dy, .source = {{grad.x}}, .dw = grad.dw});
       return;
     }
-    PackedWeightGrad packed{grad.window, 1,       PackingOf(grad.dw, grad.groups, false),
-                            grad.x,      grad.dy, grad.dw};
+    PackedWeightGrad packed{.window = grad.window,
+                            .packing = PackingOf(grad.dw, grad.groups, false),
+                            .x = grad.x,
+                            .dy = grad.dy,
+                            .dw = grad.dw};
     packed.groups = grad.groups / packed.packing.merged;
     packed.is_thin = IsThin(grad.x, grad.window, grad.groups, packed.packing);
     graph_.Replace(op, packed);
@@ -156,9 +175,9 @@ void RestoreOrder(Graph& graph) {
   });
 }
 
-// Each stage packs the parameters that it needs in one launch, as it starts. A launch is most of a
-// small parameter's cost, so those have their 16-bit copies made there too, and in a solver's step
-// the forward stage packs them for both.
+// Has each stage pack all the parameters that it needs in one launch, at its start. A launch is
+// most of a small parameter's cost. So the 16-bit copies of small matrices are made in that launch
+// too, and in a solver's step the forward stage packs small filters for the backward stage as well.
 void MergePacks(Graph& graph) {
   constexpr int64_t kSmall = 1 << 19;
   const auto changes = [](Value w) { return w->producer == nullptr && !w->constant; };
@@ -168,7 +187,9 @@ void MergePacks(Graph& graph) {
         w->type != DType::kFloat || SizeOf(copy.y->type) != 2 || copy.y->shape != w->shape)
       return;
     const auto rows = static_cast<int>(w->shape[0]), depth = static_cast<int>(w->shape[1]);
-    graph.Replace(op, PackFilters{{{{rows, depth, 1, 1, false, rows, depth}, w, copy.y}}});
+    const Packing as_it_is{
+        .group_outputs = rows, .group_inputs = depth, .rows = rows, .depth = depth};
+    graph.Replace(op, PackFilters{{{.packing = as_it_is, .w = w, .packed = copy.y}}});
   });
   const bool is_step =
       std::ranges::any_of(graph.ops(), [](const Op* op) { return op->As<Update>() != nullptr; });
@@ -189,8 +210,8 @@ void MergePacks(Graph& graph) {
   }
 }
 
-// Gives an image whose channels are not whole vectors a pitch that is, if all its ops allow one.
-// A wide Concat's is whole pairs of sectors, which memory writes at once, so its parts split few.
+// Pads each image's pitch to whole vectors, if all of its ops allow a pitch. Rounds a wide Concat's
+// pitch up to 64 bytes, the unit that memory writes at once, so that its parts seldom share one.
 void PadPitches(Graph& graph) {
   constexpr int kSectors = 64;
   for (Tensor& tensor : graph.tensors()) {
@@ -248,15 +269,14 @@ Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows) {
 
 void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& target, bool eager) {
   // The convolution kernels need Ampere's asynchronous copies.
-  const bool has_convolutions = target.instructions.version >= 80;
+  const bool has_convolutions = target.device.version >= 80;
   // These give the engine's own kernels work that cuDNN would not take, or would be slow at.
   const bool restates = has_convolutions && (eager || !target.prefers_cudnn);
-  if (moment == Engine::Moment::kBeforeBackward && restates &&
-      (eager || target.instructions.wgmma)) {
+  if (moment == Engine::Moment::kBeforeBackward && restates && (eager || target.device.wgmma)) {
     FoldBatchNorms(graph, target.precision, eager);
   }
   if (moment == Engine::Moment::kBeforeLayout && has_convolutions) {
-    UnfoldStrides(graph);
+    MoveStridesToChannels(graph, kLeastMovedStride, kMostMovedChannels);
     ConvRewriter(graph, target).Run();
     FuseBiasGradients(graph);
     if (restates) MergeTerms(graph);

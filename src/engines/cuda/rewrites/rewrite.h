@@ -1,15 +1,15 @@
-// How the GPU engines restate a plan for their kernels.
+// The rewrites by which the GPU engines put their own ops, and fusions, into a plan.
 #pragma once
 
+#include "engines/cuda/device_info.h"
 #include "engines/cuda/ops.h"
-#include "engines/cuda/runtime/gpu.h"
 #include "ops/engine.h"
 
 namespace doppio::cuda {
 
 struct RewriteTarget {
   Precision precision;
-  Instructions instructions;
+  DeviceInfo device;
   bool prefers_cudnn;  // As it does where the engine's own convolutions have no tensor cores.
 };
 
@@ -22,38 +22,40 @@ bool IsAny(const Op& op) {
 
 bool IsDepthwise(const Window& window, int groups, Value w);
 
-// Whether its windows are 2 x 2 or 3 x 3 at stride 2, leave no pixel out, and each have one.
+// Whether a kernel that works on tiles can take on this pooling: its windows are 2 x 2 or 3 x 3 at
+// stride 2, they cover every pixel, and none lies wholly in the padding.
 bool SuitsTiles(const Pool& pool);
 
 // Room for a packed filter of [rows, depth, height, width]. It gets its type after the layout pass.
 Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows);
 
-// The rewrites in their order. Until the layout pass they may leave an op before its inputs'
-// makers.
+// The rewrites follow in the order in which they run. Those before the layout pass may leave an op
+// ahead of the ops that make its inputs; RewriteForGpu restores the order after them.
 
 // Puts FoldBatchNorm in place of a 1 x 1 convolution's BatchNorm, where that saves time.
 void FoldBatchNorms(Graph& graph, Precision precision, bool eager);
 void DifferentiateFold(const FoldBatchNorm& fold, Gradients& gradients);
 
-// A first layer of a wide stride has a stride of 1 once each stride's pixels are channels.
-void UnfoldStrides(Graph& graph);
-
-// A layer's bias gradient joins its weight gradient, which reads the same dy.
+// Has a layer's weight gradient also make its bias gradient, since both read the same dy.
 void FuseBiasGradients(Graph& graph);
 
-// A sum of convolutions is one convolution of their inputs side by side. Where those are the
-// gradients of siblings, their weight gradients are one too.
+// Makes one convolution of a sum of convolutions, as in a ResNet's projection, by laying their
+// inputs side by side. Where the terms are the gradients of siblings, it merges their weight
+// gradients too.
 void MergeTerms(Graph& graph);
 
-// BatchNorm's sums are taken by the convolution that makes their input. A depthwise layer or a max
-// pooling applies it as it reads, both ways, and a depthwise layer's two gradients are one op.
+// Has BatchNorm's neighbours do its work, forward and backward. The convolution before it takes its
+// sums, and a depthwise layer or max pooling after it normalises as it reads. It also makes one op
+// of a depthwise layer's two gradients.
 void FuseNormalizations(Graph& graph, Precision precision);
 
-// Like convolutions of one input are one, with their outputs side by side.
+// Makes one convolution of siblings, which have the same input and window, as in an Inception
+// block. Their outputs lie side by side.
 void MergeSiblings(Graph& graph);
 
-// A pooling joins the Lrn before it, both ways. With tensor cores, a pooling or a Depthwise
-// joins the convolution before it, and a pooling's gradient a first layer's weight gradient.
+// Fuses a pooling with the Lrn before it, forward and backward. With tensor cores, it also fuses a
+// pooling or a Depthwise into the convolution before it, and a pooling's gradient into a first
+// layer's weight gradient.
 void FuseWindows(Graph& graph, Precision precision);
 
 }  // namespace doppio::cuda

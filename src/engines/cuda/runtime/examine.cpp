@@ -34,7 +34,7 @@ Finding Describe(int index, std::vector<int>& usable) {
                   Str(p.name, ", compute capability ", p.major, ".", p.minor, ", ",
                       ByteSize(static_cast<double>(p.totalGlobalMem)), "; ")};
   try {
-    const Instructions& code = Gpu::Get(index).instructions();
+    const DeviceInfo& code = Gpu::Get(index).info();
     finding.text += Str("the build has code for it (", code.version, code.wgmma ? "a" : "", ")");
     if (p.major == 9 && !code.wgmma) finding.text += ", but CUDA_ARCH=90 would be faster";
     usable.push_back(index);

@@ -1,7 +1,7 @@
 // What `caffe doctor` says of the driver, NVIDIA's libraries and the GPUs.
 #pragma once
 
-#include "engines/findings.h"
+#include "ops/findings.h"
 
 namespace doppio::cuda {
 

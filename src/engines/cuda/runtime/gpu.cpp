@@ -1,6 +1,7 @@
 #include "engines/cuda/runtime/gpu.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <utility>
 
@@ -18,6 +19,42 @@ std::string BuildForThisGpu() {
   Check(cudaGetDevice(&gpu), "name the current GPU");
   const cudaDeviceProp p = PropertiesOf(gpu);
   return Str("; for the ", p.name, ", build with CUDA_ARCH=", p.major, p.minor);
+}
+
+// cudaSetDevice cannot be undone: going back to a device that the host has never used would start
+// that device, and take its memory. The driver's stack of contexts restores just what was there.
+struct ContextStack {
+  decltype(cuCtxPushCurrent)* push = DriverFunction<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
+  decltype(cuCtxPopCurrent)* pop = DriverFunction<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
+};
+
+const ContextStack& Contexts() {
+  static const ContextStack stack;
+  return stack;
+}
+
+CUcontext PrimaryContext(int gpu) {
+  CUdevice device = 0;
+  CUcontext context = nullptr;
+  CUresult status = DriverFunction<decltype(cuDeviceGet)>("cuDeviceGet")(&device, gpu);
+  if (status == CUDA_SUCCESS) {
+    status = DriverFunction<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain")(
+        &context, device);
+  }
+  Check(static_cast<cudaError_t>(status), "start the GPU");  // The two share their numbers.
+  return context;
+}
+
+// For tests: DOPPIO_IMPOSE_GPU=sm_86 has kernels chosen as if the GPU could do no more than that.
+void ImposeLimits(DeviceInfo& device) {
+  const char* architecture = std::getenv("DOPPIO_IMPOSE_GPU");  // NOLINT(concurrency-mt-unsafe)
+  if (architecture == nullptr) return;
+  const DeviceInfo& limits = TypicalDevice(architecture);
+  device.name += Str(" as ", architecture);
+  device.version = std::min(device.version, limits.version);
+  device.wgmma = device.wgmma && limits.wgmma;
+  device.processors = std::min(device.processors, limits.processors);
+  device.block_shared_bytes = std::min(device.block_shared_bytes, limits.block_shared_bytes);
 }
 
 }  // namespace
@@ -47,6 +84,10 @@ Event RecordEvent(cudaStream_t stream, unsigned flags) {
   Event event(created);
   Check(cudaEventRecord(created, stream), "record an event");
   return event;
+}
+
+void WaitForEvent(cudaStream_t stream, const Event& event) {
+  Check(cudaStreamWaitEvent(stream, event.get()), "order its streams");
 }
 
 double Milliseconds(const Event& from, const Event& to) {
@@ -97,9 +138,17 @@ cudaDeviceProp PropertiesOf(int gpu) {
   return properties;
 }
 
-Gpu::Lock::Lock(Gpu& gpu) : lock_(gpu.mutex_) {
-  Check(cudaSetDevice(gpu.index_), "select the GPU");
-  current_gpu = &gpu;
+// Destructors use it too. A push fails only if the driver has stopped, as at exit, and then the
+// next CUDA call says so.
+Gpu::Scope::Scope(Gpu& gpu) noexcept
+    : target_(gpu.info_),
+      outer_(std::exchange(current_gpu, &gpu)),
+      pushed_(Contexts().push(gpu.context_) == CUDA_SUCCESS) {}
+
+Gpu::Scope::~Scope() {
+  CUcontext popped = nullptr;
+  if (pushed_) static_cast<void>(Contexts().pop(&popped));
+  current_gpu = outer_;
 }
 
 Gpu& Gpu::Get(int index) {
@@ -113,10 +162,20 @@ Gpu& Gpu::Get(int index) {
 
 Gpu& Gpu::Current() { return *current_gpu; }
 
-Gpu::Gpu(int index) : index_(index), properties_(PropertiesOf(index)) {
-  Check(cudaSetDevice(index), "start the GPU");
+Gpu::Gpu(int index) : index_(index) {
+  const cudaDeviceProp properties = PropertiesOf(index);
+  info_ = {.name = properties.name,
+           .processors = properties.multiProcessorCount,
+           .block_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
+           .is_present = true};
+  context_ = PrimaryContext(index);
+  Contexts();  // It may throw, which a Scope must not.
+  const Scope scope(*this);
+  ProbeInstructions(info_);
+  ImposeLimits(info_);
   stream_ = NewStream(cudaStreamDefault);  // In order with a user's work on the default stream.
-  instructions_ = ProbeInstructions();
+  library_stream_ = NewStream(cudaStreamNonBlocking);
+  collective_stream_ = NewStream(cudaStreamNonBlocking);
 }
 
 void Gpu::Throttle(size_t tasks) {
@@ -148,7 +207,7 @@ void* Gpu::Allocate(size_t bytes) {
 }
 
 void Gpu::Free(void* memory) noexcept {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(*this);
   static_cast<void>(cudaStreamSynchronize(stream()));  // A fault shows again at the next call.
   static_cast<void>(cudaFree(memory));
 }

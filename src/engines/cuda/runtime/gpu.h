@@ -1,6 +1,7 @@
 // One GPU: its memory, its stream and what it can do.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <array>
@@ -9,6 +10,7 @@
 #include <type_traits>
 
 #include "core/buffer.h"
+#include "engines/cuda/device_info.h"
 
 namespace doppio::cuda {
 
@@ -30,7 +32,8 @@ using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 
 Stream NewStream(unsigned flags);
 Event RecordEvent(cudaStream_t stream, unsigned flags = cudaEventDefault);
-double Milliseconds(const Event& from, const Event& to);  // Waits for `to`.
+void WaitForEvent(cudaStream_t stream, const Event& event);  // The stream waits, not the host.
+double Milliseconds(const Event& from, const Event& to);     // Waits for `to`.
 
 // Throws, with the cause and the fix, if there is no usable driver or GPU.
 int GpuCount();
@@ -39,36 +42,53 @@ cudaDeviceProp PropertiesOf(int gpu);
 
 // A function of the driver, which the module does not link, so that it loads where there is none.
 void* DriverAddress(const char* name);
+template <class Function>
+Function* DriverFunction(const char* name) {
+  return reinterpret_cast<Function*>(DriverAddress(name));
+}
 
-// The instructions that this build's kernels use on the current GPU.
-struct Instructions {
-  int version = 0;  // 80 for Ampere, 90 for Hopper.
-  bool wgmma = false;
-};
-Instructions ProbeInstructions();
+// Finds which instructions this build's kernels use on the current GPU: the version and wgmma.
+void ProbeInstructions(DeviceInfo& device);
 
 class Readback;
 
 class Gpu final : public Device {
  public:
-  // Makes a GPU this thread's current one, and keeps other threads from its stream and libraries.
+  // Makes a GPU this thread's current one, and then gives the host program its own back.
+  class Scope {
+   public:
+    explicit Scope(Gpu& gpu) noexcept;
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    TargetScope target_;
+    Gpu* outer_;
+    bool pushed_;
+  };
+
+  // A Scope that also keeps other threads away from the GPU's streams and library handles.
   class Lock {
    public:
-    explicit Lock(Gpu& gpu);
+    explicit Lock(Gpu& gpu) : lock_(gpu.mutex_), scope_(gpu) {}
 
    private:
     std::lock_guard<std::recursive_mutex> lock_;
+    Scope scope_;
   };
 
   // Never destroyed, since the driver may be gone by the time that statics are.
   static Gpu& Get(int index);
-  // That of the thread's latest Lock.
+  // That of the thread's innermost Scope.
   static Gpu& Current();
 
-  const cudaDeviceProp& properties() const { return properties_; }
-  int processors() const { return properties_.multiProcessorCount; }
-  const Instructions& instructions() const { return instructions_; }
+  const DeviceInfo& info() const { return info_; }
+  // All work is in the order of this stream. The other two branch from it and rejoin it within one
+  // run of a program.
   cudaStream_t stream() const { return stream_.get(); }
+  cudaStream_t library_stream() const { return library_stream_.get(); }
+  cudaStream_t collective_stream() const { return collective_stream_.get(); }
 
   // Notes launched tasks, and waits if the host is too far ahead to answer a signal soon.
   void Throttle(size_t tasks);
@@ -92,10 +112,10 @@ class Gpu final : public Device {
   explicit Gpu(int index);
 
   int index_;
-  cudaDeviceProp properties_;
-  Instructions instructions_;
+  DeviceInfo info_;
+  CUcontext context_ = nullptr;  // The primary one, which the CUDA runtime uses too.
   std::recursive_mutex mutex_;
-  Stream stream_;
+  Stream stream_, library_stream_, collective_stream_;
   std::array<StagingBuffer, 16> staging_buffers_;
   size_t next_staging_ = 0;
   std::shared_ptr<Readback> readback_;

@@ -1,7 +1,6 @@
 // The GPU engines, and the entry point of their module.
 #include "core/error.h"
 #include "engines/cuda/kernels.h"
-#include "engines/cuda/kernels/input.h"
 #include "engines/cuda/rewrites/rewrite.h"
 #include "engines/cuda/runtime/examine.h"
 #include "engines/cuda/runtime/program.h"
@@ -35,18 +34,19 @@ Implementations Chained(std::initializer_list<Implementations> lists) {
   return all;
 }
 
-// Kernels may be made by any thread.
-Implementations TakingTurns(Gpu& gpu, Implementations all) {
+// Any thread may make a kernel, so each `make` first enters a Scope of its own.
+template <class Scope, class Target>
+Implementations Scoped(Target& target, Implementations all) {
   for (Implementation& one : all) {
-    one.make = [&gpu, make = std::move(one.make)](const Op& op, int variant) {
-      const Gpu::Lock lock(gpu);
+    one.make = [&target, make = std::move(one.make)](const Op& op, int variant) {
+      const Scope scope(target);
       return make(op, variant);
     };
   }
   return all;
 }
 
-// All but the plain kernels.
+// All but the plain kernels, in order of preference. Those of libraries need the GPU itself.
 Implementations TunedKernels(const RewriteTarget& target, const Implementations& cudnn) {
   const Precision precision = target.precision;
   const Implementations own =
@@ -54,38 +54,61 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
                PatchConvKernels(precision), HaloWeightGradKernels(precision),
                WeightGradKernels(precision), PatchWeightGradKernels(precision)});
   return Chained({target.prefers_cudnn ? cudnn : own, target.prefers_cudnn ? own : cudnn,
-                  PackingKernels(precision), UnfoldKernels(), DepthwiseKernels(),
+                  PackingKernels(precision), SpaceToDepthKernels(), DepthwiseKernels(),
                   NormalizeKernels(), FoldBatchNormKernels(precision), PoolKernels(),
                   NormalizedPoolKernels(), LrnKernels(), ElementwiseKernels(), SoftmaxKernels(),
                   UpdateKernels(), InputKernels(), MatMulKernels(precision),
-                  CublasKernels(precision)});
+                  target.device.is_present ? CublasKernels(precision) : Implementations{}});
 }
 
-class GpuEngine : public Engine {
+RewriteTarget TargetOf(const DeviceInfo& device, Precision precision, bool with_cudnn) {
+  const bool has_tensor_cores = device.wgmma && precision != Precision::kFp32;
+  return {precision, device, with_cudnn && !has_tensor_cores};
+}
+
+// The part of an engine that needs no GPU: it rewrites graphs, and chooses kernels by their shapes.
+class Planner : public Engine {
  public:
-  GpuEngine(const std::string& name, Gpu& gpu, const RewriteTarget& target,
-            const Implementations& tuned, const std::string& library_version)
+  Planner(const std::string& name, Device* memory, const RewriteTarget& target,
+          Implementations implementations)
       : Engine({.name = name,
-                .device_name = gpu.properties().name,
-                .device = &gpu,
+                .device_name = target.device.name,
+                .device = memory,
                 .precision = target.precision,
                 .filters_channels_last = true,
-                .tunes = true,
+                .tunes = target.device.is_present,
                 .reuse_delay = kReuseDelay},
-               TakingTurns(gpu, Chained({tuned, PlainKernels()}))),
-        gpu_(gpu),
-        target_(target),
-        tuner_(tuned, Str(gpu.properties().name, gpu.processors(), target.instructions.version,
-                          static_cast<int>(target.precision), CUDART_VERSION, CublasVersion(),
-                          library_version)) {}
+               std::move(implementations)),
+        target_(target) {}
 
   void Rewrite(Graph& graph, Moment moment, bool eager) override {
-    const Gpu::Lock lock(gpu_);
+    const TargetScope scope(target_.device);
     RewriteForGpu(graph, moment, target_, eager);
   }
 
   void Differentiate(const Op& op, Gradients& gradients) const override {
     if (const auto* fold = op.As<FoldBatchNorm>()) DifferentiateFold(*fold, gradients);
+  }
+
+ private:
+  static constexpr int kReuseDelay = 8;  // The ops of one Inception block's branches.
+
+  RewriteTarget target_;
+};
+
+class GpuEngine : public Planner {
+ public:
+  GpuEngine(const std::string& name, Gpu& gpu, const RewriteTarget& target,
+            const Implementations& tuned, const std::string& library_version)
+      : Planner(name, &gpu, target, Scoped<Gpu::Lock>(gpu, Chained({tuned, PlainKernels()}))),
+        gpu_(gpu),
+        tuner_(tuned, Str(gpu.info().name, gpu.info().processors, gpu.info().version,
+                          static_cast<int>(target.precision), CUDART_VERSION, CublasVersion(),
+                          library_version)) {}
+
+  void Rewrite(Graph& graph, Moment moment, bool eager) override {
+    const Gpu::Lock lock(gpu_);
+    Planner::Rewrite(graph, moment, eager);
   }
 
   Task Select(const Op& op, bool may_time) override {
@@ -101,10 +124,7 @@ class GpuEngine : public Engine {
   std::unique_ptr<Stopwatch> NewStopwatch() override { return NewGpuStopwatch(gpu_); }
 
  private:
-  static constexpr int kReuseDelay = 8;  // The ops of one Inception block's branches.
-
   Gpu& gpu_;
-  RewriteTarget target_;
   Tuner tuner_;
 };
 
@@ -112,6 +132,10 @@ class Module : public GpuModule {
  public:
   int DeviceCount() override { return GpuCount(); }
   void RequireDevice(int gpu) override { RequireGpu(gpu); }
+  void SetDevice(int gpu) override {
+    RequireGpu(gpu);
+    Check(cudaSetDevice(gpu), "select the GPU");
+  }
   GpuFindings Examine() override { return cuda::Examine(); }
 
   std::vector<std::string> DescribeDevice(int gpu) override {
@@ -149,11 +173,20 @@ class Module : public GpuModule {
 #endif
     Gpu& gpu = Gpu::Get(index);
     const Gpu::Lock lock(gpu);
-    const bool has_tensor_cores = gpu.instructions().wgmma && precision != Precision::kFp32;
-    const RewriteTarget target{precision, gpu.instructions(), with_cudnn && !has_tensor_cores};
+    const RewriteTarget target = TargetOf(gpu.info(), precision, with_cudnn);
     const Library library = with_cudnn ? Cudnn(target) : Library{};
     return std::make_unique<GpuEngine>(with_cudnn ? "cudnn" : "cuda", gpu, target,
                                        TunedKernels(target, library.kernels), library.version);
+  }
+
+  std::unique_ptr<Engine> NewPlanner(const std::string& name, const std::string& architecture,
+                                     Precision precision) override {
+    const DeviceInfo& device = TypicalDevice(architecture);
+    const TargetScope scope(device);
+    const RewriteTarget target = TargetOf(device, precision, name == "cudnn");
+    return std::make_unique<Planner>(
+        name, nullptr, target,
+        Scoped<TargetScope>(device, Chained({TunedKernels(target, {}), PlainKernels()})));
   }
 };
 

@@ -1,84 +1,20 @@
 #include "engines/cuda/runtime/program.h"
 
 #include <algorithm>
-#include <bitset>
 #include <map>
-#include <numeric>
+#include <optional>
 
 #include "engines/cuda/kernels.h"
+#include "engines/cuda/runtime/dependencies.h"
 #include "engines/cuda/runtime/readback.h"
+#include "engines/cuda/runtime/schedule.h"
 #include "ops/group.h"
 
 namespace doppio::cuda {
 namespace {
 
-// Bytes that a task touches: within [begin, end), `width` of every `pitch` if there is a pitch.
-struct MemoryRange {
-  uintptr_t begin, end;
-  bool written;
-  uintptr_t pitch = 0, width = 0;
-};
-
-std::vector<MemoryRange> RangesOf(const Task& task) {
-  std::vector<MemoryRange> touched;
-  for (const Operand& operand : task.op->operands()) {
-    const Tensor& tensor = *operand.value();
-    const auto begin = reinterpret_cast<uintptr_t>(tensor.data);
-    MemoryRange& range = touched.emplace_back(
-        MemoryRange{begin, begin + tensor.ExtentBytes(), operand.access != Access::kRead});
-    if (tensor.base != nullptr && tensor.IsChannelsLast()) {
-      range.pitch = tensor.pitch() * SizeOf(tensor.type);
-      range.width = tensor.channels() * SizeOf(tensor.type);
-    }
-  }
-  const auto scratch = reinterpret_cast<uintptr_t>(task.scratch);
-  touched.push_back({scratch, scratch + task.kernel.scratch_bytes, true});
-  // Kernels may touch the rest of a tensor's last vector.
-  for (MemoryRange& range : touched) range.end = RoundUp(range.end, uintptr_t{kVectorBytes});
-  return touched;
-}
-
-bool Conflict(const MemoryRange& a, const MemoryRange& b) {
-  if (!a.written && !b.written) return false;
-  if (std::max(a.begin, b.begin) >= std::min(a.end, b.end)) return false;
-  if (a.pitch == 0 || a.pitch != b.pitch) return true;
-  const auto& [low, high] = a.begin <= b.begin ? std::tie(a, b) : std::tie(b, a);
-  const uintptr_t column = (high.begin - low.begin) % a.pitch;
-  return column < low.width || column + high.width > a.pitch;
-}
-
-bool Conflict(const std::vector<MemoryRange>& a, const std::vector<MemoryRange>& b) {
-  return std::ranges::any_of(a, [&](const MemoryRange& first) {
-    return std::ranges::any_of(b,
-                               [&](const MemoryRange& second) { return Conflict(first, second); });
-  });
-}
-
-// The earlier tasks that each must wait for, less those that it waits for through another.
-std::vector<std::vector<size_t>> Dependencies(const std::vector<Task>& tasks) {
-  constexpr size_t kBlock = 1024;  // Each block's first task joins all, which bounds the search.
-  std::vector<std::vector<size_t>> dependencies(tasks.size());
-  std::vector<std::vector<MemoryRange>> touched;
-  std::vector<std::bitset<kBlock>> ancestors(kBlock);
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    touched.push_back(RangesOf(tasks[i]));
-    if (i == 0) continue;
-    const size_t first = (i - 1) / kBlock * kBlock;
-    const bool joins = i % kBlock == 0;
-    std::bitset<kBlock> reached;
-    for (size_t j = i; j-- > first;) {
-      if (reached[j - first]) continue;
-      if (!joins && (j != first || first == 0) && !Conflict(touched[i], touched[j])) continue;
-      dependencies[i].push_back(j);
-      reached |= ancestors[j - first];
-    }
-    for (const size_t j : dependencies[i]) reached[j - first] = true;
-    ancestors[i % kBlock] = joins ? std::bitset<kBlock>() : reached;
-  }
-  return dependencies;
-}
-
-// Ops on large images cross the batch from either end in turn, so each starts with what is in L2.
+// Whether each task starts at the end of the batch. Ops on large images alternate, so that each
+// begins with the part that the last one left in the L2 cache.
 std::vector<bool> Directions(const std::vector<Task>& tasks) {
   constexpr size_t kLargeBytes = 8 << 20;
   const auto is_large = [](const Operand& operand) {
@@ -93,63 +29,28 @@ std::vector<bool> Directions(const std::vector<Task>& tasks) {
   return reverses;
 }
 
-// The longer the chain of tasks that waits for one, the sooner it runs. Lower numbers come first.
-std::vector<int> Priorities(const std::vector<std::vector<size_t>>& dependencies) {
-  int last = 0, first = 0;
-  Check(cudaDeviceGetStreamPriorityRange(&last, &first), "describe the GPU");
-  std::vector<int> priorities(dependencies.size(), last);
-  for (size_t i = dependencies.size(); i-- > 0;) {
-    for (const size_t j : dependencies[i])
-      priorities[j] = std::clamp(priorities[i] - 1, first, priorities[j]);
-  }
-  return priorities;
-}
-
-using Nodes = std::vector<cudaGraphNode_t>;
-
-// What the next work captured on the stream will wait for.
-Nodes CaptureFrontier(cudaStream_t stream) {
-  cudaStreamCaptureStatus status{};
-  const cudaGraphNode_t* nodes = nullptr;
-  size_t count = 0;
-#if CUDART_VERSION >= 13000
-  const cudaGraphEdgeData* edges = nullptr;
-  Check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &edges, &count),
-        "capture a graph");
-#else
-  Check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &count),
-        "capture a graph");
-#endif
-  return {nodes, nodes + count};
-}
-
-void SetCaptureFrontier(cudaStream_t stream, Nodes nodes) {
-  std::ranges::sort(nodes);
-  nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
-  Check(cudaStreamUpdateCaptureDependencies(stream, nodes.data(),
-#if CUDART_VERSION >= 13000
-                                            nullptr,
-#endif
-                                            nodes.size(), cudaStreamSetCaptureDependencies),
-        "capture a graph");
-}
-
 class GpuProgram : public Program {
  public:
   GpuProgram(Gpu& gpu, std::vector<Task> tasks)
       : gpu_(gpu), tasks_(std::move(tasks)), reverses_(Directions(tasks_)) {}
+  GpuProgram(const GpuProgram&) = delete;
+  GpuProgram& operator=(const GpuProgram&) = delete;
+  ~GpuProgram() override {
+    const Gpu::Scope scope(gpu_);
+    schedule_.reset();
+  }
 
   void Run() override {
     if (tasks_.empty()) return;
     const Gpu::Lock lock(gpu_);
-    if (runs_++ == 0) {
-      DelayStream(gpu_.stream(), 0);  // So that the constants are there before any task starts.
-      for (size_t i = 0; i < tasks_.size(); ++i) Start(i, gpu_.stream());
+    if (runs_ == 0) {
+      RunInOrder();
     } else {
-      if (!graph_) Capture();
-      Check(cudaGraphLaunch(graph_.get(), gpu_.stream()), "launch a graph");
+      if (!schedule_) schedule_.emplace(gpu_, Steps());
+      schedule_->Run();
       for (const EarlyRead& read : early_reads_) read.readback->Expect();
     }
+    ++runs_;
     gpu_.Throttle(tasks_.size());
   }
 
@@ -165,23 +66,25 @@ class GpuProgram : public Program {
     return stopwatch->Laps();
   }
 
-  // What the host reads after each of many runs, such as a loss, joins the graph.
+  // A result that the host has read after several runs in a row, such as a loss, is from then on
+  // sent by the program itself, as soon as it is written.
   std::function<void(void*)> EarlyDownload(const void* from, size_t bytes) override {
-    constexpr int kHabit = 8;
+    constexpr int kRunsInARow = 8;
     constexpr size_t kMostEarlyReads = 8;
     for (const EarlyRead& read : early_reads_) {
-      if (read.from == from && read.bytes == bytes)
-        return [read](void* to) { read.readback->Receive(to, read.bytes); };
+      if (read.from != from || read.bytes != bytes) continue;
+      return [read, &gpu = gpu_](void* to) {
+        const Gpu::Scope scope(gpu);
+        read.readback->Receive(to, read.bytes);
+      };
     }
     auto& [first, last] = streaks_[from];
     if (std::exchange(last, runs_) != runs_ - 1) first = runs_;
-    // NCCL wants all ranks to capture together.
-    const auto is_shared = [](const Task& task) { return task.op->As<AllReduce>() != nullptr; };
-    if (last - first == kHabit && early_reads_.size() < kMostEarlyReads &&
-        Readback::Takes(from, bytes) && std::ranges::none_of(tasks_, is_shared)) {
+    if (last - first == kRunsInARow && early_reads_.size() < kMostEarlyReads &&
+        Readback::Takes(from, bytes)) {
       const Gpu::Lock lock(gpu_);
       early_reads_.push_back({from, bytes, std::make_shared<Readback>(gpu_)});
-      graph_.reset();
+      schedule_.reset();
     }
     return {};
   }
@@ -193,74 +96,59 @@ class GpuProgram : public Program {
     std::shared_ptr<Readback> readback;
   };
 
-  void Start(size_t i, cudaStream_t stream, int priority = 0) const {
+  void Start(size_t i, void* stream, int priority = 0) const {
     tasks_[i].kernel.run({tasks_[i].scratch, stream, reverses_[i], priority});
   }
 
-  void Capture() {
-    const Stream stream = NewStream(cudaStreamNonBlocking);
-    Check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed), "capture a graph");
-    std::exception_ptr failure;
-    try {
-      CaptureTasks(stream.get());
-    } catch (...) {
-      failure = std::current_exception();
+  // Many programs run only once, and are not worth a graph. This run also shows which tasks call
+  // a library.
+  void RunInOrder() {
+    DelayStream(gpu_.stream(), 0);  // Kernels may read constants early, so those must be complete.
+    lanes_.clear();
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      const int64_t calls = LibraryCalls();
+      Start(i, gpu_.stream());
+      const Lane lane = LibraryCalls() == calls ? Lane::kGraph : Lane::kLibrary;
+      lanes_.push_back(tasks_[i].op->As<AllReduce>() != nullptr ? Lane::kCollective : lane);
     }
-    cudaGraph_t captured = nullptr;
-    const cudaError_t status = cudaStreamEndCapture(stream.get(), &captured);
-    const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
-    if (failure) std::rethrow_exception(failure);
-    Check(status, "capture a graph");
-    cudaGraphExec_t executable = nullptr;
-    Check(cudaGraphInstantiate(&executable, captured, cudaGraphInstantiateFlagUseNodePriority),
-          "instantiate a graph");
-    graph_.reset(executable);
   }
 
-  void CaptureTasks(cudaStream_t stream) {
-    const std::vector<std::vector<size_t>> dependencies = Dependencies(tasks_);
-    const std::vector<int> priorities = Priorities(dependencies);
-    std::vector<Nodes> ends(tasks_.size());
-    const auto ends_of = [&](const std::vector<size_t>& tasks) {
-      Nodes nodes;
-      for (const size_t task : tasks)
-        nodes.insert(nodes.end(), ends[task].begin(), ends[task].end());
-      return nodes;
-    };
+  std::vector<Step> Steps() const {
+    const Dependencies dependencies = DependenciesOf(tasks_);
+    std::vector<Step> steps;
     for (size_t i = 0; i < tasks_.size(); ++i) {
-      SetCaptureFrontier(stream, ends_of(dependencies[i]));
-      Start(i, stream, priorities[i]);
-      ends[i] = CaptureFrontier(stream);
+      const auto launch = [this, i](void* stream, int priority) { Start(i, stream, priority); };
+      steps.push_back({launch, dependencies[i], lanes_[i]});
     }
     for (const EarlyRead& read : early_reads_) {
-      const auto begin = reinterpret_cast<uintptr_t>(read.from);
-      std::vector<size_t> writers;
-      for (size_t i = 0; i < tasks_.size(); ++i) {
-        if (Conflict(RangesOf(tasks_[i]), {{begin, begin + read.bytes, false}}))
-          writers.push_back(i);
-      }
-      SetCaptureFrontier(stream, ends_of(writers));
-      read.readback->Send(stream, read.from, read.bytes);
-      ends.push_back(CaptureFrontier(stream));
+      const auto send = [read](void* stream, int /*priority*/) {
+        read.readback->Send(static_cast<cudaStream_t>(stream), read.from, read.bytes);
+      };
+      steps.push_back({send, WritersOf(tasks_, read.from, read.bytes), Lane::kGraph});
     }
-    // A capture must end with every branch joined.
-    std::vector<size_t> all(ends.size());
-    std::iota(all.begin(), all.end(), 0);
-    SetCaptureFrontier(stream, ends_of(all));
+    return steps;
   }
 
   Gpu& gpu_;
   std::vector<Task> tasks_;
   std::vector<bool> reverses_;
+  std::vector<Lane> lanes_;
   int64_t runs_ = 0;
   std::vector<EarlyRead> early_reads_;
-  std::map<const void*, std::pair<int64_t, int64_t>> streaks_;  // The runs after which it was read.
-  Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
+  // For each result, the first and last of the latest unbroken series of runs that the host read.
+  std::map<const void*, std::pair<int64_t, int64_t>> streaks_;
+  std::optional<Schedule> schedule_;
 };
 
 class GpuStopwatch : public Stopwatch {
  public:
   explicit GpuStopwatch(Gpu& gpu) : gpu_(gpu) {}
+  GpuStopwatch(const GpuStopwatch&) = delete;
+  GpuStopwatch& operator=(const GpuStopwatch&) = delete;
+  ~GpuStopwatch() override {
+    const Gpu::Scope scope(gpu_);
+    marks_.clear();
+  }
 
   void Mark() override {
     const Gpu::Lock lock(gpu_);

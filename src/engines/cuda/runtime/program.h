@@ -6,7 +6,8 @@
 
 namespace doppio::cuda {
 
-// Launches its tasks one by one at first, and from the second run on as one CUDA graph.
+// The program launches its tasks one by one in its first run, and after that as CUDA graphs: see
+// schedule.h.
 std::unique_ptr<Program> NewProgram(Gpu& gpu, std::vector<Task> tasks);
 
 std::unique_ptr<Stopwatch> NewGpuStopwatch(Gpu& gpu);

@@ -1,5 +1,6 @@
-// The quickest way for a few bytes to reach the host: a kernel writes them to its memory, and it
-// watches that. So it need not wait for the work that runs beside or after that kernel.
+// The quickest way for a small result, such as a loss, to reach the host. A kernel writes it
+// straight into page-locked host memory and then raises a counter there, on which the host spins.
+// So the host does not wait for the work that runs beside or after that kernel.
 #pragma once
 
 #include "engines/cuda/runtime/gpu.h"
@@ -17,6 +18,13 @@ class Readback {
   static bool Takes(const void* from, size_t bytes);
 
   explicit Readback(Gpu& gpu);
+  Readback(const Readback&) = delete;
+  Readback& operator=(const Readback&) = delete;
+  ~Readback() {
+    const Gpu::Scope scope(gpu_);
+    sent_ = {};  // This waits for the GPU, which may still be writing to the buffer.
+    buffer_.reset();
+  }
 
   // Launches the kernel. Each time that it is to run, as in a graph, Expect() must be called.
   void Send(cudaStream_t stream, const void* from, size_t bytes) const;
@@ -27,7 +35,7 @@ class Readback {
  private:
   Gpu& gpu_;
   Owned<HostBuffer*, cudaFreeHost> buffer_;
-  Buffer sent_;  // The count. Freeing it waits for the GPU, so it must go before the buffer.
+  Buffer sent_;  // The GPU's count of the results that it has sent.
   uint32_t expected_ = 0;
 };
 

@@ -13,7 +13,8 @@ namespace doppio::cuda {
 
 class Tuner {
  public:
-  // `setting` names all but the op that decides a kernel's time. Its calls need a Gpu::Lock.
+  // `setting` is everything besides the op that decides a kernel's time, such as the GPU and the
+  // libraries' versions. Each setting has a file of its own. All calls need a Gpu::Lock.
   Tuner(std::vector<Implementation> candidates, const std::string& setting);
 
   // Nothing if the op is not of a tuned kind, or is new and may not be timed.

@@ -1,11 +1,13 @@
-// The kernel of Unfold. Where it goes in a graph is in unfold.cpp.
+// The kernel of SpaceToDepth. A thread keeps one vector of y's channels, works out once where in a
+// block of x each of them comes from, and then gathers that vector for pixel after pixel.
 #include "engines/cuda/primitives/channel_loop.cuh"
 #include "engines/cuda/primitives/staging.h"
+#include "plan/conv_rewrites.h"
 
 namespace doppio::cuda {
 namespace {
 
-struct UnfoldProblem {
+struct BlockProblem {
   const void* x;
   int item_stride, channel_stride, down_stride, across_stride;
   int channels, pixels;
@@ -15,8 +17,8 @@ struct UnfoldProblem {
 
 template <class From, class T>
 __global__ void __launch_bounds__(kLoopThreads)
-    UnfoldKernel(const __grid_constant__ EpilogueParams view,
-                 const __grid_constant__ UnfoldProblem p) {
+    SpaceToDepthKernel(const __grid_constant__ EpilogueParams view,
+                       const __grid_constant__ BlockProblem p) {
   constexpr int V = kLanes<T>;
   const ChannelLoop<T, V, 0> loop(view);
   int down[V], across[V], offset[V];
@@ -52,22 +54,33 @@ __global__ void __launch_bounds__(kLoopThreads)
   });
 }
 
-Kernel MakeUnfold(const Unfold& op) {
+Kernel MakeSpaceToDepth(const SpaceToDepth& op) {
   const auto kernel = WithType(op.y->type, [&]<class T>(T) {
-    return op.x->type == DType::kFloat ? UnfoldKernel<float, T> : UnfoldKernel<T, T>;
+    return op.x->type == DType::kFloat ? SpaceToDepthKernel<float, T> : SpaceToDepthKernel<T, T>;
   });
   const Grid grid = ChannelLoopGrid(kernel, RowsOf(op.y), VectorsOf(op.y), 2);
   return Kernel{[=, &op](const KernelContext& context) {
     const auto stride = [&](int axis) { return static_cast<int>(op.x->strides[axis]); };
-    Launch(
-        kernel, grid, context, EpilogueParams(op.y, {}),
-        {op.x->data, stride(0), stride(1), stride(2), stride(3), static_cast<int>(op.x->channels()),
-         RowsOf(op.y), op.window.axis[0], op.window.axis[1], Plane(op.x), Plane(op.y)});
+    const BlockProblem p{
+        .x = op.x->data,
+        .item_stride = stride(0),
+        .channel_stride = stride(1),
+        .down_stride = stride(2),
+        .across_stride = stride(3),
+        .channels = static_cast<int>(op.x->channels()),
+        .pixels = RowsOf(op.y),
+        .down = {.kernel = op.block_height, .stride = op.block_height, .pad = op.top},
+        .across = {.kernel = op.block_width, .stride = op.block_width, .pad = op.left},
+        .input = Plane(op.x),
+        .output = Plane(op.y)};
+    Launch(kernel, grid, context, EpilogueParams(op.y, {}), p);
   }};
 }
 
 }  // namespace
 
-Implementations UnfoldKernels() { return {ImplementStaged<Unfold>("cuda unfold", MakeUnfold)}; }
+Implementations SpaceToDepthKernels() {
+  return {ImplementStaged<SpaceToDepth>("cuda space to depth", MakeSpaceToDepth)};
+}
 
 }  // namespace doppio::cuda

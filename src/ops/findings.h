@@ -1,4 +1,4 @@
-// What `caffe doctor` hears from the modules.
+// What `caffe doctor` asks of the engines and the modules.
 #pragma once
 
 #include <string>
@@ -18,6 +18,11 @@ struct GpuFindings {
   std::vector<Finding> lines;
   std::vector<int> usable;  // The GPUs that this build has code for.
 };
+
+// The engines define these.
+GpuFindings ExamineGpus();  // Or else why the GPU module does not load.
+std::vector<std::string> GpuEngineNames();
+const char* CpuInstructions();  // The set that the cpu engine chooses here, such as "AVX2".
 
 // Versions are 10000 major + 100 minor + patch, and a later minor one serves as well. `text` is any
 // string of the library's own: a function's address may be that of a stub in the caller.
