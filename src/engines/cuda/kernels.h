@@ -37,7 +37,11 @@ Implementations PoolKernels();
 Implementations NormalizedPoolKernels();
 Implementations LrnKernels();
 Implementations ElementwiseKernels();
+Implementations ChainKernels();
 Implementations SoftmaxKernels();
+Implementations PixelScoresKernels();
+Implementations FramesKernels();
+Implementations UpsampleKernels();
 Implementations UpdateKernels();
 Implementations InputKernels();
 Implementations MatMulKernels(Precision precision);
@@ -96,9 +100,11 @@ std::optional<Kernel> FastCopy(const Copy& op);
 // Any strides and types.
 void CopyTensor(const KernelContext& context, Value from, Value to);
 void FillWithNoise(const KernelContext& context, Value tensor);
-// y = epilogue(result), both being dense matrices.
-void ApplyEpilogue(const KernelContext& context, const float* result, const Epilogue& epilogue,
-                   Value y);
+// y = epilogue(result) for a dense matrix y. The result's rows are whole vectors, `pitch` apart.
+void ApplyEpilogue(const KernelContext& context, const float* result, int64_t pitch,
+                   const Epilogue& epilogue, Value y);
+// Products of up to this many multiplications take about as long as a launch.
+constexpr int64_t kMostSmallProduct = 1 << 27;
 
 // A separate pass for what a kernel cannot fuse: it applies an epilogue to y in place, and takes
 // the sums of `stats`. All the images must have vectors.

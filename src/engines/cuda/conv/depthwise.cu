@@ -170,10 +170,10 @@ __device__ void LoadFilters(const float* from, int c, int channels, float (&w)[k
 }
 
 // The epilogues that are compiled in. Others are seldom wanted, and are left to an EpiloguePass.
-constexpr unsigned kForward = kBias | kMoments, kBackward = kGate | kGradients;
+constexpr unsigned kBackward = kGate | kGradients;
 
 // A step makes R results of one row.
-template <class T, int kSide, int kStride, int R>
+template <class T, int kSide, int kStride, int R, unsigned kForward>
 __global__ void __launch_bounds__(kLoopThreads, kSide == 3 ? 2 : 1)
     DepthwiseKernel(const __grid_constant__ EpilogueParams view,
                     const __grid_constant__ DepthwiseProblem p) {
@@ -308,11 +308,14 @@ struct Arrangement {
 
 std::optional<Kernel> MakeDepthwise(const Depthwise& op) {
   const auto choice = KernelFor(
-      op.y->type, op.window, []<class T, int kSide, int kStride>(Kind<T, kSide, kStride>) {
+      op.y->type, op.window, [&]<class T, int kSide, int kStride>(Kind<T, kSide, kStride>) {
         constexpr int R = kSide == 3 ? (kStride == 1 ? 7 : 4) : 4 / kStride;
-        return std::pair{&DepthwiseKernel<T, kSide, kStride, R>, R};
+        return std::pair{op.epilogue.functor.empty()
+                             ? &DepthwiseKernel<T, kSide, kStride, R, kBias | kMoments>
+                             : &DepthwiseKernel<T, kSide, kStride, R, kBias | kFunctor>,
+                         R};
       });
-  const bool fused = (FeaturesOf(op.epilogue, op.stats) & ~kForward) == 0;
+  const bool fused = (FeaturesOf(op.epilogue, op.stats) & ~(kBias | kMoments | kFunctor)) == 0;
   const Epilogue epilogue = fused ? op.epilogue : Epilogue{};
   const ChannelStats stats = fused ? op.stats : ChannelStats{};
   const Kernel rest =

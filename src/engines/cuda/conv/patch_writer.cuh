@@ -22,11 +22,13 @@ struct PatchOutput {
   const float* depthwise;
 };
 
+constexpr unsigned kPatchFeatures = kResidual | kGate | kMoments | kFunctor;
+
 template <class T, int kColumns>
-class PatchWriter : public EpilogueWriter<T, kLanes<T>, kResidual | kGate | kMoments> {
+class PatchWriter : public EpilogueWriter<T, kLanes<T>, kPatchFeatures> {
  public:
   static constexpr int V = kLanes<T>, kPitch = kColumns * sizeof(T) + kVectorBytes;
-  using Base = EpilogueWriter<T, V, kResidual | kGate | kMoments>;
+  using Base = EpilogueWriter<T, V, kPatchFeatures>;
   static constexpr int kSide = 3, kTaps = kSide * kSide;  // Of a depthwise layer.
   static constexpr int kTableRows = kTaps + 1;  // Depthwise filters by tap, and their bias.
   static_assert(kTableRows >= Base::kTableRows);
@@ -71,7 +73,8 @@ class PatchWriter : public EpilogueWriter<T, kLanes<T>, kResidual | kGate | kMom
     if (out_.next_op == NextOp::kDepthwise) {
       patches_.next_down.stride == 1 ? WriteDepthwise<1>(corner) : WriteDepthwise<2>(corner);
     } else {
-      patches_.next_down.kernel == 2 ? WritePooled<2>(corner) : WritePooled<3>(corner);
+      const int taps = patches_.next_down.kernel * patches_.next_across.kernel;
+      taps <= 4 ? WritePooled<2>(corner) : WritePooled<3>(corner);
     }
   }
 
@@ -124,21 +127,28 @@ class PatchWriter : public EpilogueWriter<T, kLanes<T>, kResidual | kGate | kMom
     });
   }
 
+  // A window is a square, or else a row. A row's cells fill the square in order and its last is
+  // repeated, which cannot change a maximum.
   template <int kKernel>
   __device__ void WritePooled(Pixel corner) const {
     const Plane& image = out_.pool.output;
+    const WindowAxis &vertical = patches_.next_down, &horizontal = patches_.next_across;
+    const auto offset = [&](int i, int j) {
+      return vertical.kernel > 1 ? i * row_bytes() + j * kPitch
+                                 : Min(i * kKernel + j, horizontal.kernel - 1) * kPitch;
+    };
     out_.outputs.ForEach([&](const Columns::Column& own) {
       const int c = Channel(own.vector * V), across = corner.across + own.across;
       if (c >= out_.view.channels || across >= image.width.value) return;
       const int end = Min(own.end, image.height.value - corner.down);
 #pragma unroll 1
       for (int down = own.begin; down < end; ++down) {
-        const std::byte* window =
-            results_ + 2 * (down * row_bytes() + own.across * kPitch) + own.vector * kVectorBytes;
+        const std::byte* window = results_ + down * vertical.stride * row_bytes() +
+                                  own.across * horizontal.stride * kPitch +
+                                  own.vector * kVectorBytes;
         Packet<T> cells[kKernel][kKernel];
-        Each<kKernel, kKernel>([&](int i, int j) {
-          cells[i][j] = Packet<T>::Load(window + i * row_bytes() + j * kPitch);
-        });
+        Each<kKernel, kKernel>(
+            [&](int i, int j) { cells[i][j] = Packet<T>::Load(window + offset(i, j)); });
         StorePooled(cells, {corner.item, corner.down + down, across}, c);
       }
     });

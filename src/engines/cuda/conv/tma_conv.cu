@@ -90,7 +90,7 @@ int64_t StripPixels(Value y, int rows) {
 // Whether all that the op stores is the maxima of whole squares of 2 by 2, and then rectifies.
 bool PoolsSquares(const PackedConv& op) {
   return op.pool && op.pool->method == PoolMethod::kMax && !op.stores_y && !op.pools_to_plain &&
-         op.pool->window.taps() == 4 && op.pool->y->count() * 4 == op.y->count() &&
+         op.pool->window.axis[0].kernel == 2 && op.pool->y->count() * 4 == op.y->count() &&
          op.epilogue.activation.IsIdentity();
 }
 

@@ -104,30 +104,70 @@ class Product {
 
 constexpr int kAlgorithms = 4;
 
-// A result with an epilogue is float until it has been through that.
+// An operand as cuBLAS reads it. Its kernels for tensor cores need every row aligned to 16 bytes,
+// and the others are several times slower. So other operands are first copied to scratch memory.
+struct AlignedMatrix {
+  Value original;
+  Tensor copy;
+
+  AlignedMatrix(Value matrix, bool aligns)
+      : original(matrix), copy{matrix->shape, {matrix->shape[1], 1}, matrix->type} {
+    if (aligns) copy.strides[0] = RoundUp(pitch(), VectorLanes(matrix->type));
+  }
+
+  int64_t pitch() const { return copy.strides[0]; }
+  bool is_copied() const { return pitch() != original->shape[1]; }
+  int64_t scratch_bytes() const {
+    return is_copied() ? copy.shape[0] * pitch() * SizeOf(copy.type) : 0;
+  }
+
+  const void* Prepare(const KernelContext& context, std::byte* scratch) const {
+    if (!is_copied()) return original->data;
+    Tensor placed = copy;
+    placed.data = scratch;
+    CopyTensor(context, original, &placed);
+    return scratch;
+  }
+};
+
+// A result with an epilogue or with unaligned rows goes through scratch memory, as floats.
 std::optional<Kernel> MakeMatMul(const MatMul& op, int variant, Precision precision) {
   constexpr uint64_t kMostWorkspace = 32 << 20;  // What NVIDIA advises for Hopper.
   if (op.y->count() == 0 || op.depth() == 0) return std::nullopt;
-  const bool direct =
-      op.epilogue.empty() && (op.y->type == DType::kFloat || op.y->type == op.a->type);
-  const GemmProblem problem{op.y->shape[0],
-                            op.y->shape[1],
+  const int64_t rows = op.y->shape[0], columns = op.y->shape[1];
+  const bool aligns = precision != Precision::kFp32;
+  const AlignedMatrix a(op.a, aligns), b(op.b, aligns);
+  const bool direct = op.epilogue.empty() && !AlignedMatrix(op.y, aligns).is_copied() &&
+                      (op.y->type == DType::kFloat || op.y->type == op.a->type);
+  const int64_t pitch = direct ? columns : RoundUp(columns, VectorLanes(op.a->type));
+  const GemmProblem problem{rows,
+                            columns,
                             op.depth(),
-                            {nullptr, op.a->shape[1], op.transpose_a},
-                            {nullptr, op.b->shape[1], op.transpose_b},
-                            {nullptr, op.y->shape[1]}};
+                            {nullptr, a.pitch(), op.transpose_a},
+                            {nullptr, b.pitch(), op.transpose_b},
+                            {nullptr, pitch}};
   const auto product = std::make_shared<Product>(
       problem, op.a->type, direct ? op.y->type : DType::kFloat, precision == Precision::kTf32);
   uint32_t offsets = Buffer::kAlignment;
   for (Value value : {op.a, op.b, op.y}) offsets |= value->RootOffset() * SizeOf(value->type);
   if (!product->Choose(variant, offsets & -offsets, kMostWorkspace)) return std::nullopt;
-  const size_t workspace = RoundUp(product->workspace_bytes(), Buffer::kAlignment);
-  const auto run = [=, &op](const KernelContext& context) {
-    void* result = direct ? op.y->data : static_cast<std::byte*>(context.scratch) + workspace;
-    product->Run(context, op.a->data, op.b->data, result, 0);
-    if (!direct) ApplyEpilogue(context, static_cast<float*>(result), op.epilogue, op.y);
+  // The workspace comes first.
+  const auto place = [=](BumpAllocator& scratch) {
+    scratch.Take<std::byte>(static_cast<int64_t>(product->workspace_bytes()));
+    return std::tuple{scratch.Take<std::byte>(a.scratch_bytes()),
+                      scratch.Take<std::byte>(b.scratch_bytes()),
+                      scratch.Take(direct ? 0 : rows * pitch)};
   };
-  return Kernel{run, workspace + (direct ? 0 : sizeof(float) * op.y->count())};
+  const auto run = [=, &op](const KernelContext& context) {
+    BumpAllocator scratch(context.scratch);
+    const auto [a_copy, b_copy, result] = place(scratch);
+    const void *left = a.Prepare(context, a_copy), *right = b.Prepare(context, b_copy);
+    product->Run(context, left, right, direct ? op.y->data : result, 0);
+    if (!direct) ApplyEpilogue(context, result, pitch, op.epilogue, op.y);
+  };
+  BumpAllocator measure;
+  place(measure);
+  return Kernel{run, measure.bytes()};
 }
 
 }  // namespace

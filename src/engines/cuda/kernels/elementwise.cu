@@ -1,10 +1,12 @@
-// Map, Copy and Random, in runs of neighbouring elements.
+// Map, Copy and Random on their own, and the epilogue of a product by cuBLAS. Memory bounds them
+// all, so a thread takes a run of neighbouring elements, which it can load or store at once.
+// Element-wise ops that follow one another are run by chain.cu instead.
 #include "engines/cuda/primitives/packet.cuh"
 
 namespace doppio::cuda {
 namespace {
 
-constexpr int kLongRun = 8;  // Shorter ones only copy.
+constexpr int kLongRun = 8;  // Only copies are compiled for shorter runs too.
 
 template <int V>
 __device__ void LoadRun(const Elements& from, int64_t offset, float (&v)[V]) {
@@ -26,7 +28,8 @@ __device__ void StoreRun(const Elements& to, int64_t offset, const float (&v)[V]
   return to.type == DType::kHalf ? store(__half{}) : store(__nv_bfloat16{});
 }
 
-// A LoopNest of up to three axes, whose last is counted in runs.
+// A Map over a LoopNest of up to three axes. Along the last, which is counted in runs, each tensor
+// is contiguous or broadcast.
 template <int kRun>
 struct RunMap {
   static constexpr int kRank = 3;
@@ -94,7 +97,8 @@ std::optional<Kernel> MakeMap(const Map& op) {
 
 constexpr int kSide = 32, kRowsAtOnce = 8;
 
-// Between plain and channels-last. A block reads a square by rows, and writes it by columns.
+// Copies between plain and channels-last. A block moves a square of channels by pixels through
+// shared memory, so that both its reads and its writes are contiguous.
 __global__ void __launch_bounds__(kSide* kRowsAtOnce)
     TransposeKernel(ImageView x, ImageView y, Plane squares) {
   __shared__ float square[kSide][kSide + 1];
@@ -171,6 +175,27 @@ std::optional<Kernel> FastCopy(const Copy& op) {
     if (std::optional<Kernel> kernel = make({fn::Identity{}, {op.x}, op.y})) return kernel;
   }
   return MakeTurn(op);
+}
+
+void ApplyEpilogue(const KernelContext& context, const float* result, int64_t pitch,
+                   const Epilogue& epilogue, Value y) {
+  constexpr int kRun = kLanes<float>;
+  const Divisor row_runs(CeilDiv(y->channels(), kRun));
+  const bool has_runs = (y->channels() | y->RootOffset()) % kRun == 0;
+  const EpilogueView view(epilogue);
+  const ImageView to(y);
+  ForEach(context, y->items() * row_runs.value, [=] __device__(int row) {
+    const int first = row_runs.Split(row) * kRun;
+    const auto results = Packet<float>::Load(result + row * pitch + first);
+    float v[kRun];
+    Each<kRun, 1>([&](int i, int) {
+      v[i] = view.Apply(results[i], {row, Min(first + i, to.channels - 1), 0});
+    });
+    if (has_runs) return StoreRun(to.elements, to.Offset({row, first, 0}), v);
+    Each<kRun, 1>([&](int i, int) {
+      if (first + i < to.channels) to.Set({row, first + i, 0}, v[i]);
+    });
+  });
 }
 
 void FillWithNoise(const KernelContext& context, Value tensor) {

@@ -97,11 +97,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
 }
 
 std::optional<Kernel> MakeSmallProduct(const MatMul& op) {
-  constexpr int64_t kMostMultiplies = 1 << 27;
   const int64_t rows = op.y->shape[0], columns = op.y->shape[1];
   const int64_t multiplies =
       RoundUp(rows, kSide) * RoundUp(columns, kSide) * RoundUp(op.depth(), kSlice);
-  if (multiplies == 0 || multiplies > kMostMultiplies) return std::nullopt;
+  if (multiplies == 0 || multiplies > kMostSmallProduct) return std::nullopt;
   const auto kernel = WithType(op.a->type, []<class T>(T) { return SmallProductKernel<T>; });
   const Grid grid{dim3(CeilDiv(columns, kSide), CeilDiv(rows, kSide)),
                   dim3(kWarp, std::clamp<int64_t>(CeilDiv(op.depth(), kSlice), 4, kMostWarps))};

@@ -100,9 +100,4 @@ void CopyTensor(const KernelContext& context, Value from, Value to) {
   fast ? fast->run(context) : plain::Run(GpuBackend{}, context, copy);
 }
 
-void ApplyEpilogue(const KernelContext& context, const float* result, const Epilogue& epilogue,
-                   Value y) {
-  plain::StoreRows(GpuBackend{}, context, result, 0, y->shape[0], epilogue, y);
-}
-
 }  // namespace doppio::cuda

@@ -1,6 +1,6 @@
-// The end of every image kernel: it adds the bias and the residual to its results, applies the ReLU
-// or its gradient, stores them, and takes BatchNorm's sums of them. Doing this while the results
-// are in registers saves a pass over memory for each.
+// The end of every image kernel: it adds the bias and the residual to its results, applies the
+// activation or ReLU's gradient, stores them, and takes BatchNorm's sums of them. Doing this while
+// the results are in registers saves a pass over memory for each.
 #pragma once
 
 #include "engines/cuda/primitives/packet.cuh"
@@ -17,18 +17,47 @@ enum Feature : unsigned {
   kGradients = 16,  // With g and x as in NormalizeSums: the sums of g and g * (x - mean).
   kRectifies = 32,  // The activation's slope is 0,
   kLeaks = 64,      // or is neither 0 nor 1. Every kernel handles these two.
+  kFunctor = 128,   // PReLU, ReLU6, Sigmoid or Swish. It never comes with stats.
   kImageInputs = kResidual | kGate | kGradients,
   // What a convolution may have with each kind of stats.
-  kWithoutStats = kBias | kResidual | kGate,
+  kWithoutStats = kBias | kResidual | kGate | kFunctor,
   kWithMoments = kBias | kMoments,
-  kWithGradients = kWithoutStats | kGradients,
+  kWithGradients = kBias | kResidual | kGate | kGradients,
   kAllFeatures = kWithoutStats | kMoments | kGradients,
 };
 
 inline unsigned FeaturesOf(const Epilogue& epilogue, const ChannelStats& stats = {}) {
   return (epilogue.bias != nullptr ? kBias : 0) | (epilogue.residual != nullptr ? kResidual : 0) |
          (epilogue.gate != nullptr ? kGate : 0) | (stats.moments ? kMoments : 0) |
-         (stats.gradients ? kGradients : 0);
+         (stats.gradients ? kGradients : 0) | (epilogue.functor.empty() ? 0 : kFunctor);
+}
+
+// An EpilogueFunctor, as a kernel's argument.
+struct FunctorParams {
+  enum Kind { kPRelu, kRelu6, kSigmoid, kSwish };
+  Kind kind = kPRelu;
+  float setting;  // ReLU6's slope, or Swish's beta.
+  const float* slopes;
+  int last_slope;
+  Rows argument;
+
+  explicit FunctorParams(const EpilogueFunctor& functor)
+      : setting(functor.f.fields[0]),
+        slopes(DataOf(functor.slopes)),
+        last_slope(functor.slopes != nullptr ? static_cast<int>(functor.slopes->count()) - 1 : 0),
+        argument(functor.argument) {
+    if (functor.f.Is<fn::Relu6>()) kind = kRelu6;
+    if (functor.f.Is<fn::Sigmoid>()) kind = kSigmoid;
+    if (functor.f.Is<fn::Swish>()) kind = kSwish;
+  }
+};
+
+// Logistic() in four instructions rather than eight: these forms do not keep denormal values.
+__device__ __forceinline__ float FlushingLogistic(float x) {
+  float power = -1.44269504F * x, result;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
 }
 
 // An op's output, Epilogue and ChannelStats, as a kernel's argument.
@@ -41,6 +70,7 @@ struct EpilogueParams : Direction {
   NormalizationView norm;
   Elements pivot;   // Near the mean of each channel, or absent for 0.
   float* partials;  // Each block's sums: [blocks][2][channels].
+  FunctorParams functor;
 
   EpilogueParams(Value result, const Epilogue& epilogue, const ChannelStats& stats = {},
                  void* scratch = nullptr)
@@ -58,7 +88,8 @@ struct EpilogueParams : Direction {
         x_slope(stats.gradients ? stats.gradients->activation.slope : 1),
         norm(stats.gradients ? stats.gradients->norm : Normalization{}),
         pivot(epilogue.activation.IsIdentity() ? epilogue.bias : nullptr),
-        partials(static_cast<float*>(scratch)) {}
+        partials(static_cast<float*>(scratch)),
+        functor(epilogue.functor) {}
 
   __device__ const Rows& Input(Feature feature) const {
     return feature == kResidual ? residual : (feature == kGate ? gate : x);
@@ -157,6 +188,7 @@ class EpilogueWriter {
     if (Has(kBias)) {
       Each<R * B, V>([&](int n, int i) { v[n][i] += Table(kBiasRow, place.c, n % B)[i]; });
     }
+    if (Has(kFunctor)) ApplyFunctor(v, place);
     if (Has(kResidual)) {
       const Block<R* B>& residual = input(kResidual);
       Each<R * B, V>([&](int n, int i) { v[n][i] += residual.at[n][i]; });
@@ -167,18 +199,14 @@ class EpilogueWriter {
         if (!((Has(kGate) ? gate.at[n][i] : v[n][i]) > 0)) v[n][i] = fmaf(v[n][i], view_.slope, 0);
       });
     }
-    Block<R * B> y;
-    Each<R * B, 1>([&](int n, int /*i*/) { y.at[n] = Packet<T, V>::Of(v[n]); });
+    Block<R* B> y = Rounded(v);
     if ((view_.features & kRectifies) != 0 && Has(kGate)) {
       Each<R * B, kWords>(
           [&](int n, int i) { y.at[n].word[i] &= GreaterMask<T>(gate.at[n].word[i], 0); });
     } else if ((view_.features & kRectifies) != 0) {
       Each<R * B, kWords>([&](int n, int i) { y.at[n].word[i] = Rectified<T>(y.at[n].word[i]); });
     }
-    Each<R, B>([&](int r, int b) {
-      std::byte* row = view_.y.At<T>(place.rows[r], place.c);
-      if (place.rows[r] >= 0 && b < place.bands) y.at[r * B + b].Store(row + b * kBandBytes);
-    });
+    Put(view_.y, place, y);
     return y;
   }
 
@@ -235,6 +263,45 @@ class EpilogueWriter {
 
   __device__ Packet<float, V> Table(TableRow row, int c, int band) const {
     return Packet<float, V>::Load(table_ + row * width_ + (c - first_) + band * kBandChannels);
+  }
+
+  template <int kCount>
+  __device__ static Block<kCount> Rounded(const float (&v)[kCount][V]) {
+    Block<kCount> block;
+    Each<kCount, 1>([&](int n, int /*i*/) { block.at[n] = Packet<T, V>::Of(v[n]); });
+    return block;
+  }
+
+  template <int R, int B>
+  __device__ static void Put(const Rows& image, const Place<R, B>& place,
+                             const Block<R * B>& block) {
+    Each<R, B>([&](int r, int b) {
+      std::byte* row = image.At<T>(place.rows[r], place.c);
+      if (place.rows[r] >= 0 && b < place.bands) block.at[r * B + b].Store(row + b * kBandBytes);
+    });
+  }
+
+  // Sigmoid and Swish share their code, since every convolution kernel holds it for each value.
+  template <int R, int B>
+  __device__ void ApplyFunctor(float (&v)[R * B][V], const Place<R, B>& place) const {
+    const FunctorParams& f = view_.functor;
+    if (f.argument.present()) Put(f.argument, place, Rounded(v));
+    if (f.kind == FunctorParams::kPRelu) {
+      Each<B, V>([&](int b, int i) {
+        const float slope = __ldg(f.slopes + Min(place.c + b * kBandChannels + i, f.last_slope));
+        Each<R, 1>([&](int r, int) {
+          if (v[r * B + b][i] < 0) v[r * B + b][i] *= slope;
+        });
+      });
+    } else if (f.kind == FunctorParams::kRelu6) {
+      Each<R * B, V>([&](int n, int i) { v[n][i] = fn::Relu6{f.setting}.Value(v[n][i]); });
+    } else {
+      const bool is_swish = f.kind == FunctorParams::kSwish;
+      const float beta = is_swish ? f.setting : 1;
+      Each<R * B, V>([&](int n, int i) {
+        v[n][i] = (is_swish ? v[n][i] : 1) * FlushingLogistic(beta * v[n][i]);
+      });
+    }
   }
 
   const EpilogueParams& view_;

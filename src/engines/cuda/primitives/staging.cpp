@@ -15,6 +15,7 @@ Shape PaddedStrides(const Shape& shape, int lanes) {
 
 Value OverwritableResidual(const Epilogue& epilogue, Value input) {
   Value residual = epilogue.residual;
+  if (epilogue.functor.argument != nullptr) return nullptr;  // That is then the first output.
   return residual != nullptr && residual->Root() != input->Root() ? residual : nullptr;
 }
 
