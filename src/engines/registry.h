@@ -22,7 +22,6 @@ class GpuModule {
   virtual ~GpuModule() = default;
   // These throw with the cause and the fix: no driver, a driver too old, no such device.
   virtual int DeviceCount() = 0;
-  virtual void RequireDevice(int gpu) = 0;
   // Makes it CUDA's current device on this thread. No other call changes that for the host program.
   virtual void SetDevice(int gpu) = 0;
   virtual std::vector<std::string> DescribeDevice(int gpu) = 0;  // The lines of device_query.

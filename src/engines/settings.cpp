@@ -66,7 +66,7 @@ void Caffe::set_mode(Brew mode) { doppio::ChangeSettings().mode = mode; }
 int Caffe::DeviceCount() { return doppio::Gpus().DeviceCount(); }
 
 void Caffe::SetDevice(int device_id) {
-  doppio::Gpus().RequireDevice(device_id);
+  doppio::Gpus().SetDevice(device_id);
   doppio::ChangeSettings().device = device_id;
 }
 

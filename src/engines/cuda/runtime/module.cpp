@@ -131,7 +131,6 @@ class GpuEngine : public Planner {
 class Module : public GpuModule {
  public:
   int DeviceCount() override { return GpuCount(); }
-  void RequireDevice(int gpu) override { RequireGpu(gpu); }
   void SetDevice(int gpu) override {
     RequireGpu(gpu);
     Check(cudaSetDevice(gpu), "select the GPU");
