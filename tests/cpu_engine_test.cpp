@@ -136,12 +136,15 @@ struct ConvCase {
   WindowAxis axis;
   int groups;
   std::string forward, backward, weight_gradient;  // The kernels that are to run.
+  WindowAxis down = axis;                          // Unless it is given, the window is square.
 
-  Window window() const { return {2, {axis, axis}}; }
-  Shape w() const { return {outputs, x[1] / groups, axis.kernel, axis.kernel}; }
+  Window window() const { return {2, {down, axis}}; }
+  Shape w() const { return {outputs, x[1] / groups, down.kernel, axis.kernel}; }
   Shape y() const {
-    const int64_t lost = (axis.kernel - 1) * axis.dilation + 1 - 2 * axis.pad;
-    return {x[0], outputs, (x[2] - lost) / axis.stride + 1, (x[3] - lost) / axis.stride + 1};
+    const auto size = [](int64_t input, const WindowAxis& a) {
+      return (input + 2 * a.pad - (a.kernel - 1) * a.dilation - 1) / a.stride + 1;
+    };
+    return {x[0], outputs, size(x[2], down), size(x[3], axis)};
   }
 };
 
@@ -162,6 +165,19 @@ const ConvCase kConvCases[] = {
     {"Dilated", {1, 32, 25, 27}, 32, {3, 1, 2, 2}, 1, kWinograd, kWinograd, kWinograd},
     {"FirstLayerStrideTwo", {2, 3, 48, 47}, 64, {7, 2, 3}, 1, kWinograd, kDirect, kWinograd},
     {"FirstLayerStrideFour", {2, 3, 59, 63}, 48, {11, 4}, 1, kWinograd, kDirect, kWinograd},
+    {"SevenBySeven", {2, 45, 19, 23}, 50, {7, 1, 3}, 1, kWinograd, kWinograd, kWinograd},
+    {"DilatedNineByNine", {1, 32, 31, 30}, 48, {9, 1, 7, 2}, 1, kWinograd, kWinograd, kWinograd},
+    {"OneByEight", {3, 61, 1, 200}, 70, {8}, 1, kWinograd, kWinograd, kWinograd, {1}},
+    {"OneByThreeDilated",
+     {2, 96, 5, 57},
+     128,
+     {3, 1, 4, 4},
+     2,
+     kWinograd,
+     kWinograd,
+     kWinograd,
+     {1, 1, 1}},
+    {"TwoByNine", {2, 40, 6, 45}, 64, {9, 1, 4}, 1, kWinograd, kWinograd, kWinograd, {2, 1, 2, 3}},
     {"ThinGroups", {1, 24, 5, 6}, 18, {3, 2, 1}, 6, kDirect, kDirect, kDirect},
     {"Depthwise", {2, 75, 9, 40}, 75, {3, 1, 1}, 75, kDepthwise, kDepthwise, kDepthwise},
     {"DepthwiseStrided", {2, 67, 12, 19}, 67, {3, 2, 1}, 67, kDepthwise, kDepthwise, kDepthwise},
@@ -425,13 +441,14 @@ TEST(CpuEngine, BoundsTheErrorOfEveryWinogradTile) {
   constexpr int kChannels = 256;
   for (const cpu::TileShape shape : cpu::kTileShapes) {
     const int size = shape.size(), m = shape.m, r = shape.r;
+    const int height = shape.is_flat ? 1 : size, result_height = shape.is_flat ? 1 : m;
     Bench b;
     const auto matrix = [&](int rows) {
       return cpu::Matrix<float>{b.Filled(b.Plain({rows, kChannels}))->As(), kChannels};
     };
     const auto x = matrix(size * size), w = matrix(r * r), y = matrix(m * m),
                u = matrix(size * size), v = matrix(size * size);
-    std::vector<int> taps(int64_t{r} * r);
+    std::vector<int> taps(int64_t{shape.filter_height()} * r);
     std::iota(taps.begin(), taps.end(), 0);
     const cpu::Tile tile{};
     cpu::FilterTransform{false, shape, 1, kChannels, taps.data(), w, {u.data, kChannels}}.Run();
@@ -439,17 +456,17 @@ TEST(CpuEngine, BoundsTheErrorOfEveryWinogradTile) {
                                  .tiles = &tile,
                                  .count = 1,
                                  .channels = kChannels,
-                                 .image = {1, size, size},
+                                 .image = {1, height, size},
                                  .source = {x.data, kChannels},
                                  .sink = {y},
                                  .spectrum = {v.data, kChannels}};
     transform.Run();
     std::transform(v[0], v[shape.points()], u[0], v[0], std::multiplies());
     transform.kind = cpu::TileTransform::kResult;
-    transform.image = {1, m, m};
+    transform.image = {1, result_height, m};
     transform.Run();
     double error = 0, largest = 0;
-    for (int pixel = 0; pixel < m * m; ++pixel) {
+    for (int pixel = 0; pixel < result_height * m; ++pixel) {
       for (int c = 0; c < kChannels; ++c) {
         double sum = 0;
         for (const int tap : taps)

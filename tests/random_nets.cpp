@@ -288,6 +288,17 @@ class Writer {
         Str("loss_weight: ", share));
     if (seed_ % 8 == 5) Regions(x, share);
     if (seed_ % 6 == 3) Sequences(x);
+    if (seed_ % 12 == 0) LargeWindows(x);
+  }
+
+  // Filters that are larger than any tile's.
+  void LargeWindows(const Image& x) {
+    const Image y = Conv(Conv(x, {24}), {32, 7});
+    const std::string flat = Add(
+        "Convolution", y.name,
+        Str("convolution_param { num_output: 40 kernel_h: 1 kernel_w: 9 pad_w: 4", kFillers, "}"));
+    Add("EuclideanLoss", flat + " " + Noise({batch_, 40, x.height, x.width}),
+        Str("loss_weight: ", 1 / std::sqrt(batch_ * 40 * x.height * x.width)));
   }
 
   // The items as steps, and the channels as streams.

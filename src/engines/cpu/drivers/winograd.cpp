@@ -1,6 +1,7 @@
 // Convolution with fewer multiplications, in all three passes.
 #include "engines/cpu/drivers/drivers.h"
 
+#include "engines/cpu/drivers/shifts.h"
 #include "engines/cpu/simd/product.h"
 #include "engines/cpu/simd/tiles.h"
 #include "ops/conv.h"
@@ -10,19 +11,48 @@ namespace {
 
 // A Correlation restated with stride 1 and cut into tiles. A stride becomes blocks of pixels moved
 // to channels, and a dilation becomes the step between a tile's pixels.
+// A filter that is larger than the tile's is cut into pieces, each of which has a shifted copy of
+// the source in channels of its own.
 struct Tiling {
   Correlation c;
   TileShape shape;
 
   int block() const { return c.y.stride; }
-  int step() const { return c.y.dilation; }
-  int inputs() const { return c.inputs * block() * block(); }
+  int step() const { return c.x.dilation; }
+  int pieces_down() const { return CeilDiv(c.y.kernel, block() * shape.filter_height()); }
+  int pieces_across() const { return CeilDiv(c.x.kernel, block() * shape.r); }
+  int pieces() const { return pieces_down() * pieces_across(); }
+  int inputs() const { return c.inputs * block() * block() * pieces(); }
   int channels() const { return c.groups * inputs(); }
+
+  bool IsPossible() const {
+    // Beyond these, the copies of the source or the transformed filter take too much memory.
+    constexpr double kMostStacked = 1 << 28, kMostTransformed = 1 << 24;
+    constexpr int kMostPieces = 16, kLargestWhole = 5;
+    if (c.y.stride != c.x.stride || (!shape.is_flat && c.y.dilation != c.x.dilation)) return false;
+    const bool is_square = c.y.kernel == c.x.kernel;
+    if (block() > 1 || (is_square && c.x.kernel <= kLargestWhole)) {
+      return is_square && !shape.is_flat && shape.r == CeilDiv(c.x.kernel, block()) &&
+             (block() == 1 || (!c.backward && c.groups == 1 && step() == 1));
+    }
+    if (pieces() == 1) return true;
+    return c.groups == 1 && pieces() <= kMostPieces &&
+           FilterVectors() * Lanes() <= kMostTransformed &&
+           1.0 * c.items * inputs() * StackedHeight() * StackedWidth() <= kMostStacked;
+  }
+  int StackedHeight() const { return c.y.out + (shape.filter_height() - 1) * step(); }
+  int StackedWidth() const { return c.x.out + (shape.r - 1) * step(); }
+
+  // The zeros before the source, as a correlation with stride 1 sees them.
+  int Pad(const Correlation::Axis& axis) const {
+    return c.backward ? (axis.kernel - 1) * axis.dilation - axis.pad : axis.pad;
+  }
 
   // The first result of each tile along an axis.
   std::vector<int> Starts(const Correlation::Axis& axis) const {
+    const int results = shape.is_flat && &axis == &c.y ? 1 : shape.m;
     std::vector<int> starts;
-    for (int base = 0; base < axis.out; base += shape.m * step()) {
+    for (int base = 0; base < axis.out; base += results * step()) {
       for (int at = base; at < Min(base + step(), axis.out); ++at) starts.push_back(at);
     }
     return starts;
@@ -45,10 +75,11 @@ struct Tiling {
     std::vector<int> rows;
     for (int input = 0; input < inputs(); ++input) {
       const int cell = input / c.inputs;
-      for (int tap = 0; tap < shape.r * shape.r; ++tap) {
-        const int y = tap / shape.r * block() + cell / block();
-        const int x = tap % shape.r * block() + cell % block();
-        const int index = c.backward ? c.taps() - 1 - tap : y * c.x.kernel + x;
+      const int top = block() > 1 ? cell / block() : cell / pieces_across() * shape.filter_height();
+      const int left = block() > 1 ? cell % block() : cell % pieces_across() * shape.r;
+      for (int tap = 0; tap < shape.filter_height() * shape.r; ++tap) {
+        const int y = top + tap / shape.r * block(), x = left + tap % shape.r * block();
+        const int index = c.backward ? c.taps() - 1 - (y * c.x.kernel + x) : y * c.x.kernel + x;
         rows.push_back(y < c.y.kernel && x < c.x.kernel ? input % c.inputs * c.taps() + index : -1);
       }
     }
@@ -56,6 +87,14 @@ struct Tiling {
   }
 
   Value Restated(Graph& graph, Value x) const {
+    if (pieces() > 1) {
+      Value stacked = graph.NewTensor({c.items, inputs(), StackedHeight(), StackedWidth()});
+      graph.Add(StackShifts{{pieces_down(), shape.filter_height() * c.y.dilation, Pad(c.y)},
+                            {pieces_across(), shape.r * step(), Pad(c.x)},
+                            x,
+                            stacked});
+      return stacked;
+    }
     if (block() == 1) return x;
     const SpaceToDepth blocks{
         .top = c.y.pad, .left = c.x.pad, .block_height = block(), .block_width = block(), .x = x};
@@ -65,8 +104,7 @@ struct Tiling {
   // Transforms tiles of the restated source, for a range of the groups.
   void Transform(Value x, Range groups, const Tile* tiles, int count, const Spectrum& to) const {
     const auto pad = [&](const Correlation::Axis& axis) {
-      if (block() > 1) return 0;
-      return c.backward ? (axis.kernel - 1) * step() - axis.pad : axis.pad;
+      return block() > 1 || pieces() > 1 ? 0 : Pad(axis);
     };
     TileTransform{
         .kind = TileTransform::kSource,
@@ -85,14 +123,16 @@ struct Tiling {
   // Estimates for one core. On Zen 3, a vector of a 9 x 9 tile is transformed in about 500 cycles,
   // and weights come from memory at about 5 bytes a cycle.
   double TransformCycles(int width) const {
-    return (1.5 + 0.45 * shape.size()) * shape.points() * CeilDiv(width, Lanes());
+    return (1.5 + (shape.is_flat ? 0.25 : 0.45) * shape.size()) * shape.points() *
+           CeilDiv(width, Lanes());
   }
   double FilterVectors() const {
     return 1.0 * shape.points() * channels() * CeilDiv(c.outputs, Lanes());
   }
   double Cycles() const {
     const int tiles = count();
-    return shape.points() * c.groups * ProductCycles(Max(tiles, 4), c.outputs, inputs()) +
+    const double copying = pieces() > 1 ? pieces() * (20 + 0.5 * c.inputs) * c.pixels() : 0;
+    return copying + shape.points() * c.groups * ProductCycles(Max(tiles, 4), c.outputs, inputs()) +
            (TransformCycles(inputs()) + TransformCycles(c.outputs)) * tiles * c.groups;
   }
 };
@@ -119,7 +159,8 @@ double Cycles(const Correlation& c, OptionalTile tile, Weights weights) {
   double cycles = c.groups * ProductCycles(c.pixels(), c.outputs, c.inputs * c.taps());
   if (tile) {
     const Tiling tiling{c, *tile};
-    if (1.0 * tiling.count() * (tiling.channels() + 2 * Spectrum::kBlock) > kMaxCount)
+    if (!tiling.IsPossible() ||
+        1.0 * tiling.count() * (tiling.channels() + 2 * Spectrum::kBlock) > kMaxCount)
       return INFINITY;
     cycles = tiling.Cycles();
   }
@@ -131,12 +172,9 @@ double Cycles(const Correlation& c, OptionalTile tile, Weights weights) {
 template <class Cost>
 OptionalTile BestTile(const Correlation& c, const Cost& cost) {
   OptionalTile best;
-  if (c.y.kernel != c.x.kernel || c.y.stride != c.x.stride || c.y.dilation != c.x.dilation)
-    return best;
-  if (c.y.stride > 1 && (c.backward || c.groups > 1 || c.y.dilation > 1)) return best;
   for (const TileShape shape : kTileShapes) {
     // A larger tile has to earn its larger error.
-    if (shape.r == CeilDiv(c.y.kernel, c.y.stride) && cost(shape) < 0.97 * cost(best)) best = shape;
+    if (Tiling{c, shape}.IsPossible() && cost(shape) < 0.97 * cost(best)) best = shape;
   }
   return best;
 }
@@ -491,7 +529,13 @@ bool ConvolveByWinograd(Graph& graph, Op& op, const ConvPass& pass, bool is_smal
       }
     });
   };
-  std::vector<int64_t> form{'W', c.backward, c.groups, c.y.stride, s.tiling.shape.m};
+  std::vector<int64_t> form{'W',
+                            c.backward,
+                            c.groups,
+                            c.y.stride,
+                            s.tiling.shape.m,
+                            s.tiling.shape.r,
+                            s.tiling.shape.is_flat};
   for (int chunk = 0; chunk < s.chunks.parts(); ++chunk) form.push_back(s.chunks[chunk].count);
   Value filter = s.transforms_filter ? w : Packed(graph, w, chunks * s.ChunkFloats(), pack, form);
   graph.Replace(op, WinogradConv{s, s.tiling.Restated(graph, x), filter, y, epilogue});
@@ -512,7 +556,8 @@ Implementations WinogradImplementations() {
     const WeightGradKernel kernel(op);
     return Kernel{kernel, kernel.scratch_bytes()};
   };
-  return {Implement<WinogradConv>("winograd", ConvKernel),
+  return {Implement<StackShifts>("stack shifts", StackShiftsKernel),
+          Implement<WinogradConv>("winograd", ConvKernel),
           Implement<WinogradWeightGrad>("winograd weight gradient", weight_grad)};
 }
 

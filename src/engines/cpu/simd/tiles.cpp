@@ -149,9 +149,15 @@ struct Collect {
 };
 
 // Applies T along both axes: to the rows that load(i, row) gives, and then to the columns, which go
-// to store(j, column).
-template <class T, class LoadRow, class StoreColumn>
+// to store(j, column). A flat tile has one row, which is stored as column 0.
+template <class T, bool kFlat, class LoadRow, class StoreColumn>
 HWY_INLINE void Transform(const LoadRow& load, const StoreColumn& store) {
+  if constexpr (kFlat) {
+    Vector in[T::kIn], out[T::kOut];
+    load(0, in);
+    T::Apply(in, out);
+    return store(0, out);
+  }
   Vector middle[T::kOut][T::kIn];
 #pragma GCC unroll 1
   for (int i = 0; i < T::kIn; ++i) {
@@ -193,7 +199,7 @@ HWY_INLINE unsigned Inside(int first, int step, int size, int limit) {
   return bits;
 }
 
-template <class T, int kM>
+template <class T, int kM, bool kFlat>
 HWY_NOINLINE void FromImage(const TileTransform t) {
   constexpr unsigned kAll = (1U << T::kIn) - 1;
   const TiledImage& image = t.image;
@@ -202,11 +208,11 @@ HWY_NOINLINE void FromImage(const TileTransform t) {
   for (int index = 0; index < t.count; ++index) {
     const Tile tile = t.tiles[index];
     const int y = tile.y - image.top, x = tile.x - image.left;
-    const unsigned rows = Inside(y, image.step, T::kIn, image.height);
+    const unsigned rows = Inside(y, image.step, kFlat ? 1 : T::kIn, image.height);
     const unsigned columns = Inside(x, image.step, T::kIn, image.width);
     const int64_t corner = (int64_t{tile.item} * image.height + y) * image.width + x;
     // Reading on into the next pixels is harmless, and faster than reading part of a vector.
-    const int64_t last = corner + int64_t{T::kIn - 1} * image.step * (image.width + 1);
+    const int64_t last = corner + int64_t{T::kIn - 1} * image.step * (kFlat ? 1 : image.width + 1);
     const int channels = last + kLanes < pixels ? RoundUp(t.channels, kLanes) : t.channels;
     const float* next = t.source.data + kM * across;
     ForVectors(0, channels, [&](auto part, int c) DOPPIO_BODY {
@@ -225,7 +231,7 @@ HWY_NOINLINE void FromImage(const TileTransform t) {
         }
       };
       float* to = t.spectrum.From(index).data + t.spectrum.ChannelOffset(c);
-      Transform<T>(load, Writer<T::kOut>(to, t.spectrum.point_stride));
+      Transform<T, kFlat>(load, Writer<T::kOut>(to, t.spectrum.point_stride));
     });
   }
 }
@@ -238,7 +244,7 @@ HWY_NOINLINE void StoreRagged(const Sink& sink, const Vector* row, int count, in
   });
 }
 
-template <class T>
+template <class T, bool kFlat>
 HWY_NOINLINE void ToImage(const TileTransform t) {
   const TiledImage& image = t.image;
   for (int index = 0; index < t.count; ++index) {
@@ -273,15 +279,15 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
         }
       };
       const float* from = t.spectrum.From(index).data + t.spectrum.ChannelOffset(c);
-      Transform<T>(Reader<T::kIn>(from, t.spectrum.point_stride), store);
+      Transform<T, kFlat>(Reader<T::kIn>(from, t.spectrum.point_stride), store);
     }
   }
 }
 
-template <int kSize, int kTaps>
+template <int kSize, int kTaps, bool kFlat>
 HWY_NOINLINE void TransformFilter(const FilterTransform t) {
   for (int input = 0; input < t.inputs; ++input) {
-    const int* rows = t.filter_rows + input * kTaps * kTaps;
+    const int* rows = t.filter_rows + input * kTaps * (kFlat ? 1 : kTaps);
     for (int c = 0; c < t.outputs; c += kLanes) {
       float* spectrum = t.spectrum.From(input).data + t.spectrum.ChannelOffset(c);
       const auto load = [&](int i, Vector* taps) DOPPIO_BODY {
@@ -297,9 +303,9 @@ HWY_NOINLINE void TransformFilter(const FilterTransform t) {
       };
       const int64_t stride = t.spectrum.point_stride;
       if (t.to_filter) {
-        Transform<Collect<kSize, kTaps, true>>(Reader<kSize>(spectrum, stride), store);
+        Transform<Collect<kSize, kTaps, true>, kFlat>(Reader<kSize>(spectrum, stride), store);
       } else {
-        Transform<Evaluate<kSize, kTaps, true>>(load, Writer<kSize>(spectrum, stride));
+        Transform<Evaluate<kSize, kTaps, true>, kFlat>(load, Writer<kSize>(spectrum, stride));
       }
     }
   }
@@ -316,14 +322,14 @@ void Dispatch(const TileTransform* tiles, const FilterTransform* filter) {
       return Dispatch<kIndex + 1>(tiles, filter);
     }
   }
-  if (tiles == nullptr) return TransformFilter<kSize, kShape.r>(*filter);
+  if (tiles == nullptr) return TransformFilter<kSize, kShape.r, kShape.is_flat>(*filter);
   switch (tiles->kind) {
     case TileTransform::kSource:
-      return FromImage<Interpolate<kSize>, kShape.m>(*tiles);
+      return FromImage<Interpolate<kSize>, kShape.m, kShape.is_flat>(*tiles);
     case TileTransform::kGradient:
-      return FromImage<Evaluate<kSize, kShape.m, false>, kShape.m>(*tiles);
+      return FromImage<Evaluate<kSize, kShape.m, false>, kShape.m, kShape.is_flat>(*tiles);
     case TileTransform::kResult:
-      return ToImage<Collect<kSize, kShape.m, false>>(*tiles);
+      return ToImage<Collect<kSize, kShape.m, false>, kShape.is_flat>(*tiles);
   }
 }
 

@@ -12,15 +12,28 @@ namespace doppio::cpu {
 
 struct TileShape {
   int m, r;
+  bool is_flat = false;  // F(m, r) along one row: the filter and the tile are one pixel high.
 
   constexpr int size() const { return m + r - 1; }
-  constexpr int points() const { return size() * size(); }
+  constexpr int points() const { return is_flat ? size() : size() * size(); }
+  constexpr int filter_height() const { return is_flat ? 1 : r; }
   bool operator==(const TileShape&) const = default;
 };
 
 // Each step in size nearly triples the rounding error.
-constexpr std::array<TileShape, 10> kTileShapes{
-    {{2, 3}, {4, 3}, {5, 3}, {6, 3}, {7, 3}, {4, 4}, {6, 4}, {2, 5}, {4, 5}, {5, 5}}};
+constexpr std::array<TileShape, 13> kTileShapes{{{2, 3},
+                                                 {4, 3},
+                                                 {5, 3},
+                                                 {6, 3},
+                                                 {7, 3},
+                                                 {4, 4},
+                                                 {6, 4},
+                                                 {2, 5},
+                                                 {4, 5},
+                                                 {5, 5},
+                                                 {7, 3, true},
+                                                 {6, 4, true},
+                                                 {5, 5, true}}};
 
 // The place of a tile's first result.
 struct Tile {
@@ -65,7 +78,7 @@ struct TileTransform {
   void Run() const;
 };
 
-// A spectrum's row is an input channel, whose r * r taps are in the rows of `filter` that
+// A spectrum's row is an input channel, whose taps are in the rows of `filter` that
 // `filter_rows` lists, or are absent where that has -1. All rows are padded to whole vectors.
 struct FilterTransform {
   bool to_filter = false;  // For the gradient.
