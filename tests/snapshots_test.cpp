@@ -45,8 +45,9 @@ class SnapshotsTest : public ScratchTest, public testing::WithParamInterface<std
   static Floats Bests() {
     std::vector<std::string> names = Listing();
     std::erase_if(names, [](const std::string& name) { return !name.starts_with("run_best"); });
-    std::ranges::stable_partition(
-        names, [](const std::string& name) { return name.find(".old") != std::string::npos; });
+    std::stable_partition(names.begin(), names.end(), [](const std::string& name) {
+      return name.find(".old") != std::string::npos;
+    });
     Floats weights;
     const auto net = MakeNet(kNet);
     for (const std::string& name : names) {
