@@ -211,6 +211,26 @@ TEST_P(ClassicTest, BuiltinLayersWorkOnTheirOwn) {
   EXPECT_THAT(y.shape(), ElementsAre(4, 1, 2, 3));
 }
 
+TEST_P(ClassicTest, ALayerOnItsOwnGoesBackwardOnTheBlobsAsTheyAre) {
+  caffe::LayerParameter param;
+  param.mutable_convolution_param()->set_num_output(1);
+  param.mutable_convolution_param()->add_kernel_size(1);
+  for (const bool goes_forward : {false, true}) {
+    caffe::ConvolutionLayer<float> conv(param);
+    Blob x(1, 1, 1, 2), y;
+    conv.SetUp({&x}, {&y});
+    if (goes_forward) conv.Forward({&x}, {&y});
+    Set(x, {-1, 3});
+    Set(*conv.blobs()[0], {2});
+    std::fill_n(y.mutable_cpu_diff(), 2, 5.0F);
+    conv.set_param_propagate_down(1, false);
+    conv.Backward({&y}, {true}, {&x});
+    EXPECT_THAT(Diff(x), Near({10, 10}));
+    EXPECT_THAT(Diff(*conv.blobs()[0]), Near({10}));
+    EXPECT_THAT(Diff(*conv.blobs()[1]), Near({0}));
+  }
+}
+
 TEST_P(ClassicTest, TheTransformerCropsAndNormalises) {
   caffe::TransformationParameter param;
   param.set_crop_size(1);

@@ -63,6 +63,73 @@ TEST_P(NetTest, ALateRequestSeesTheSameRandomNumbersAndMovesNoStatistics) {
   EXPECT_THAT(Data(*net->params()[2]), Near({1.999F}));
 }
 
+TEST_P(NetTest, ABlobThatOutlivesItsNetKeepsTheLastPass) {
+  auto net = Fed(kChainWithLoss);
+  net->ForwardBackward();
+  const auto hidden = net->blob_by_name("hidden");
+  net.reset();
+  EXPECT_THAT(Data(*hidden), Near({-1, 1, 3}));
+  EXPECT_THAT(Diff(*hidden), Near({0, 5, 5}));
+}
+
+TEST_P(NetTest, ASolverThatStopsEarlyLeavesItsLastPassAndItsSteps) {
+  for (const char* type : {"SGD", "AdaGrad"}) {
+    auto solver = MakeSolver(kChainWithLoss, Str("max_iter: 9 base_lr: 0.01 type: '", type, "'"));
+    Set(*solver->net()->input_blobs()[0], {1, 2, 3});
+    solver->SetActionFunction([] { return caffe::SolverAction::STOP; });
+    solver->Solve();
+    EXPECT_THAT(Data(*solver->net(), "hidden"), Near({-1, 1, 3}));
+    const auto weight = solver->net()->params()[0];
+    solver.reset();
+    EXPECT_THAT(Diff(*weight), Near({type == std::string("SGD") ? 0.25F : 0.01F}));
+  }
+}
+
+TEST_P(NetTest, BackwardSeesAWriteThroughAnOldPointer) {
+  if (NeedsGpu(GetParam()))
+    GTEST_SKIP() << "there Caffe too needs a mutable access for each change";
+  const auto net = Fed("force_backward: true " + kChainWithLoss);
+  float* weight = net->params()[0]->mutable_cpu_data();
+  for (int pass = 0; pass < 3; ++pass) {
+    *weight = 2;
+    net->Forward();
+    *weight = -1;
+    net->Backward();
+    EXPECT_THAT(Diff(*net->input_blobs()[0]), Near({0, -5, -5}));
+  }
+}
+
+TEST_P(NetTest, ItsLayersCanBeCalledOneByOne) {
+  const auto net =
+      Fed("force_backward: true " + InputText("x", {40}) + LayerText("Dropout", "x", "y"),
+          Floats(40, 1));
+  const Floats mask = Data(*net->Forward()[0]);
+  std::fill_n(net->output_blobs()[0]->mutable_cpu_diff(), 40, 1.0F);
+  caffe::Layer<float>& dropout = *net->layers()[1];
+  dropout.Backward(net->top_vecs()[1], net->bottom_need_backward()[1], net->bottom_vecs()[1]);
+  EXPECT_THAT(Diff(*net->input_blobs()[0]), Near(mask));
+  dropout.Forward(net->bottom_vecs()[1], net->top_vecs()[1]);
+  net->Backward();
+  EXPECT_NE(Data(*net, "y"), mask);
+  EXPECT_THAT(Diff(*net->input_blobs()[0]), Near(Data(*net, "y")));
+}
+
+TEST_P(NetTest, ThreadsThatCallOneNetTakeTurns) {
+  const auto net = Fed(kChainWithLoss);
+  std::vector<std::jthread> threads;
+  for (const char* name : {"hidden", "active", "y"}) {
+    threads.emplace_back([&, name] {
+      const UseEngine engine(GetParam());
+      for (int pass = 0; pass < 20; ++pass) {
+        EXPECT_FLOAT_EQ(net->ForwardBackward(), 20);
+        if (pass == 5) net->blob_by_name(name)->cpu_data();
+      }
+    });
+  }
+  threads.clear();
+  EXPECT_THAT(Diff(*net->params()[0]), Near({25 * 60}));
+}
+
 TEST_P(NetTest, AnInputReadsAsItsLastVersion) {
   const auto net = Fed(InputText("x", {3}) +
                        LayerText("Power", "x", "x", "name: 'twice' power_param { scale: 2 }") +

@@ -162,7 +162,6 @@ TEST(Passes, AChainNeedsMemoryForTwoTensorsOrInPlaceForOne) {
   }
 }
 
-// Three plans at first: of Forward, of its replay, and of both. Only the last and a replay stay.
 TEST(Plans, OfALoopOfForwardAndTwoBackwardsAreMadeOnce) {
   const auto ops_of = [](int rounds) {
     return OpsOf([&] {

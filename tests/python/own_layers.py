@@ -6,6 +6,10 @@ import caffe
 class Times(caffe.Layer):
     """y = w * x, with w starting at param_str."""
 
+    def __init__(self, parameter):
+        super().__init__(parameter)
+        self.name = parameter.name
+
     def setup(self, bottom, top):
         self.blobs.add_blob(1)
         self.blobs[0].data[0] = float(self.param_str)

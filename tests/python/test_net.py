@@ -60,6 +60,17 @@ def test_a_net_describes_itself():
     assert (x.count, x.num, x.channels, x.height, x.width) == (4, 2, 2, 1, 1)
 
 
+def test_the_private_names_of_pycaffe_are_there():
+    net = make_net(INPUT + python_layer("Times") + LOSS)
+    assert (net._bottom_ids(1), net._top_ids(1), net._inputs, net._outputs) == ([0], [1], [0], [2])
+    assert net._blob_loss_weights == [0, 0, 1]
+    assert [batch["x"].tolist() for batch in net._batch({"x": [1, 2, 3]})] == [[1, 2], [3, 0]]
+    assert caffe.pycaffe.Net is caffe._caffe.Net is caffe.Net
+    own = net.layer_dict["own"]
+    assert isinstance(own.blobs, caffe._caffe.BlobVec)
+    assert (own.param_str_, str(own.phase), own.name) == ("3", "TEST", "own")
+
+
 def test_stages_and_level_choose_layers():
     text = INPUT + 'layer { name: "t" type: "TanH" bottom: "x" top: "t" '
     text += 'include { stage: "a" min_level: 2 } }'
@@ -157,6 +168,21 @@ def test_pytorch_and_cupy_share_gpu_memory(gpu):
     assert net.forward(x=X)["y"].tolist() == [[9], [49]]
 
 
+def test_a_live_gpu_tensor_counts_as_written(gpu):
+    torch = pytest.importorskip("torch")
+    net = make_net()
+    x, weights = torch.from_dlpack(net.blobs["x"]), torch.from_dlpack(net.params["fc"][0])
+    for scale in range(1, 8):
+        x.fill_(scale)
+        assert net.blobs["x"].data.tolist() == [[scale] * 2] * 2
+        weights.fill_(scale)
+        assert net.forward()["y"].tolist() == [[4 * scale**4]] * 2
+    x.fill_(0)
+    assert net.blobs["h"].data.tolist() == [[98], [98]]
+    net.forward(x=X)
+    assert x.tolist() == X.tolist()
+
+
 @pytest.mark.parametrize("save", ["save", "save_hdf5"])
 def test_weights_are_saved_and_shared(save):
     net = make_net()
@@ -199,6 +225,8 @@ def test_hooks_hear_each_layer_and_do_not_leak_their_net():
     [
         (lambda net: caffe.Net("missing", caffe.TEST), RuntimeError, "missing"),
         (lambda net: caffe.Net("net", 7), RuntimeError, "caffe.TRAIN"),
+        (lambda net: caffe.Net("net", "weights"), TypeError, "phase is missing"),
+        (lambda net: caffe.Net("net", caffe.TEST, "file"), TypeError, "weights='file'"),
         (lambda net: net.copy_from("missing"), RuntimeError, "missing"),
         (lambda net: net.forward(z=X), ValueError, "each of"),
         (lambda net: net.forward(x=X[:1]), ValueError, "reshape the blob"),
@@ -284,16 +312,6 @@ def test_ctrl_c_stops_training_with_a_snapshot_while_other_threads_run():
     assert Path(f"run_iter_{stopped}.solverstate").exists()
     solver.step(1)
     assert solver.iter == stopped + 1
-
-
-def test_threads_take_turns_on_one_net():
-    solver = caffe.get_solver(solver_file(ONES + python_layer("Times") + LOSS))
-    threads = [threading.Thread(target=solver.step, args=(50,)) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert_allclose(solver.net.params["own"][0].data, 3 - 200 * 0.04, rtol=1e-5)
 
 
 def test_running_a_net_imports_only_numpy_and_ends_cleanly():
