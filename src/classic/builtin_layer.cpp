@@ -62,7 +62,8 @@ void BuiltinLayer<Dtype>::LayerSetUp(const Blobs& bottom, const Blobs& top) {
   *definition.param.add_layer() = layer;
   net_ = std::make_unique<doppio::Network>(std::move(definition), this);
   const auto& made = LayerOf(*net_).layer->blobs();
-  if (this->blobs_.empty()) this->blobs_ = made;
+  for (size_t i = this->blobs_.empty() ? 0 : made.size(); i < made.size(); ++i)
+    this->blobs_.emplace_back(std::make_shared<Blob<Dtype>>(made[i]->shape()))->ShareData(*made[i]);
   doppio::Require(this->blobs_.size() == made.size(), LayerOf(*net_).place, "it was given ",
                   this->blobs_.size(), " blobs, but needs ", made.size());
 }
