@@ -6,6 +6,9 @@
 #   make install      copies all that is built to PREFIX
 #   make quickstart   also trains LeNet on Fashion-MNIST
 #   make test         builds and runs the tests
+#   make conformance  compares `caffe` with 440 cases recorded from Caffe 1.0
+#   make faults       gives the programs bad input, signals and a full disk
+#   make bench        times `caffe` beside PyTorch and others, on the jobs in BENCH
 #   make package      a .deb and an archive, in build/
 #   make test-arm, test-windows, test-debian   the tests under qemu, under Wine, in a fresh Debian
 #   make sanitize     the tests under the address, undefined-behaviour and thread sanitizers
@@ -18,7 +21,7 @@ IN_CONFIG := $(filter-out $(PREDEFINED),$(.VARIABLES))
 
 FLAGS := CPU_ONLY CUDA_DIR CUDA_ARCH CUDAHOSTCXX USE_CUDNN CUDNN_ROOT USE_OPENCV USE_LMDB \
   USE_LEVELDB USE_HDF5 USE_NCCL USE_MPI USE_PYTHON PROTOC SANITIZE
-SETTINGS := BUILD_DIR JOBS INSTALL_PACKAGES TARGETS PREFIX FUZZ_SECONDS CMAKE_OPTIONS \
+SETTINGS := BUILD_DIR JOBS INSTALL_PACKAGES TARGETS PREFIX FUZZ_SECONDS BENCH CMAKE_OPTIONS \
   CMAKE_PREFIX_PATH DEBUG CUSTOM_CXX VERBOSE
 include cmake/old_config.mk
 
@@ -29,6 +32,7 @@ INSTALL_PACKAGES ?= 1
 TARGETS ?= programs
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 600
+BENCH ?= all:train all:infer:1 all:infer
 
 ifdef CUSTOM_CXX
   CXX := $(CUSTOM_CXX)
@@ -54,7 +58,8 @@ GET_NANOBIND = PYTHONPATH="$(BUILD_DIR)/nanobind" python3 -c "import nanobind" 2
     python3 -m pip install --quiet --retries 1 --target "$(BUILD_DIR)/nanobind" "nanobind>=3,<4"; }
 
 .PHONY: all pycaffe matcaffe install package packages configure reconfigure quickstart test \
-  runtest test-arm test-windows test-debian sanitize fuzz clean
+  runtest conformance faults bench test-arm test-windows test-debian sanitize sanitize-address \
+  sanitize-thread fuzz clean
 .NOTPARALLEL:
 
 all: configure
@@ -98,6 +103,20 @@ test runtest: configure
 	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target tests
 	@ctest --test-dir "$(BUILD_DIR)" --parallel $(JOBS) --output-on-failure --no-tests=error
 
+conformance faults: MORE_PACKAGES := python3
+conformance: all
+	@for engine in blas cpu; do \
+	  echo "On the $$engine engine:"; \
+	  python3 tests/conformance/run.py "$(BUILD_DIR)/tools/caffe" --jobs $(JOBS) \
+	    -- --engine=$$engine || exit; \
+	done
+
+faults: all
+	@python3 tests/faults/run.py "$(BUILD_DIR)/tools"
+
+bench: all
+	@python3 bench/compare.py --doppio "$(BUILD_DIR)/tools/caffe" $(BENCH)
+
 # tests/platforms/ has the steps. They are for Debian.
 test-arm: MORE_PACKAGES := g++-aarch64-linux-gnu qemu-user
 test-windows: MORE_PACKAGES := g++-mingw-w64-x86-64-posix libz-mingw-w64-dev wine wine64 dpkg-dev \
@@ -106,8 +125,12 @@ test-debian: MORE_PACKAGES := debootstrap
 test-arm test-windows test-debian: packages
 	@JOBS=$(JOBS) tests/platforms/$(@:test-%=%).sh "$(BUILD_DIR)/$(@:test-%=%)"
 
-sanitize:
+sanitize: sanitize-address sanitize-thread
+
+sanitize-address:
 	@$(MAKE) test BUILD_DIR="$(BUILD_DIR)/address" CPU_ONLY=1 USE_PYTHON=0 SANITIZE=address,undefined
+
+sanitize-thread:
 	@TSAN_OPTIONS="die_after_fork=0 suppressions='$(CURDIR)/tests/thread_sanitizer.supp'" \
 	  $(MAKE) test BUILD_DIR="$(BUILD_DIR)/thread" CPU_ONLY=1 USE_PYTHON=0 SANITIZE=thread
 

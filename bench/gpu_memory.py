@@ -1,6 +1,6 @@
 """compare.py, which also prints each side's peak memory on a GPU. It needs nvidia-ml-py.
 
-    PYTHONPATH=../shared/bench python3 bench/gpu_memory.py --doppio build/tools/caffe --gpu all:train::bf16
+    python3 bench/gpu_memory.py --doppio build/tools/caffe --gpu all:train::bf16
 
 PyTorch's figure is the peak of its live tensors alone, without its context, libraries or cached
 blocks. Doppio's is all that the driver counts, tuning included.
@@ -44,7 +44,7 @@ def measure_doppio(binary: Path, job: peers.Job, *arguments: Any) -> float:
 
 
 # At import, since each peer's process imports this file anew.
-peers.step_ms, caffe_cli.step_ms = measure_peer, measure_doppio
+peers.step_ms, caffe_cli.step_ms = measure_peer, measure_doppio  # type: ignore[assignment]
 
 if __name__ == "__main__":
     sys.exit(compare.main())

@@ -1,6 +1,6 @@
 """Times three nets of other families and odd sizes, which no kernel was tuned for.
 
-    PYTHONPATH=../shared/bench python3 bench/other_nets.py --doppio build/tools/caffe --gpu all:train::bf16
+    python3 bench/other_nets.py --doppio build/tools/caffe --gpu all:train::bf16
 
 The arguments are those of compare.py, with `all` standing for these three.
 """
@@ -22,7 +22,7 @@ def densenet(b: Builder, x: str) -> str:
         channels = (channels + 28 * layers) // 2
         x = b.conv(b.relu(b.norm(x, in_place=False)), channels, 1, bias=False)
         x = b.pool(x, 2, 2, how="AVE")
-    return str(b.dense(b.global_pool(x), 200))
+    return b.dense(b.global_pool(x), 200)
 
 
 def inverted_residuals(b: Builder, x: str) -> str:
@@ -36,14 +36,14 @@ def inverted_residuals(b: Builder, x: str) -> str:
             y = b.relu(b.conv_norm(y, wide, kernel, 1 if block else 2, g=wide))
             y, channels = b.conv_norm(y, outputs, 1), outputs
             x = b.add("Eltwise", [x, y]) if block else y
-    return str(b.dense(b.global_pool(b.relu(b.conv_norm(x, 960, 1))), 200))
+    return b.dense(b.global_pool(b.relu(b.conv_norm(x, 960, 1))), 200)
 
 
 def unet(b: Builder, x: str) -> str:
     """Down by pooling and up by deconvolution, with a Concat across at each size."""
 
     def twice(x: str, outputs: int) -> str:
-        return str(b.conv_relu(b.conv_relu(x, outputs, 3, p=1), outputs, 3, p=1))
+        return b.conv_relu(b.conv_relu(x, outputs, 3, p=1), outputs, 3, p=1)
 
     skips = []
     for outputs in (48, 96, 192):
@@ -53,7 +53,7 @@ def unet(b: Builder, x: str) -> str:
     for skip, outputs in reversed(skips):
         up = f"convolution_param {{ num_output: {outputs} kernel_size: 2 stride: 2 {FILLER} }}"
         x = twice(b.add("Concat", [skip, b.add("Deconvolution", [x], up)]), outputs)
-    return str(b.global_pool(b.conv(x, 21, 1)))
+    return b.global_pool(b.conv(x, 21, 1))
 
 
 OTHER_NETS = {

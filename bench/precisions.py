@@ -1,7 +1,7 @@
 """Compares tf32, fp16 and bf16 with fp32 on a GPU, and exits with 1 if one is out of bounds.
 
-    PYTHONPATH=build/python:../shared/bench python3 bench/precisions.py step [NET...]
-    PYTHONPATH=build/python:../shared/bench python3 bench/precisions.py train data/fashion_mnist
+    PYTHONPATH=build/python python3 bench/precisions.py step [NET...]
+    PYTHONPATH=build/python python3 bench/precisions.py train data/fashion_mnist
 
 `step` compares one training step of each benchmark net, and needs PyTorch. `train` compares the
 accuracy of a net with BatchNorm, as the mean of three seeds.

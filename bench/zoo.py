@@ -1,6 +1,6 @@
 """Times CPU inference on the suite of published models, beside OpenCV's dnn and ONNX Runtime.
 
-    PYTHONPATH=build/python python3 bench/zoo.py ../shared/zoo [MODEL...]
+    PYTHONPATH=build/python python3 bench/zoo.py ZOO_FOLDER [MODEL...]
 
 With --check it times nothing, but exports each net as it is, losses included, and requires that
 onnx's checker accepts it and that ONNX Runtime gives Doppio's outputs.
