@@ -7,11 +7,12 @@
 #include <string>
 #include <vector>
 
-#include "core/os.h"
+#include "caffe/error.hpp"
+#include "caffe/util/library.hpp"
 
 namespace {
 
-using doppio::LibraryOf;
+using caffe::LibraryOf;
 
 void Require(const PyStatus& status) {
   if (PyStatus_Exception(status) != 0)
