@@ -58,12 +58,15 @@ add_custom_target(programs DEPENDS caffe)
 
 foreach(database lmdb leveldb)
   string(TOUPPER ${database} name)
-  find_sources(backend src/data/backends/${database}.cpp)
+  find_sources(backend src/data/backends/${database}*.cpp)
   if(USE_${name})
     target_sources(caffe PRIVATE ${backend})
     target_link_libraries(caffe PRIVATE ${name})
   endif()
 endforeach()
+
+set_source_files_properties(src/data/backends/leveldb_env.cpp PROPERTIES
+                            COMPILE_OPTIONS $<IF:$<CXX_COMPILER_ID:MSVC>,/GR-,-fno-rtti>)
 
 # Modules: libcaffe loads each when it is first needed, since their libraries are slow to load.
 

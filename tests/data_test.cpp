@@ -128,6 +128,16 @@ TEST_P(DatabaseTest, ManyReadersChangeNothingOnTheDisk) {
   EXPECT_EQ(contents(), before);
 }
 
+TEST_P(DatabaseTest, AReaderLeavesAloneTheTablesThatAWriterHasBegun) {
+  if (GetParam() != "leveldb") return;
+  const std::unique_ptr<db::DB> writer = Open(db::WRITE);
+  Put(*writer, {Record(0), Record(1)});  // Still in its log, which a reader turns into a table.
+  const auto table = [](int number) { return Str("db/00000", number, ".ldb"); };
+  for (int number = 4; number < 10; ++number) Save(table(number), "begun");
+  EXPECT_THAT(Labels(*Read(1), 0, 2), ElementsAre(0, 1));
+  for (int number = 4; number < 10; ++number) EXPECT_EQ(Load(table(number)), "begun");
+}
+
 TEST_P(DatabaseTest, BatchesWrapAndAnyOneCanBeAskedFor) {
   Make({Record(0), Record(1), Record(2), Record(3), Record(4)});
   const auto source = Read(3);

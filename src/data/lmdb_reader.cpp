@@ -1,5 +1,6 @@
 // Reads an LMDB's file directly. The LMDB library trusts every offset in it, and so crashes on
-// damage; here each is checked. The layout is version 1 in LMDB's "Internals", for 64 bits.
+// damage; here each is checked. The layout is that of LMDB's "Internals", for 64 bits.
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
 
@@ -10,43 +11,67 @@
 namespace doppio {
 namespace {
 
-// Offsets in the two meta pages, of which the one with the later transaction counts.
-enum Meta : uint8_t {
-  kMagic = 16,
-  kVersion = 20,
-  kPageSize = 40,
-  kTableFlags = 92,
-  kEntries = 120,
-  kRoot = 128,
-  kLastPage = 136,
-  kTransaction = 144
+// How the files of LMDB 0.9 and 1.0 differ.
+struct Format {
+  uint32_t version;
+  uint64_t header;         // The size of a page's header, which starts with the page's number.
+  uint64_t offset_base;    // Where in a page the offsets of its nodes count from.
+  uint64_t key_alignment;  // A node's key is padded to a multiple of this.
 };
-// In the other pages, which start with their number. The slots hold the offsets of their nodes.
-enum Page : uint8_t { kPageFlags = 10, kSlotsEnd = 12, kSlots = 16 };
+constexpr Format kFormats[] = {{1, 16, 0, 1}, {3, 24, 24, 2}};
+
+// Offsets after the header in the two meta pages. The one with the later transaction counts.
+enum Meta : uint8_t {
+  kMagic = 0,
+  kVersion = 4,
+  kPageSize = 24,
+  kFileFlags = 28,
+  kTableFlags = 76,
+  kEntries = 104,
+  kRoot = 112,
+  kLastPage = 120,
+  kTransaction = 128
+};
+// Offsets back from the end of the header in other pages. After it, slots hold the nodes' offsets.
+enum Page : uint8_t { kPageFlags = 6, kSlotsEnd = 4 };
 // In a node, which starts with its value's size, or in a branch with 48 bits of a page's number.
 enum Node : uint8_t { kNodeFlags = 4, kKeySize = 6, kKey = 8 };
-constexpr uint16_t kBranch = 1, kLeaf = 2, kValueElsewhere = 1, kDuplicateKeys = 4;
+constexpr uint16_t kBranch = 1, kLeaf = 2, kValueElsewhere = 1, kDuplicateKeys = 4,
+                   kEncrypted = 0x2000;
 
 class LmdbReader final : public Store {
  public:
   explicit LmdbReader(std::string name) : name_(std::move(name)) {
     const std::string path = std::filesystem::is_regular_file(name_) ? name_ : name_ + "/data.mdb";
     mapping_ = MapFile(path, file_);
-    Require(file_.size() >= kTransaction && At<uint32_t>(kMagic) == 0xBEEFC0DE &&
-                At<uint32_t>(kVersion) == 1,
-            Quoted(path), " is not a file of LMDB 0.9 for 64 bits; copy or convert it again");
-    page_size_ = At<uint32_t>(kPageSize);
-    Check(page_size_ > kTransaction && page_size_ <= 1 << 16);
-    RequirePage(1);
-    const uint64_t meta =
-        At<uint64_t>(page_size_ + kTransaction) > At<uint64_t>(kTransaction) ? page_size_ : 0;
-    RequirePage(At<uint64_t>(meta + kLastPage));
+    const auto* format = std::ranges::find_if(kFormats, [&](const Format& one) {
+      return file_.size() >= one.header + kTransaction &&
+             At<uint32_t>(one.header + kMagic) == 0xBEEFC0DE &&
+             At<uint32_t>(one.header + kVersion) == one.version;
+    });
+    Require(format != std::end(kFormats), Quoted(path),
+            " is not a file of LMDB 0.9 or 1.0 for 64 bits; copy or convert it again");
+    format_ = *format;
+    page_size_ = At<uint32_t>(format_.header + kPageSize);
+    Check(page_size_ > format_.header + kTransaction && page_size_ <= 1 << 16);
+    NoteSize(1);
+    const uint64_t meta = (Transaction(1) > Transaction(0) ? page_size_ : 0) + format_.header;
+    NoteSize(At<uint64_t>(meta + kLastPage));
+    Require((At<uint16_t>(meta + kFileFlags) & kEncrypted) == 0, "the LMDB ", Quoted(name_),
+            " is encrypted; copy its records to one that is not");
     Require((At<uint16_t>(meta + kTableFlags) & kDuplicateKeys) == 0, "the LMDB ", Quoted(name_),
             " allows several records with one key; give each its own");
     transaction_ = At<uint64_t>(meta + kTransaction);
     root_ = At<uint64_t>(meta + kRoot);
     entries_ = At<uint64_t>(meta + kEntries);
     Check(entries_ < file_.size());
+  }
+
+  // Pages that were freed in the transaction that made them are never written, so a sound file can
+  // be shorter than it claims. It is then whole if all its records are there.
+  void RequireWhole() {
+    if (!is_short_) return;
+    for (Cursor cursor(*this); cursor.valid();) cursor.Next();
   }
 
   caffe::db::Cursor* NewCursor() override { return new Cursor(*this); }
@@ -81,15 +106,16 @@ class LmdbReader final : public Store {
 
    private:
     struct Step {
-      uint64_t page, slot, end;  // Offsets in the file.
+      uint64_t base, slot, end;  // Offsets in the file.
       uint16_t flags;
     };
 
     void Enter(uint64_t number) {
       constexpr size_t kDeepest = 32;
       const uint64_t page = number * db_.page_size_;
-      const Step step{page, page + kSlots, page + db_.At<uint16_t>(page + kSlotsEnd),
-                      db_.At<uint16_t>(page + kPageFlags)};
+      const uint64_t slots = page + db_.format_.header, base = page + db_.format_.offset_base;
+      const Step step{base, slots, base + db_.At<uint16_t>(slots - kSlotsEnd),
+                      db_.At<uint16_t>(slots - kPageFlags)};
       db_.Check(db_.At<uint64_t>(page) == number && (step.flags & (kBranch | kLeaf)) != 0 &&
                 step.slot < step.end && path_.size() < kDeepest);
       path_.push_back(step);
@@ -97,12 +123,12 @@ class LmdbReader final : public Store {
 
     // To the first record under the last step's slot.
     void Descend() {
-      const auto node = [&] { return path_.back().page + db_.At<uint16_t>(path_.back().slot); };
+      const auto node = [&] { return path_.back().base + db_.At<uint16_t>(path_.back().slot); };
       while ((path_.back().flags & kBranch) != 0) Enter(db_.At<uint64_t>(node()) << 16 >> 16);
       key_ = db_.Bytes(node() + kKey, db_.At<uint16_t>(node() + kKeySize));
-      uint64_t value = node() + kKey + key_.size();
+      uint64_t value = node() + kKey + key_.size() + key_.size() % db_.format_.key_alignment;
       if ((db_.At<uint16_t>(node() + kNodeFlags) & kValueElsewhere) != 0)
-        value = db_.At<uint64_t>(value) * db_.page_size_ + kSlots;
+        value = db_.At<uint64_t>(value) * db_.page_size_ + db_.format_.header;
       value_ = db_.Bytes(value, db_.At<uint32_t>(node()));
       db_.Check(++seen_ <= db_.entries_);
     }
@@ -115,19 +141,20 @@ class LmdbReader final : public Store {
   };
 
   void Check(bool holds) const {
-    if (!holds) Fail("the LMDB ", Quoted(name_), " is damaged; copy or convert it again");
+    if (holds) return;
+    Fail("the LMDB ", Quoted(name_), is_short_ ? " is cut short" : " is damaged",
+         "; copy or convert it again");
   }
 
-  void RequirePage(uint64_t number) const {
-    Require(number < file_.size() / page_size_, "the LMDB ", Quoted(name_),
-            " is cut short: it has ", file_.size(), " of its ", (number + 1) * page_size_,
-            " bytes; copy it again");
+  void NoteSize(uint64_t last_page) { is_short_ = last_page >= file_.size() / page_size_; }
+
+  uint64_t Transaction(uint64_t meta_page) const {
+    return At<uint64_t>(meta_page * page_size_ + format_.header + kTransaction);
   }
 
   // A writer cannot see a reader that holds no lock, and would soon reuse its pages.
   void RequireUnchanged() const {
-    if (std::max(At<uint64_t>(kTransaction), At<uint64_t>(page_size_ + kTransaction)) !=
-        transaction_)
+    if (std::max(Transaction(0), Transaction(1)) != transaction_)
       Fail("the LMDB ", Quoted(name_), " was changed while it was read; work on a copy");
   }
 
@@ -146,13 +173,17 @@ class LmdbReader final : public Store {
   std::string name_;
   std::shared_ptr<const void> mapping_;
   std::string_view file_;
+  Format format_{};
+  bool is_short_ = false;  // The file ends before the last page that it claims.
   uint64_t page_size_, transaction_, root_, entries_;
 };
 
 }  // namespace
 
 std::shared_ptr<Store> ReadLmdb(const std::string& path) {
-  return std::make_shared<LmdbReader>(path);
+  auto reader = std::make_shared<LmdbReader>(path);
+  reader->RequireWhole();
+  return reader;
 }
 
 }  // namespace doppio

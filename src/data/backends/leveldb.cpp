@@ -9,6 +9,9 @@
 #include "formats/disk.h"
 
 namespace doppio {
+
+leveldb::Env* EnvThatReplacesLinks();  // In leveldb_env.cpp.
+
 namespace {
 
 namespace fs = std::filesystem;
@@ -21,6 +24,7 @@ class LevelDb final : public Store {
     options.create_if_missing = mode != caffe::db::READ;
     options.paranoid_checks = true;
     options.max_open_files = 100;  // Several layers must fit the usual limit of 1024.
+    if (mode == caffe::db::READ) options.env = EnvThatReplacesLinks();
     leveldb::DB* db = nullptr;
     Check(leveldb::DB::Open(options, mode == caffe::db::READ ? Mirror(path) : path, &db));
     db_.reset(db);
@@ -69,7 +73,7 @@ class LevelDb final : public Store {
   };
 
   // LevelDB has no read-only mode: it locks its folder, and adds and removes files. But it never
-  // changes a file that it finds, so a reader can work in a temporary folder of links to them.
+  // appends to a file that it finds, so a reader can work in a temporary folder of links to them.
   std::string Mirror(const std::string& path) {
     try {
       const fs::path folder =
