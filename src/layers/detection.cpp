@@ -190,8 +190,12 @@ std::vector<Detection> DetectInImage(const caffe::DetectionOutputParameter& para
     const auto [score, index] = ranking.Take();
     const int64_t prior = index / classes, label = index % classes;
     if (nms.has_top_k() && nms.top_k() >= 0 && offered[label]++ >= nms.top_k()) continue;
-    const Box box = Decode(param, boxes + 4 * prior, boxes + 4 * (priors + prior),
-                           offsets + 4 * (param.share_location() ? prior : index));
+    Box box = Decode(param, boxes + 4 * prior, boxes + 4 * (priors + prior),
+                     offsets + 4 * (param.share_location() ? prior : index));
+    if (param.clip()) {
+      for (float* side : {&box.x1, &box.y1, &box.x2, &box.y2})
+        *side = std::clamp(*side, 0.0F, 1.0F);
+    }
     if (!by_class[label].Keeps(box)) continue;
     found.push_back({static_cast<float>(image), static_cast<float>(label), score, box.x1, box.y1,
                      box.x2, box.y2});

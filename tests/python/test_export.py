@@ -130,6 +130,7 @@ CASES = [
     case("ContrastiveLoss", "contrastive_loss", "margin: 3", SCORES, -SCORES, LABELS % 2),
     case("PriorBox", "prior_box", "min_size: 3 aspect_ratio: 2", X, Y),
     case("DetectionOutput", "detection_output", "num_classes: 3", *BOXES),
+    case("DetectionOutput", "detection_output", "num_classes: 3 clip: true", *BOXES),
     case("DetectionOutput", "detection_output", "num_classes: 3 confidence_threshold: 9 keep_top_k: 5", *BOXES),
     case("DetectionOutput", "detection_output", "num_classes: 3 code_type: CENTER_SIZE keep_top_k: 7 nms_param { top_k: 9 }", *BOXES),
     case("Proposal", "proposal", "scale: [2, 4] pre_nms_topn: 90", normal(1, 12, 5, 8), normal(1, 24, 5, 8) / 3, np.array([[90, 120, 1.5]]), tops=2),

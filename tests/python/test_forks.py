@@ -299,6 +299,7 @@ def detect(p, offsets, scores, prior_blob):
             middle, half = centre + d[:, :2] * size, size * np.exp(d[:, 2:]) / 2
             codes = prior + d, np.c_[middle - half, middle + half], prior + d * np.tile(size, 2)
             boxes, s = codes[p.code_type - 1], scores[image, c :: p.num_classes]
+            boxes = boxes.clip(0, 1) if p.clip else boxes
             least = p.confidence_threshold if p.HasField("confidence_threshold") else -np.inf
             order = [i for i in np.argsort(-s, kind="stable") if s[i] > least][: nms.top_k or None]
             kept = suppress(boxes, order, nms.nms_threshold, nms.eta)
@@ -315,6 +316,7 @@ def detect(p, offsets, scores, prior_blob):
         "code_type: CENTER_SIZE keep_top_k: 9 confidence_threshold: 0.1 nms_param { top_k: 6 }",
         "code_type: CORNER_SIZE background_label_id: -1 nms_param { nms_threshold: 0.8 eta: 0.9 }",
         "share_location: false variance_encoded_in_target: true background_label_id: 2",
+        "clip: true variance_encoded_in_target: true code_type: CENTER_SIZE",
         "confidence_threshold: 100 save_output_param { label_map_file: 'on/another/disk' }",
     ],
 )

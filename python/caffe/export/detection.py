@@ -45,6 +45,8 @@ def detection_output(g: Graph, layer: Layer) -> str:
     layer.require(p.share_location and nms.eta >= 1, "it has share_location: false, or an eta")
     priors = int(np.prod(layer.shapes[2][2:])) // 4
     low, high = _decode(g, layer, priors)
+    if p.clip:
+        low, high = g.Clip(low, 0.0, 1.0), g.Clip(high, 0.0, 1.0)
     scores = g.Transpose(g.Reshape(layer.bottoms[1], [0, priors, p.num_classes]), perm=[0, 2, 1])
     is_background = np.arange(p.num_classes)[:, None] == p.background_label_id
     scores = g.Add(scores, np.where(is_background, -np.inf, 0))
