@@ -21,16 +21,20 @@ def _in_phase(layer: Any, phase: int | None) -> bool:
     return not any(rule.HasField("phase") and holds(rule) for rule in layer.exclude)
 
 
-def _label(layer: Any) -> str:
+def _label(layer: Any, display_lrm: bool) -> str:
     lines = [layer.name, f"({layer.type})"]
     for _, block in layer.ListFields():
         for name in ("num_output", "kernel_size", "stride", "pad"):
             if value := getattr(block, name, None):
                 lines.append(f"{name}: {value}")
+    if display_lrm and layer.param:
+        lines.append("lr_mult: " + ", ".join(f"{spec.lr_mult:g}" for spec in layer.param))
     return "\n".join(lines)
 
 
-def to_dot(net: Any, rankdir: str = "LR", phase: int | None = None) -> str:
+def to_dot(
+    net: Any, rankdir: str = "LR", phase: int | None = None, display_lrm: bool = False
+) -> str:
     """A NetParameter in Graphviz's language: layers are boxes, and blobs octagons."""
 
     def quoted(text: str) -> str:
@@ -53,17 +57,23 @@ def to_dot(net: Any, rankdir: str = "LR", phase: int | None = None) -> str:
 
     for index, layer in enumerate(net.layer):
         if _in_phase(layer, phase):
-            box = f"layer{index}"
-            lines.append(f"{box} [label={quoted(_label(layer))}, shape=box, fillcolor=lightblue];")
+            box, label = f"layer{index}", quoted(_label(layer, display_lrm))
+            lines.append(f"{box} [label={label}, shape=box, fillcolor=lightblue];")
             edges = [f"{blob(name)} -> {box};" for name in layer.bottom]
             edges += [f"{box} -> {blob(name)};" for name in layer.top]
             lines += edges
     return "\n".join([*lines, "}\n"])
 
 
-def draw_net(caffe_net: Any, rankdir: str, ext: str = "png", phase: int | None = None) -> bytes:
+def draw_net(
+    caffe_net: Any,
+    rankdir: str,
+    ext: str = "png",
+    phase: int | None = None,
+    display_lrm: bool = False,
+) -> bytes:
     """The picture in that format. "dot" and "raw" give the text, and need no Graphviz."""
-    text = to_dot(caffe_net, rankdir, phase).encode()
+    text = to_dot(caffe_net, rankdir, phase, display_lrm).encode()
     if ext in ("dot", "raw"):
         return text
     if shutil.which("dot") is None:
@@ -76,8 +86,12 @@ def draw_net(caffe_net: Any, rankdir: str, ext: str = "png", phase: int | None =
 
 
 def draw_net_to_file(
-    caffe_net: Any, filename: Path, rankdir: str = "LR", phase: int | None = None
+    caffe_net: Any,
+    filename: Path,
+    rankdir: str = "LR",
+    phase: int | None = None,
+    display_lrm: bool = False,
 ) -> None:
-    """The file's extension chooses the format."""
+    """The file's extension chooses the format. `display_lrm` adds each blob's lr_mult."""
     path = pathlib.Path(filename)
-    write_whole(path, draw_net(caffe_net, rankdir, path.suffix[1:].lower(), phase))
+    write_whole(path, draw_net(caffe_net, rankdir, path.suffix[1:].lower(), phase, display_lrm))

@@ -1,7 +1,9 @@
 """Arrays to and from Caffe's messages, and images made ready for a net."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from io import BytesIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,7 +17,8 @@ def blobproto_to_array(blob: Any, return_diff: bool = False) -> NDArray[np.float
     if not values and not return_diff:  # NVCaffe's bytes, if any.
         values = np.frombuffer(blob.raw_data, f"<f{8 >> blob.raw_data_type}")
     axes = ("num", "channels", "height", "width")
-    shape = [getattr(blob, a) for a in axes] if any(map(blob.HasField, axes)) else blob.shape.dim
+    old_shape = [getattr(blob, axis) if blob.HasField(axis) else 1 for axis in axes]
+    shape = old_shape if any(map(blob.HasField, axes)) else blob.shape.dim
     return np.array(values, np.float64).reshape(tuple(shape))
 
 
@@ -61,15 +64,33 @@ def datum_to_array(datum: Any) -> NDArray[Any]:
     return np.array(datum.float_data, np.float64).reshape(shape)
 
 
-def load_image(filename: Path, color: bool = True) -> Array:
-    """H x W x 3 in RGB order, or without `color` H x W x 1, with values from 0 to 1."""
-    from PIL import Image
+def load_image(filename: Path | BinaryIO, color: bool = True) -> Array:
+    """H x W x 3 in RGB order, or without `color` H x W x 1, from a file or a web address.
 
-    with Image.open(filename) as image:
-        if image.mode.startswith("I"):  # Grey, of 16 bits.
-            pixels = np.repeat(np.asarray(image)[..., None], 3, axis=2) / 65535
-        else:
-            pixels = np.asarray(image.convert("RGB")) / 255
+    Integers are scaled to run from 0 to 1, and floats keep their values. The image is turned as
+    its EXIF says.
+    """
+    from PIL import Image, ImageOps
+
+    source = filename
+    if isinstance(filename, str) and filename.startswith(("http://", "https://")):
+        from urllib.request import urlopen
+
+        with urlopen(filename, timeout=60) as response:
+            source = BytesIO(response.read())
+    with Image.open(source) as stored:
+        is_deep = any(";16" in str(tile[3]) for tile in stored.tile)
+        image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith(("I", "F")):  # Grey, of 16 bits or more.
+        pixels = np.repeat(np.asarray(image)[..., None], 3, axis=2)
+        pixels = pixels / (1 if image.mode == "F" else 65535)
+    else:
+        pixels = np.asarray(image.convert("RGB")) / 255
+        if is_deep and pixels.max() < 16 / 255:
+            raise ValueError(
+                f"{filename} has 16-bit colours under 4096, of which Pillow reads only the high "
+                "bytes; read it with cv2.imread and cv2.IMREAD_UNCHANGED"
+            )
     if not color:
         pixels = pixels @ np.array([[0.2125], [0.7154], [0.0721]])  # As scikit-image weighs them.
     return np.asarray(pixels, np.float32)
@@ -82,17 +103,46 @@ def _mirrored(image: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(image[np.minimum(rows, period - rows)])
 
 
+def _blurred(image: NDArray[Any], ratio: float) -> NDArray[Any]:
+    """Blurs across the rows of an image that is about to have `ratio` times fewer."""
+    if ratio <= 1:
+        return image
+    deviation = (ratio - 1) / 2
+    radius = int(4 * deviation + 0.5)
+    offsets, rows = np.arange(-radius, radius + 1), np.arange(len(image))
+    weights = np.exp(-0.5 * (offsets / deviation) ** 2)
+    blurred = np.zeros(image.shape)
+    for offset, weight in zip(offsets, weights / weights.sum()):
+        blurred += weight * _mirrored(image, rows + offset)
+    return blurred
+
+
+def _b_spline(x: NDArray[Any], order: int) -> NDArray[Any]:
+    terms = [
+        (-1) ** k * math.comb(order + 1, k) * np.maximum((order + 1) / 2 - k - abs(x), 0) ** order
+        for k in range(order + 1)
+    ]
+    return np.asarray(np.sum(terms, axis=0) / math.factorial(order))
+
+
+def _catmull_rom(x: NDArray[Any]) -> NDArray[Any]:
+    x = abs(x)
+    near, far = (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2
+    return np.asarray(np.where(x < 1, near, far))
+
+
+def _spline_coefficients(image: NDArray[Any], order: int) -> NDArray[Any]:
+    """The rows whose B-spline passes through those of the reflected image, which is periodic."""
+    period = max(2 * len(image) - 2, 1)
+    spectrum = np.fft.rfft(_mirrored(image, np.arange(period)).astype(float), axis=0)
+    taps = np.arange(-2, 3)
+    angles = 2 * np.pi / period * np.outer(np.arange(len(spectrum)), taps)
+    gains = np.cos(angles) @ _b_spline(taps, order)
+    return np.fft.irfft(spectrum / gains[:, None, None], period, axis=0)[: len(image)]
+
+
 def _resize_rows(image: NDArray[Any], size: int, order: int, is_picture: bool) -> NDArray[Any]:
     ratio = len(image) / size
-    if is_picture and ratio > 1:
-        deviation = (ratio - 1) / 2
-        radius = int(4 * deviation + 0.5)
-        offsets, rows = np.arange(-radius, radius + 1), np.arange(len(image))
-        weights = np.exp(-0.5 * (offsets / deviation) ** 2)
-        blurred = np.zeros(image.shape)
-        for offset, weight in zip(offsets, weights / weights.sum()):
-            blurred += weight * _mirrored(image, rows + offset)
-        image = blurred
     at = (
         (np.arange(size) + 0.5) * ratio - 0.5
         if is_picture
@@ -100,24 +150,38 @@ def _resize_rows(image: NDArray[Any], size: int, order: int, is_picture: bool) -
     )
     if order == 0:
         return _mirrored(image, np.floor(at + 0.5))
-    below = np.floor(at)
-    share = (at - below)[:, None, None]
-    return np.asarray((1 - share) * _mirrored(image, below) + share * _mirrored(image, below + 1))
+    rows = np.floor(at - (order - 1) / 2) + np.arange(order + 1)[:, None]
+    if order == 3 and is_picture:
+        weights = _catmull_rom(rows - at)
+    else:
+        weights = _b_spline(rows - at, order)
+        image = _spline_coefficients(image, order) if order > 1 else image
+    return np.asarray(sum(w[:, None, None] * _mirrored(image, r) for w, r in zip(weights, rows)))
 
 
 def resize_image(im: NDArray[Any], new_dims: Sequence[int], interp_order: int = 1) -> Array:
-    """Resizes H x W x C, by nearest neighbour (order 0) or bilinearly (1).
+    """Resizes H x W x C: order 0 is nearest neighbour, 1 bilinear, 3 bicubic, and so on up to 5.
 
     As in Caffe, an image of 1 or 3 channels is resized as scikit-image does it (centres aligned,
-    and blurred before it shrinks), and any other as SciPy's zoom does (corners aligned).
+    blurred before it shrinks, and kept within its range), and any other as SciPy's zoom does
+    (corners aligned, and integers rounded).
     """
-    if interp_order not in (0, 1):
-        raise ValueError(f"interp_order must be 0 or 1, not {interp_order}")
+    if interp_order not in range(6):
+        raise ValueError(f"interp_order must be from 0 to 5, not {interp_order}")
     if im.ndim != 3:
         raise ValueError(f"an image must be height x width x channels, not {im.shape}")
+    is_picture, resized = im.shape[2] in (1, 3), im
+    for axis, size in enumerate(new_dims[:2]):
+        if is_picture:
+            resized = _blurred(resized.swapaxes(0, axis), im.shape[axis] / size).swapaxes(0, axis)
+    least, most = resized.min(), resized.max()
     for size in new_dims[:2]:
-        im = _resize_rows(im, int(size), interp_order, im.shape[2] in (1, 3)).swapaxes(0, 1)
-    return np.ascontiguousarray(im, np.float32)
+        resized = _resize_rows(resized, int(size), interp_order, is_picture).swapaxes(0, 1)
+    if is_picture and interp_order > 1:
+        resized = resized.clip(least, most)
+    if not is_picture and np.issubdtype(im.dtype, np.integer):
+        resized = np.floor(resized + 0.5).clip(np.iinfo(im.dtype).min, np.iinfo(im.dtype).max)
+    return np.ascontiguousarray(resized, np.float32)
 
 
 def oversample(images: Sequence[NDArray[Any]] | NDArray[Any], crop_dims: Sequence[int]) -> Array:
@@ -191,7 +255,7 @@ class Transformer:
         self.raw_scale[in_] = scale
 
     def set_mean(self, in_: str, mean: ArrayLike) -> None:
-        """One value for each channel, or a C x H x W image, which is resized if need be."""
+        """One value for each channel, or an image of C x H x W or H x W, which is resized if need be."""
         shape, values = self._shape(in_), np.asarray(mean)
         planes = values[:, None, None] if values.ndim == 1 else values
         planes = planes[None] if planes.ndim == 2 else planes
@@ -199,7 +263,7 @@ class Transformer:
             raise ValueError(f"a mean of shape {values.shape} does not fit an input of {shape}")
         if values.ndim > 1 and planes.shape != shape:
             planes = resize_image(planes.transpose(1, 2, 0), shape[1:]).transpose(2, 0, 1)
-        self.mean[in_] = planes
+        self.mean[in_] = planes[0] if values.ndim == 2 else planes
 
     def set_input_scale(self, in_: str, scale: float) -> None:
         self._shape(in_)

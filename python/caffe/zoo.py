@@ -73,6 +73,8 @@ def _deploy_text(source: str, depth: int, classes: int, settings: Any) -> str:
         "mean_value": [round(255 * mean, 4) for mean in reversed(settings["mean"])],
         "scale": models.IMAGENET["scale"],
     }
+    if settings.get("interpolation") == "bicubic":
+        transform["interpolation"] = models.Name("BICUBIC")
     net.input([1, 3, size, size], transform)
     models.resnet(net, depth, classes)
     net.layer("Softmax", "prob")

@@ -3,7 +3,7 @@
 #include <iomanip>
 
 #include "core/error.h"
-#include "data/prefetch.h"
+#include "data/sequence.h"
 #include "formats/disk.h"
 #include "formats/hdf5.h"
 
@@ -30,43 +30,45 @@ std::vector<std::string> ReadFileList(const std::string& list) {
   return paths;
 }
 
+// Without its axes of size 1, which leave the values as they are.
+Shape Squeezed(const Shape& shape) {
+  Shape rest;
+  std::ranges::remove_copy(shape, std::back_inserter(rest), 1);
+  return rest;
+}
+
 class Hdf5Reader final : public Reader {
  public:
   explicit Hdf5Reader(const caffe::LayerParameter& layer)
       : names_(layer.top().begin(), layer.top().end()),
         paths_(ReadFileList(layer.hdf5_data_param().source())),
         batch_size_(BatchSize(layer.hdf5_data_param().batch_size())),
-        shuffle_(layer.hdf5_data_param().shuffle()),
         values_(names_.size()) {
+    walker_.has_files = true;
+    walker_.own.shuffles = layer.hdf5_data_param().shuffle();
     for (const std::string& path : paths_) {
-      rows_.push_back(CountRows(*OpenHdf5(path), path));
-      total_rows_ += rows_.back();
+      walker_.own.blocks.push_back(CountRows(*OpenHdf5(path), path));
+      starts_.push_back(starts_.back() + sequence().blocks.back());
     }
-    Require(total_rows_ > 0, layer.hdf5_data_param().source(), " lists no file that has rows");
+    Require(starts_.back() > 0, layer.hdf5_data_param().source(), " lists no file that has rows");
   }
+
+  const Sequence& sequence() const { return walker_.own; }
 
   void Fill(int64_t number, const Order& order, Batch& batch) override {
     batch.resize(names_.size());
     for (size_t top = 0; top < names_.size(); ++top)
       Resize(batch[top], Shape{batch_size_} + row_shapes_[top]);
-    // Rows are taken from one file after another; `start` is the position of a file's first.
-    const int64_t files = std::ssize(paths_);
-    const auto position = [&](int64_t item) { return order.Position(number, batch_size_, item); };
-    int64_t start = position(0) - position(0) % total_rows_;
-    for (int64_t turn = 0, item = 0; item < batch_size_; turn = (turn + 1) % files) {
-      const int64_t pass = start / total_rows_;
-      const int64_t file = shuffle_ ? file_order_.At(turn, files, order.seed, pass) : turn;
-      for (; item < batch_size_ && position(item) < start + rows_[file]; ++item) {
-        int64_t row = position(item) - start;
-        if (shuffle_) row = row_order_.At(row, rows_[file], order.seed, pass, file + 1);
-        Load(file);
-        for (size_t top = 0; top < names_.size(); ++top) {
-          const int64_t size = row_shapes_[top].Count();
-          std::copy_n(values_[top].data() + row * size, size,
-                      Values<float>(batch[top]) + item * size);
-        }
+    const std::vector<int64_t> indices = walker_.Indices(number, batch_size_, order);
+    for (int64_t item = 0; item < batch_size_; ++item) {
+      const int64_t file = std::ranges::upper_bound(starts_, indices[item]) - starts_.begin() - 1;
+      const int64_t row = indices[item] - starts_[file];
+      Load(file);
+      for (size_t top = 0; top < names_.size(); ++top) {
+        const int64_t size = row_shapes_[top].Count();
+        std::copy_n(values_[top].data() + row * size, size,
+                    Values<float>(batch[top]) + item * size);
       }
-      start += rows_[file];
     }
   }
 
@@ -86,8 +88,9 @@ class Hdf5Reader final : public Reader {
       Require(shape[0] == rows, path, ": ", name, " has ", shape[0], " rows, but ",
               Quoted(names_[0]), " has ", rows, "; the first axis must count the rows");
       if (row_shapes_.size() == top) row_shapes_.push_back(shape.Sub(1));
-      Require(shape.Sub(1) == row_shapes_[top], path, ": the rows of ", name, " have the shape ",
-              shape.Sub(1), ", but those in ", paths_[0], " have ", row_shapes_[top]);
+      Require(Squeezed(shape.Sub(1)) == Squeezed(row_shapes_[top]), path, ": the rows of ", name,
+              " have the shape ", shape.Sub(1), ", but those in ", paths_[0], " have ",
+              row_shapes_[top]);
     }
     return rows;
   }
@@ -95,11 +98,11 @@ class Hdf5Reader final : public Reader {
   void Load(int64_t index) {
     if (index == loaded_) return;
     loaded_ = -1;
-    const auto file = OpenHdf5(paths_[index]);
-    Require(CountRows(*file, paths_[index]) == rows_[index], paths_[index],
+    const auto file = OpenHdf5(paths_.at(index));
+    Require(CountRows(*file, paths_[index]) == sequence().blocks[index], paths_[index],
             " was changed while it was read");
     for (size_t top = 0; top < names_.size(); ++top) {
-      values_[top].resize(rows_[index] * row_shapes_[top].Count());
+      values_[top].resize(sequence().blocks[index] * row_shapes_[top].Count());
       file->Read(names_[top], DType::kFloat, values_[top].data());
     }
     loaded_ = index;
@@ -107,16 +110,16 @@ class Hdf5Reader final : public Reader {
 
   std::vector<std::string> names_, paths_;
   int64_t batch_size_;
-  bool shuffle_;
-  std::vector<Shape> row_shapes_;  // Of each top.
-  std::vector<int64_t> rows_;      // Of each file.
-  int64_t total_rows_ = 0;
-  Shuffle file_order_, row_order_;
+  std::vector<Shape> row_shapes_;   // Of each top.
+  std::vector<int64_t> starts_{0};  // The first row of each file, and then the count of all.
+  SequenceWalker walker_;
   int64_t loaded_ = -1;
   std::vector<std::vector<float>> values_;  // Of each top, from the loaded file.
 };
 
 }  // namespace
+
+Survey SurveyHdf5(const caffe::LayerParameter& layer) { return {Hdf5Reader(layer).sequence()}; }
 
 std::unique_ptr<Source> OpenHdf5Source(const caffe::LayerParameter& layer) {
   return Prefetch(std::make_unique<Hdf5Reader>(layer));

@@ -1,9 +1,12 @@
 #include "data/image_batcher.h"
 
+#include <glog/logging.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <optional>
 
@@ -15,6 +18,8 @@
 
 namespace doppio {
 namespace {
+
+constexpr int kMostWarnings = 100;  // To name a record can take a walk through its database.
 
 float Between(uint32_t word, float low, float high) {
   return low + (high - low) * UnitInterval(word);
@@ -132,8 +137,14 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
                         Batch& batch) const {
   std::mutex mutex;
   std::pair<int64_t, std::string> failure{batch_size_, ""};
+  std::map<int64_t, std::string> warnings;  // By item.
+  const auto warn = [&](int64_t item, const std::string& text) {
+    const std::lock_guard lock(mutex);
+    warnings.emplace(item, text);
+  };
   const auto guarded = [&](int64_t item, const auto& work) {
     try {
+      const DecoderWarnings receiver([&warn, item](const std::string& text) { warn(item, text); });
       work();
     } catch (const caffe::Error& error) {
       const std::lock_guard lock(mutex);
@@ -141,6 +152,11 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
     }
   };
   const auto report = [&] {
+    for (const auto& [item, text] : std::exchange(warnings, {})) {
+      LOG_IF(WARNING, ++warnings_ <= kMostWarnings)
+          << items.place(item) << text
+          << (warnings_ == kMostWarnings ? ". This layer will name no more such images" : "");
+    }
     if (failure.first < batch_size_) Fail(items.place(failure.first), failure.second);
   };
 
@@ -285,13 +301,16 @@ BoxOf<double> ImageBatcher::RandomBox(ImageSize size, int64_t position, uint64_t
 // twice the pixels, so as to stay close to what resizing the whole image gives.
 void ImageBatcher::Warp(const Picture& picture, BoxOf<double> box, const Pixels& to) const {
   const double scale = std::min(box.height / to.height, box.width / to.width);
+  const ResizeFilter filter = param_.interpolation() == caffe::TransformationParameter::BICUBIC
+                                  ? ResizeFilter::kBicubic
+                                  : ResizeFilter::kBilinear;
   int shrink = 1;
   while (shrink < picture.most_shrink() && shrink * (training_ ? 2 : 4) <= scale) shrink *= 2;
   // Shrinks one axis of the box, makes it count from the part, and returns the part's ends.
   const auto reach = [&](double& start, double& length, int outputs, int side) {
     start /= shrink;
     length /= shrink;
-    const double radius = std::max(length / outputs, 1.0);
+    const double radius = SupportOf(filter) * std::max(length / outputs, 1.0);
     const int first = std::max(static_cast<int>(start - radius), 0);
     const int end = std::min(static_cast<int>(start + length + radius) + 1, CeilDiv(side, shrink));
     start -= first;
@@ -299,7 +318,7 @@ void ImageBatcher::Warp(const Picture& picture, BoxOf<double> box, const Pixels&
   };
   const auto [top, height] = reach(box.top, box.height, to.height, picture.size().height);
   const auto [left, width] = reach(box.left, box.width, to.width, picture.size().width);
-  Resample(picture.Part({top, left, height, width}, shrink), box, to);
+  Resample(picture.Part({top, left, height, width}, shrink), box, filter, to);
 }
 
 }  // namespace doppio

@@ -44,6 +44,7 @@ class ImageBatcher {
   bool training_;
   int64_t batch_size_;
   Shape mean_shape_;
+  mutable int64_t warnings_ = 0;  // Of damaged images.
 };
 
 }  // namespace doppio

@@ -11,7 +11,7 @@
 #include "core/error.h"
 #include "data/image_batcher.h"
 #include "data/images.h"
-#include "data/prefetch.h"
+#include "data/sequence.h"
 #include "formats/disk.h"
 
 namespace doppio {
@@ -67,6 +67,13 @@ void Note(int label, std::span<const float> labels, KnownLabels& known) {
   if (!std::isnan(value)) known.values.insert(value);
 }
 
+std::unique_ptr<caffe::db::Cursor> OpenCursor(const caffe::DataParameter& param) {
+  Require(!param.source().empty(), "data_param has no source; name the database's folder");
+  const std::unique_ptr<caffe::db::DB> db(caffe::db::GetDB(param.backend()));
+  db->Open(param.source(), caffe::db::READ);
+  return std::unique_ptr<caffe::db::Cursor>(db->NewCursor());
+}
+
 class DatabaseReader final : public Reader {
  public:
   DatabaseReader(const caffe::LayerParameter& layer, caffe::Phase phase, const Shape& mean_shape)
@@ -75,41 +82,45 @@ class DatabaseReader final : public Reader {
                  mean_shape),
         watch_(phase == caffe::TRAIN && layer.top_size() > 1 && !layer.data_param().shuffle(),
                SortedWarning(layer, source_, "set shuffle: true, or convert it with --shuffle")) {
-    Require(!source_.empty(), "data_param has no source; name the database's folder");
-    const std::unique_ptr<caffe::db::DB> db(caffe::db::GetDB(layer.data_param().backend()));
-    db->Open(source_, caffe::db::READ);
-    cursor_.reset(db->NewCursor());
+    cursor_ = OpenCursor(layer.data_param());
     Require(cursor_->valid(), "the database ", Quoted(source_), " is empty; convert it again");
     if (layer.top_size() > 1) FindLabels();
+    walker_.own = {.blocks = {count_}};  // Seek() wraps round once it has met the end.
     if (layer.data_param().shuffle()) {
       Require(cursor_->views_last(), "shuffle is for an LMDB, and ", Quoted(source_),
               " is a LevelDB; convert it with --backend=lmdb");
-      for (cursor_->SeekToFirst(); cursor_->valid(); cursor_->Next())
-        all_.push_back(cursor_->view());
+      ListRecords();
+      walker_.own = {.blocks = {std::ssize(all_)}, .shuffles = true};
     }
-    cursor_->SeekToFirst();
+    Rewind();
   }
 
   void Fill(int64_t number, const Order& order, Batch& batch) override {
-    records_.resize(batcher_.batch_size());
+    if (order.pairing && order.pairing->shuffles && all_.empty()) ListRecords();
     if (!all_.empty()) Rewind();  // Which notices a writer.
-    for (int64_t item = 0; item < batcher_.batch_size(); ++item)
-      Find(order.Position(number, batcher_.batch_size(), item), order.seed, records_[item]);
+    const std::vector<int64_t> indices = walker_.Indices(number, batcher_.batch_size(), order);
+    records_.resize(indices.size());
+    for (size_t item = 0; item < indices.size(); ++item) Find(indices[item], records_[item]);
     const auto load = [&](int64_t item, caffe::Datum& datum) {
       return ParseDatum(records_[item].bytes, datum);
     };
     const auto place = [&](int64_t item) {
-      Seek(records_[item].index);
-      return Str("record ", index_ + 1, " (key ", Quoted(cursor_->key()), ") of ", Quoted(source_),
-                 ": ");
+      Record& record = records_[item];
+      if (!all_.empty()) {
+        Seek(record.index);
+        record.key = cursor_->key();
+      }
+      return Str("record ", record.index + 1, " (key ", Quoted(record.key), ") of ",
+                 Quoted(source_), ": ");
     };
     batcher_.Fill(number, order, {load, place}, batch);
-    watch_.See(number, batch);
+    if (!order.pairing || !order.pairing->shuffles) watch_.See(number, batch);
   }
 
  private:
   struct Record {
     int64_t index = 0;
+    std::string key;  // Left for later if the records are listed.
     std::string_view bytes;
     std::string copy;  // Where the cursor's view does not last.
   };
@@ -129,14 +140,19 @@ class DatabaseReader final : public Reader {
     for (std::string line; std::getline(lines, line);) known_labels.names.push_back(line);
   }
 
-  void Find(int64_t position, uint64_t seed, Record& record) {
-    if (const int64_t count = std::ssize(all_); count > 0) {
-      record.index = shuffle_.At(position % count, count, seed, position / count);
+  void ListRecords() {
+    for (cursor_->SeekToFirst(); cursor_->valid(); cursor_->Next()) all_.push_back(cursor_->view());
+  }
+
+  void Find(int64_t index, Record& record) {
+    if (!all_.empty()) {
+      record.index = index % std::ssize(all_);
       record.bytes = all_[record.index];
       return;
     }
-    Seek(position);
+    Seek(index);
     record.index = index_;
+    record.key = cursor_->key();
     record.bytes = cursor_->views_last() ? cursor_->view() : record.copy = cursor_->view();
   }
 
@@ -164,25 +180,16 @@ class DatabaseReader final : public Reader {
   std::unique_ptr<caffe::db::Cursor> cursor_;
   int64_t index_ = 0, count_ = INT64_MAX;
   std::vector<std::string_view> all_;  // To shuffle.
-  Shuffle shuffle_;
+  SequenceWalker walker_;
   std::vector<Record> records_;  // Of the batch.
 };
-
-// Class folders come one class after another, so for training they are shuffled unless it says not.
-caffe::ImageDataParameter SettingsOf(const caffe::LayerParameter& layer, caffe::Phase phase) {
-  caffe::ImageDataParameter param = layer.image_data_param();
-  std::error_code ignored;
-  if (!param.has_shuffle() && phase == caffe::TRAIN)
-    param.set_shuffle(std::filesystem::is_directory(param.source(), ignored));
-  return param;
-}
 
 class ImageListReader final : public Reader {
  public:
   ImageListReader(const caffe::LayerParameter& layer, caffe::Phase phase, const Shape& mean_shape)
-      : param_(SettingsOf(layer, phase)),
+      : param_(layer.image_data_param()),
         batcher_(layer.transform_param(), phase, BatchSize(param_.batch_size()), mean_shape),
-        watch_(phase == caffe::TRAIN && !param_.shuffle(),
+        watch_(phase == caffe::TRAIN && !ShufflesImages(layer, phase),
                SortedWarning(layer, param_.source(), "set shuffle: true")) {
     Require(!param_.source().empty(),
             "image_data_param has no source; name a list of images, or a folder of class folders");
@@ -199,18 +206,13 @@ class ImageListReader final : public Reader {
            std::ranges::count(images_, false, &caffe::ListedImage::exists), " of ", images_.size(),
            " images are missing, so check root_folder and the list");
     }
+    walker_.own = {{std::ssize(images_)}, ShufflesImages(layer, phase), param_.rand_skip()};
   }
 
   void Fill(int64_t number, const Order& order, Batch& batch) override {
-    const int64_t count = std::ssize(images_);
-    const int64_t skip = Below(Philox(order.seed, 0, 0, 0, kSkipDraws).word[0], param_.rand_skip());
-    std::vector<const caffe::ListedImage*> chosen(batcher_.batch_size());
-    for (int64_t item = 0; item < batcher_.batch_size(); ++item) {
-      const int64_t at = order.Position(number, batcher_.batch_size(), item) + skip;
-      chosen[item] =
-          &images_[param_.shuffle() ? shuffle_.At(at % count, count, order.seed, at / count)
-                                    : at % count];
-    }
+    std::vector<const caffe::ListedImage*> chosen;
+    for (const int64_t index : walker_.Indices(number, batcher_.batch_size(), order))
+      chosen.push_back(&images_.at(index));
     const auto load = [&](int64_t item, caffe::Datum& datum) -> const caffe::Datum& {
       Load(*chosen[item], datum);
       return datum;
@@ -219,7 +221,7 @@ class ImageListReader final : public Reader {
       return Place(*chosen[item]) + chosen[item]->path + ": ";
     };
     batcher_.Fill(number, order, {load, place, /*are_files=*/true}, batch);
-    watch_.See(number, batch);
+    if (!order.pairing || !order.pairing->shuffles) watch_.See(number, batch);
   }
 
  private:
@@ -242,10 +244,30 @@ class ImageListReader final : public Reader {
   ImageBatcher batcher_;
   SortedLabelWatch watch_;
   std::vector<caffe::ListedImage> images_;
-  Shuffle shuffle_;
+  SequenceWalker walker_;
 };
 
 }  // namespace
+
+bool ShufflesImages(const caffe::LayerParameter& layer, caffe::Phase phase) {
+  const caffe::ImageDataParameter& param = layer.image_data_param();
+  if (param.has_shuffle() || phase != caffe::TRAIN) return param.shuffle();
+  std::error_code ignored;
+  return std::filesystem::is_directory(param.source(), ignored);
+}
+
+Survey SurveyDatabase(const caffe::LayerParameter& layer) {
+  const std::unique_ptr<caffe::db::Cursor> cursor = OpenCursor(layer.data_param());
+  int64_t count = 0;
+  for (; cursor->valid(); cursor->Next()) ++count;
+  return {{{count}, layer.data_param().shuffle()}, /*can_shuffle=*/cursor->views_last()};
+}
+
+Survey SurveyImageList(const caffe::LayerParameter& layer) {
+  const caffe::ImageDataParameter& param = layer.image_data_param();
+  const int64_t count = std::ssize(caffe::ReadImageList(param.source(), param.root_folder()));
+  return {{{count}, ShufflesImages(layer, layer.phase()), param.rand_skip()}};
+}
 
 std::unique_ptr<Source> OpenDatabaseSource(const caffe::LayerParameter& layer, caffe::Phase phase,
                                            const Shape& mean_shape) {

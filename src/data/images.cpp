@@ -6,17 +6,24 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <mutex>
 #include <optional>
+#include <unordered_set>
+#include <utility>
 
 #include "caffe/util/io.hpp"
 #include "core/error.h"
+#include "core/inline.h"
 #include "core/os.h"
+#include "data/image_metadata.h"
 #include "formats/disk.h"
 
 namespace doppio {
 namespace {
 
 constexpr std::string_view kJpegEnd = "\xFF\xD9";
+
+thread_local const DecoderWarnings* current_warnings = nullptr;
 
 // Whether a JPEG's picture lacks its end marker. Segments before it may hold whole thumbnails.
 bool IsCutJpeg(std::string_view file) {
@@ -56,13 +63,16 @@ bool DecodeIfEncoded(int channels, caffe::Datum& datum) {
   return true;
 }
 
-// Whether the file, decoded as it is stored, gives the picture at this size.
+// Whether the file gives the picture at this size, also to Caffe, which ignores a record's EXIF.
 bool Shows(const std::string& file, const Picture& picture, ImageSize size) {
   if (std::min(size.height, size.width) > 0 && size != picture.size()) return false;
+  if (picture.is_turned()) return false;
   const Picture stored(file, 0);
   if (stored.channels() != picture.channels() || stored.size() != picture.size()) return false;
-  if (picture.is_upright_jpeg()) {
-    picture.Part({0, 0, 1, 1}, picture.most_shrink());  // Finds the damage that decoding would.
+  if (picture.is_jpeg()) {
+    const int shrink = picture.most_shrink();
+    picture.Part({0, 0, CeilDiv(picture.size().height, shrink), 1},
+                 shrink);  // Finds the damage that decoding would.
     return true;
   }
   std::array<caffe::Datum, 2> planes;
@@ -72,6 +82,25 @@ bool Shows(const std::string& file, const Picture& picture, ImageSize size) {
 }
 
 }  // namespace
+
+DecoderWarnings::DecoderWarnings(Receiver receiver)
+    : receiver_(std::move(receiver)), outer_(std::exchange(current_warnings, this)) {}
+
+DecoderWarnings::DecoderWarnings(const std::string& path)
+    : DecoderWarnings([&path](const std::string& text) { LOG(WARNING) << path << ": " << text; }) {}
+
+DecoderWarnings::~DecoderWarnings() { current_warnings = outer_; }
+
+void DecoderWarnings::Report(std::string_view file, const std::string& message) {
+  // Never destroyed, as threads may still read ahead at exit.
+  static auto& seen = *new std::unordered_set<size_t>;
+  static std::mutex mutex;
+  const size_t hash = std::hash<std::string_view>()(file);
+  if (const std::lock_guard lock(mutex); !seen.insert(hash).second) return;
+  const std::string text = Str("the image is used, but may be damaged (", message, ")");
+  if (current_warnings != nullptr) return current_warnings->receiver_(text);
+  LOG(WARNING) << "A JPEG: " << text;
+}
 
 Picture::Picture(std::string_view file, int channels) { Open(file, channels); }
 
@@ -98,7 +127,10 @@ Picture::Picture(DatumView view, int channels) {
 
 void Picture::Open(std::string_view file, int channels) {
   Require(!file.empty(), "the image file is empty");
-  if (!OpenJpeg(file, channels)) pixels_ = ImageCodecs().Decode(file, channels);
+  orientation_ = OrientationIn(FindExif(file));
+  if (OpenJpeg(file, channels)) return;
+  const std::string plain = WithoutPngExtras(file, channels == 1);
+  pixels_ = Turned(ImageCodecs().Decode(plain.empty() ? file : plain, channels), orientation_);
 }
 
 Pixels Picture::Part(Box box, int shrink) const {
@@ -175,6 +207,7 @@ bool ReadImageToDatum(const std::string& path, int label, int height, int width,
   try {
     file = doppio::ReadImageFile(path);
     subject = path + ": ";
+    const doppio::DecoderWarnings warnings(path);
     const doppio::Picture picture(file, is_color ? 3 : 1);
     if (encoding.empty() || format != doppio::FormatOf(path) ||
         !doppio::Shows(file, picture, {height, width}))

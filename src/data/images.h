@@ -1,6 +1,7 @@
 // Image files and Datums, and the way from them to pixels.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -22,7 +23,7 @@ struct DatumView {
 // to the bytes that it is made from.
 class Picture {
  public:
-  // With `channels` 0 a file's image stays as stored. With 1 or 3 it is also turned as EXIF says.
+  // `channels` is 1, 3, or 0 for those of the file. The image is turned as its EXIF says.
   Picture(std::string_view file, int channels);
   // Fails unless the Datum is a file, or has values that fill its shape.
   Picture(DatumView view, int channels);
@@ -30,7 +31,8 @@ class Picture {
   int channels() const { return pixels_.channels; }
   ImageSize size() const { return {pixels_.height, pixels_.width}; }
   int value_bytes() const { return pixels_.value_bytes; }
-  bool is_upright_jpeg() const { return !jpeg_.empty() && orientation_ == 1; }
+  bool is_jpeg() const { return !jpeg_.empty(); }
+  bool is_turned() const { return orientation_ != 1; }
   // A power of two: Part() can make the image up to this many times smaller, and is then faster.
   int most_shrink() const { return jpeg_.empty() ? 1 : 8; }
 
@@ -49,10 +51,31 @@ class Picture {
   int orientation_ = 1;  // EXIF's.
 };
 
+// While it lives, it receives the decoders' warnings on this thread, to log them with a name.
+// Without one they are logged as they are. Each file draws one warning at most.
+class DecoderWarnings {
+ public:
+  using Receiver = std::function<void(const std::string& warning)>;
+
+  explicit DecoderWarnings(Receiver receiver);
+  // Logs them under this name, which must outlive it.
+  explicit DecoderWarnings(const std::string& path);
+  DecoderWarnings(const DecoderWarnings&) = delete;
+  DecoderWarnings& operator=(const DecoderWarnings&) = delete;
+  ~DecoderWarnings();
+
+  static void Report(std::string_view file, const std::string& message);
+
+ private:
+  Receiver receiver_;
+  const DecoderWarnings* outer_;
+};
+
 // What the OpenCV module supplies. It takes and gives Interleaved() pixels.
 class Codecs {
  public:
   virtual ~Codecs() = default;
+  // It leaves EXIF to the caller, but for a TIFF's own tag.
   virtual Pixels Decode(std::string_view file, int channels) const = 0;
   virtual std::string Encode(const Pixels& image, const std::string& format) const = 0;
   virtual void Stretch(const Pixels& image, const Pixels& to) const = 0;

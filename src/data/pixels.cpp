@@ -12,19 +12,29 @@ namespace {
 
 constexpr int kLanes = 4;  // Channels that are resampled together, as one vector.
 
+// Keys's cubic with a = -1/2, at a distance of x pixels.
+double Cubic(double x) {
+  if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
+  return x < 2 ? ((-0.5 * x + 2.5) * x - 4) * x + 2 : 0;
+}
+
 // Along one axis: output i is the sum of `taps` weights times the inputs from first[i] on.
 struct Filter {
-  Filter(int inputs, double start, double length, int outputs) : first(outputs) {
+  Filter(ResizeFilter kind, int inputs, double start, double length, int outputs) : first(outputs) {
     const double scale = length / outputs;
-    const double radius = std::max(scale, 1.0);
+    const double unit = std::max(scale, 1.0), radius = SupportOf(kind) * unit;
     taps = std::min(inputs, static_cast<int>(std::ceil(2 * radius)));
     weights.resize(int64_t{outputs} * taps);
     float* row = weights.data();
     for (int i = 0; i < outputs; ++i, row += taps) {
       const double centre = std::clamp(start + (i + 0.5) * scale - 0.5, -0.5, inputs - 0.5);
       first[i] = std::clamp(static_cast<int>(std::floor(centre - radius)) + 1, 0, inputs - taps);
-      for (int t = 0; t < taps; ++t)
-        row[t] = static_cast<float>(std::max(0.0, radius - std::abs(first[i] + t - centre)));
+      for (int t = 0; t < taps; ++t) {
+        const double distance = std::abs(first[i] + t - centre);
+        row[t] =
+            static_cast<float>(kind == ResizeFilter::kBicubic ? Cubic(distance / unit)
+                                                              : std::max(0.0, radius - distance));
+      }
       const float total = std::accumulate(row, row + taps, 0.0F);
       for (int t = 0; t < taps; ++t) row[t] /= total;
     }
@@ -62,6 +72,38 @@ void MixColumns(const float* __restrict line, int channels, const Filter& across
       for (int lane = 0; lane < kLanes; ++lane) sum[lane] += *weights * from[lane];
     }
     to = std::ranges::copy(sum, to).out;
+  }
+}
+
+// For filters with negative weights, which overshoot. As Pillow does, it resamples across and then
+// down, and clamps to bytes after each.
+void ResampleClamped(const Pixels& from, const Filter& down, const Filter& across,
+                     const Pixels& to) {
+  const auto to_byte = [](float value) {
+    return static_cast<uint8_t>(std::clamp(value + 0.5F, 0.0F, 255.0F));
+  };
+  const int64_t width = to.width, inputs = int64_t{from.width} * from.channels;
+  std::vector<uint8_t> bytes(from.channels * width * from.height);
+  const Pixels narrow = Pixels::Planes(from.channels, {from.height, to.width}, bytes.data());
+  std::vector<float> line(inputs + kLanes), mixed(width * kLanes), sums(width);
+  for (int row = 0; row < from.height; ++row) {
+    std::copy_n(from.At(0, row), inputs, line.begin());
+    for (int channel = 0; channel < to.channels; ++channel) {
+      if (channel % kLanes == 0) MixColumns<0>(&line[channel], from.channels, across, mixed.data());
+      uint8_t* __restrict target = narrow.At(channel, row);
+      for (int64_t i = 0; i < width; ++i) target[i] = to_byte(mixed[i * kLanes + channel % kLanes]);
+    }
+  }
+  for (int channel = 0; channel < to.channels; ++channel) {
+    for (int row = 0; row < to.height; ++row) {
+      std::ranges::fill(sums, 0.0F);
+      for (int t = 0; t < down.taps; ++t) {
+        const float weight = down.weights[int64_t{row} * down.taps + t];
+        const uint8_t* __restrict values = narrow.At(channel, down.first[row] + t);
+        for (int64_t i = 0; i < width; ++i) sums[i] += weight * static_cast<float>(values[i]);
+      }
+      std::ranges::transform(sums, to.At(channel, row), to_byte);
+    }
   }
 }
 
@@ -113,10 +155,11 @@ void Pixels::CopyTo(const Pixels& to) const {
   }
 }
 
-void Resample(const Pixels& image, BoxOf<double> box, const Pixels& to) {
+void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter, const Pixels& to) {
   const Pixels from = image.Interleaved();
-  const Filter down(from.height, box.top, box.height, to.height);
-  const Filter across(from.width, box.left, box.width, to.width);
+  const Filter down(filter, from.height, box.top, box.height, to.height);
+  const Filter across(filter, from.width, box.left, box.width, to.width);
+  if (filter == ResizeFilter::kBicubic) return ResampleClamped(from, down, across, to);
   constexpr std::array kMixers{MixColumns<0>, MixColumns<1>, MixColumns<2>, MixColumns<3>,
                                MixColumns<4>};
   const auto mix_columns = kMixers.at(across.taps < std::ssize(kMixers) ? across.taps : 0);

@@ -40,9 +40,14 @@ struct Pixels {
   void CopyTo(const Pixels& to) const;
 };
 
-// Fills the planes `to` from a box of the image. The filter is a triangle that widens as the image
-// shrinks, like the antialiased bilinear one of Pillow and torchvision.
-void Resample(const Pixels& image, BoxOf<double> box, const Pixels& to);
+enum class ResizeFilter : uint8_t { kBilinear, kBicubic };
+
+// How many pixels a filter reaches to each side, where the image does not shrink.
+constexpr int SupportOf(ResizeFilter filter) { return filter == ResizeFilter::kBicubic ? 2 : 1; }
+
+// Fills the planes `to` from a box of the image. The filter widens as the image shrinks, like the
+// antialiased ones of Pillow and torchvision.
+void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter, const Pixels& to);
 
 // Multiplies the three by these factors, in whole planes.
 void Recolor(const Pixels& planes, float brightness, float contrast, float saturation);

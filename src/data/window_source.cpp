@@ -147,6 +147,7 @@ class WindowReader final : public Reader {
     const std::string file = ReadImageFile(paths_[window.image]);
     Pixels image;
     try {
+      const DecoderWarnings warnings(paths_[window.image]);
       image = Picture(file, kChannels).Whole();
     } catch (const caffe::Error& error) {
       Fail(paths_[window.image], ": ", error.what());

@@ -100,7 +100,12 @@ caffe::SolverState ReadSolverState(const std::string& path) {
 }
 
 caffe::BlobProto ReadBlob(const std::string& path) {
-  return Read<caffe::BlobProto>(path, "a blob (a .binaryproto)");
+  auto blob = Read<caffe::BlobProto>(path, "a blob (a .binaryproto)");
+  if (blob.has_width()) {  // Scripts that write one image often leave out the axes of size 1.
+    if (!blob.has_num()) blob.set_num(1);
+    if (!blob.has_channels()) blob.set_channels(1);
+  }
+  return blob;
 }
 
 void WriteBinary(const google::protobuf::Message& message, const std::string& path) {

@@ -30,6 +30,8 @@ class Hdf5File {
   virtual void Append(const std::string& name, const Shape& shape, const float* values) = 0;
   // Gives a new file its name. Without this call it is removed.
   virtual void Finish() = 0;
+  // Gives it its name while rows can still be appended.
+  virtual void Publish() = 0;
 
   // What the module exports.
   using Open = Hdf5File*(const std::string& path, bool create);

@@ -41,37 +41,42 @@ ImageFeeder::ImageFeeder(const LayerParameter& settings, const Blob<float>& inpu
 FedImage ImageFeeder::Load(const string& path, Datum& datum) const {
   datum.set_data(doppio::ReadImageFile(path));
   datum.set_encoded(true);
-  try {
+  string place = doppio::Quoted(path) + ": ";
+  FedImage fed;
+  doppio::WithPlace(place, [&] {
+    const doppio::DecoderWarnings warnings(path);
     const doppio::Picture picture(datum, channels_);
     const auto [height, width] = picture.size();
+    fed = {height, width, ""};
     if (height_ > 0 && (height != height_ || width != width_)) {
       StorePlanes(Stretched(picture.Whole(), {height_, width_}), datum);
     } else if (picture.most_shrink() == 1) {  // It has been decoded already.
       StorePlanes(picture.Whole(), datum);
     }
-    // Where the size of the training images is not known, one that could be theirs is only cropped.
-    // Another is resized first, so that the crop is 7/8 of its shorter side, as for ImageNet.
-    TransformationParameter cut = cut_;
-    const int64_t side = std::min(height, width) + int64_t{2} * cut.pad(), crop = cut.crop_size();
-    const bool fits = height_ > 0 || (side >= crop && (crops_any_size_ || 2 * side <= 3 * crop));
-    if (!fits && cut.resize() == 0 && !cut.has_random_resized_crop()) cut.set_resize(crop * 8 / 7);
+  });
 
-    doppio::ImageBatcher batcher(cut, TEST, 1, {});
-    batcher.channels = channels_;
-    doppio::Batch batch;
-    batcher.Fill(
-        0, {}, {[&](int64_t, Datum&) -> const Datum& { return datum; }, [](int64_t) { return ""; }},
-        batch);
-    const doppio::HostArray& pixels = batch[doppio::kPixels];
-    const ImageSize size{static_cast<int>(pixels.shape[2]), static_cast<int>(pixels.shape[3])};
-    StorePlanes(doppio::Pixels::Planes(channels_, size, pixels.bytes.data()), datum);
-    char* planes = datum.mutable_data()->data();
-    const int64_t plane = int64_t{size.height} * size.width;
-    if (rgb_) std::swap_ranges(planes, planes + plane, planes + 2 * plane);
-    return {height, width, ""};
-  } catch (const Error& error) {
-    doppio::Fail(doppio::Quoted(path), ": ", error.what());
-  }
+  // Where the size of the training images is not known, one that could be theirs is only cropped.
+  // Another is resized first, so that the crop is 7/8 of its shorter side, as for ImageNet.
+  TransformationParameter cut = cut_;
+  const int64_t side = std::min(fed.height, fed.width) + int64_t{2} * cut.pad(),
+                crop = cut.crop_size();
+  const bool fits = height_ > 0 || (side >= crop && (crops_any_size_ || 2 * side <= 3 * crop));
+  if (!fits && cut.resize() == 0 && !cut.has_random_resized_crop()) cut.set_resize(crop * 8 / 7);
+
+  doppio::ImageBatcher batcher(cut, TEST, 1, {});
+  batcher.channels = channels_;
+  doppio::Batch batch;
+  batcher.Fill(
+      0, {},
+      {[&](int64_t, Datum&) -> const Datum& { return datum; }, [&](int64_t) { return place; }},
+      batch);
+  const doppio::HostArray& pixels = batch[doppio::kPixels];
+  const ImageSize size{static_cast<int>(pixels.shape[2]), static_cast<int>(pixels.shape[3])};
+  StorePlanes(doppio::Pixels::Planes(channels_, size, pixels.bytes.data()), datum);
+  char* planes = datum.mutable_data()->data();
+  const int64_t plane = int64_t{size.height} * size.width;
+  if (rgb_) std::swap_ranges(planes, planes + plane, planes + 2 * plane);
+  return fed;
 }
 
 vector<FedImage> ImageFeeder::Feed(const vector<string>& paths, Blob<float>& input) const {

@@ -56,6 +56,22 @@ void MakeWorkReal(Model& model) {
   }
 }
 
+// While it lives, layers write no files: the values of a timed pass are not results.
+class MutedSinks {
+ public:
+  explicit MutedSinks(Model& model) {
+    for (Node& node : model.nodes) {
+      if (node.sink) kept_.emplace_back(&node, std::exchange(node.sink, [](auto&&...) {}));
+    }
+  }
+  ~MutedSinks() {
+    for (auto& [node, sink] : kept_) node->sink = std::move(sink);
+  }
+
+ private:
+  vector<pair<Node*, doppio::LayerBuilder::Sink>> kept_;
+};
+
 }  // namespace
 
 Timer::Timer() = default;
@@ -76,6 +92,7 @@ NetTiming TimeNet(Net<float>& net, int iterations) {
   doppio::Require(iterations > 0, "the number of iterations must be at least 1, not ", iterations);
   const doppio::CallLock lock = net.network().LockCall();
   Model& model = net.network().model();
+  const MutedSinks muted(model);
   MakeWorkReal(model);
   const bool has_backward = std::ranges::any_of(model.nodes, &Node::runs_backward);
   for (int i = 0; i < kWarmUps; ++i) {

@@ -1,7 +1,5 @@
 // Layers that read batches from files or memory, and write them to files.
-#include <glog/logging.h>
-
-#include "formats/hdf5.h"
+#include "formats/hdf5_output.h"
 #include "layers/layer.h"
 #include "ops/transform.h"
 
@@ -87,33 +85,6 @@ void LowerHdf5Data(LayerBuilder& layer) {
           "it takes no transform_param; use a Power or Scale layer after it");
   layer.tops = layer.Feed([&] { return OpenHdf5Source(layer.param); });
 }
-
-// Appends each pass to a file, which gets its name when the net is destroyed without a throw.
-class Hdf5Output {
- public:
-  explicit Hdf5Output(const std::string& path) : file_(CreateHdf5(path)) {}
-
-  ~Hdf5Output() {
-    try {
-      if (whole_ && std::uncaught_exceptions() == 0) file_->Finish();
-    } catch (const std::exception& error) {
-      LOG(ERROR) << error.what();
-    }
-  }
-
-  void Append(const std::vector<const float*>& values, std::vector<Shape> shapes) {
-    whole_ = false;
-    for (size_t i = 0; i < values.size(); ++i) {
-      if (shapes[i].rank() < 4) shapes[i].resize(4, 1);
-      file_->Append(i == 0 ? "data" : "label", shapes[i], values[i]);
-    }
-    whole_ = true;
-  }
-
- private:
-  std::unique_ptr<Hdf5File> file_;
-  bool whole_ = false;
-};
 
 void LowerHdf5Output(LayerBuilder& layer) {
   const auto& output = layer.Once(

@@ -277,9 +277,47 @@ void LowerContrastiveLoss(LayerBuilder& layer) {
                        Total(graph, {fn::Multiply{}, share}, {shortfall, unlike}));
 }
 
-void LowerAccuracy(LayerBuilder& layer) {
+// 1 where a label is no class and yet no error, so that it counts as a miss, as in Caffe. That is
+// the label which a loss ignores (see ShareIgnoredLabels), or any but 0 beside a single output.
+// Null if there can be none.
+Value Misses(LayerBuilder& layer, int64_t classes) {
   const caffe::AccuracyParameter& param = layer.param.accuracy_param();
   Graph& graph = layer.graph;
+  Value labels = layer.bottoms[1];
+  const auto where = [&](int label) {
+    return Apply(graph, fn::WhereLabel{},
+                 {labels, Scalar(graph, static_cast<float>(label), labels->rank()),
+                  Scalar(graph, 1, labels->rank())});
+  };
+  if (classes == 1) {
+    layer.Warn(Str(layer.Describe(0), " has a single class, so the accuracy is only the share of ",
+                   "labels that are 0; give each class an output, or remove this layer"));
+    const bool ignores = param.has_ignore_label() && param.ignore_label() != 0;
+    return Apply(graph, fn::Affine{-1, 1},
+                 {ignores ? Plus(graph, where(0), where(param.ignore_label())) : where(0)});
+  }
+  const int label = layer.param.loss_param().ignore_label();  // 0 if it is not given.
+  const bool is_class = label >= 0 && label < classes;
+  const bool is_ignored = param.has_ignore_label() && param.ignore_label() == label;
+  return is_class || is_ignored ? nullptr : where(label);
+}
+
+void LowerAccuracy(LayerBuilder& layer) {
+  caffe::AccuracyParameter param = layer.param.accuracy_param();
+  Graph& graph = layer.graph;
+  Value misses = Misses(layer, layer.bottoms[0]->shape[layer.Axis(param.axis())]);
+  if (misses != nullptr) {
+    // The ranking skips them: they become the label that it ignores.
+    if (!param.has_ignore_label()) {
+      const Loss& loss = layer.param.loss_param();
+      param.set_ignore_label(loss.ignore_label() != 0 ? loss.ignore_label() : -1);
+    }
+    const int rank = misses->rank();
+    Value others =
+        Apply(graph, fn::WhereLabel{}, {misses, Scalar(graph, 0, rank), layer.bottoms[1]});
+    layer.bottoms[1] =
+        Apply(graph, fn::Add{1, static_cast<float>(param.ignore_label())}, {others, misses});
+  }
   const Classes classes = Classes::Along(layer, param.axis(), param);
   const int64_t count = classes.scores->channels();
   Require(param.top_k() <= count, "top_k: ", param.top_k(), " is more than the ", count,
@@ -287,9 +325,9 @@ void LowerAccuracy(LayerBuilder& layer) {
   Value ranks = graph.NewTensor(classes.labels->shape);
   graph.Add(Rank{classes.rule, classes.scores, classes.labels, layer.clock, ranks});
   const fn::Between is_hit{0, static_cast<float>(param.top_k())};
-  layer.tops[0] =
-      Apply(graph, fn::Ratio{},
-            {Total(graph, is_hit, {ranks}), Total(graph, fn::Between{0, INFINITY}, {ranks})});
+  Value counted = Total(graph, fn::Between{0, INFINITY}, {ranks});
+  if (misses != nullptr) counted = Plus(graph, counted, Total(graph, fn::Identity{}, {misses}));
+  layer.tops[0] = Apply(graph, fn::Ratio{}, {Total(graph, is_hit, {ranks}), counted});
   if (layer.tops.size() == 1) return;
   Value one_hot = classes.OneHot(layer);
   const Shape by_class{1, count, 1};

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "caffe/layers/memory_data_layer.hpp"
+#include "layers/pairing.h"
 #include "net/model.h"
 
 namespace doppio {
@@ -142,6 +143,15 @@ void MakeLayer(Node& node, const LayerParameter& param, bool is_standalone) {
   node.loss_weights.resize(tops, 0);
 }
 
+void PairSources(std::vector<Node>& nodes) {
+  std::vector<const LayerParameter*> layers;
+  layers.reserve(nodes.size());
+  for (const Node& node : nodes)
+    layers.push_back(node.is_opaque() ? &LayerParameter::default_instance() : &node.param());
+  const auto sequences = PairDataLayers(layers);
+  for (size_t index = 0; index < nodes.size(); ++index) nodes[index].pairing = sequences[index];
+}
+
 }  // namespace
 
 bool Stays(const LayerParameter& layer, const caffe::NetState& state) {
@@ -151,6 +161,7 @@ bool Stays(const LayerParameter& layer, const caffe::NetState& state) {
 }
 
 Model::Model(NetDefinition definition, caffe::Layer<float>* standalone) : standalone(standalone) {
+  ShareIgnoredLabels(definition.param);
   std::map<std::string, int> blob_index;
   for (PlacedLayer& placed : InsertSplits(Filter(definition))) {
     const auto index = static_cast<int>(nodes.size());
@@ -186,6 +197,7 @@ Model::Model(NetDefinition definition, caffe::Layer<float>* standalone) : standa
     blobs[index].is_output = blobs[index].last_reader() <= blobs[index].last_writer;
     if (blobs[index].is_output) outputs.push_back(index);
   }
+  PairSources(nodes);
   settings = std::move(definition.param);
   settings.clear_layer();
 }

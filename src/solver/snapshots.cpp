@@ -24,6 +24,7 @@ void SaveProgress(Network& network, caffe::NetProgress& progress, int ranks = 1)
   progress.set_passes(network.passes());
   for (const Node& node : model.nodes) {
     if (node.source) progress.add_batches(node.batches);
+    if (node.pairing) progress.set_paired_data(true);
   }
   for (int rank = 0; rank < ranks; ++rank) {
     for (const Node& node : model.nodes) {
@@ -49,6 +50,9 @@ void RestoreProgress(Network& network, const caffe::NetProgress& progress) {
   for (Node& node : network.model().nodes) {
     if (node.source && batches != progress.batches().end())
       node.batches = std::max<int64_t>(0, *batches++);
+    if (progress.paired_data() || !std::exchange(node.pairing, nullptr)) continue;
+    LOG(WARNING) << node.place << "it was not paired when this state was saved, so it goes on in "
+                 << "its own order; to pair it, start from the weights with --weights";
   }
   auto stored = progress.recurrent_state().begin();
   const Model& model = network.model();

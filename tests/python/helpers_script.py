@@ -24,6 +24,11 @@ seen["load as grey"] = io.load_image("colour.png", color=False)
 for size in (7, 9), (33, 40), (20, 12):
     for channels in 1, 2, 3:
         seen[f"resize {size} {channels}"] = io.resize_image(image[..., :channels], size)
+        for order in range(2, 6):
+            resized = io.resize_image(image[..., :channels], size, order)
+            seen[f"resize {size} {channels} order {order}"] = resized
+for channels in 2, 3:
+    seen[f"resize bytes {channels}"] = io.resize_image(pixels[..., :channels], (8, 14))
 seen["nearest"] = io.resize_image(image, (60, 62), 0)
 seen["oversample"] = io.oversample([image, image[::-1]], (9, 12))
 
@@ -35,6 +40,10 @@ transformer.set_mean("x", np.array([10.0, 20, 30]))
 transformer.set_input_scale("x", 0.5)
 seen["preprocess"] = transformer.preprocess("x", image)
 seen["deprocess"] = transformer.deprocess("x", seen["preprocess"])
+
+transformer = io.Transformer({"x": (1, 1, 20, 31)})
+transformer.set_mean("x", image[..., 1])
+seen["grey mean"] = transformer.preprocess("x", image[..., 0].copy())
 
 blob = io.array_to_blobproto(image, -image)
 seen["blob"] = blob.SerializeToString()

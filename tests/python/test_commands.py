@@ -431,6 +431,12 @@ def test_pretrained_weights_give_timms_logits(name):
     best = {"resnet18": "neck brace", "resnet50": "space shuttle"}[name]
     assert classify("--top=1", "a.png", **files).stdout.endswith(f"  {best}\n")
 
+    # timm resizes with Pillow's bicubic filter.
+    Image.open("a.png").resize((470, 470), Image.LANCZOS).save("large.png")
+    Image.open("large.png").resize((235, 235), Image.BICUBIC).save("small.png")
+    large, small = scores("--blob=fc", "--top=1000", "large.png", "small.png", **files)
+    assert_allclose(large, small, atol=0.02)
+
 
 def test_zoo_takes_a_folder():
     save_file = pytest.importorskip("safetensors.numpy").save_file

@@ -50,7 +50,7 @@ def test_a_spec_may_be_deep_and_names_an_unknown_field():
 def drawn_net():
     net = caffe.NetSpec()
     net["a b"] = L.Input()
-    net.fc = L.InnerProduct(net["a b"], num_output=7)
+    net.fc = L.InnerProduct(net["a b"], num_output=7, param=[{}, {"lr_mult": 2.5}])
     net.scored = L.Accuracy(net.fc, include={"phase": caffe.TEST})
     return net.to_proto()
 
@@ -59,6 +59,9 @@ def test_a_drawing_has_the_layers_of_its_phase():
     caffe.draw.draw_net_to_file(drawn_net(), "net.dot", "TB", caffe.TRAIN)
     text = Path("net.dot").read_text()
     assert text.count("->") == 3 and "num_output: 7" in text and "scored" not in text
+    assert "lr_mult" not in text
+    caffe.draw.draw_net_to_file(drawn_net(), "net.dot", "TB", None, True)
+    assert "lr_mult: 1, 2.5" in Path("net.dot").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")

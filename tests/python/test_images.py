@@ -73,12 +73,13 @@ def test_a_jpeg_is_turned_as_its_exif_says(orientation):
         ((1600, 1200), 48, (64, 48), (8, 0), 3),  # Decoded at an eighth of its size.
     ],
 )
-def test_resize_is_that_of_pillow(size, resize, resized, corner, tolerance):
+@pytest.mark.parametrize("kind", ["BILINEAR", "BICUBIC"])
+def test_resize_is_that_of_pillow(size, resize, resized, corner, tolerance, kind):
     picture(*size).save("a.jpg", quality=95, subsampling=0)
     left, top = corner
-    wanted = Image.open("a.jpg").resize(resized, Image.BILINEAR)
+    wanted = Image.open("a.jpg").resize(resized, Image.Resampling[kind])
     wanted = planes(wanted.crop((left, top, left + 48, top + 48)))
-    errors = read("a.jpg", f"resize: {resize} crop_size: 48")["x"][0] - wanted
+    errors = read("a.jpg", f"resize: {resize} crop_size: 48 interpolation: {kind}")["x"][0] - wanted
     assert abs(errors).max() <= tolerance
     assert abs(errors.mean()) < tolerance / 6
 
@@ -96,6 +97,13 @@ def test_an_encoded_database_keeps_a_jpeg_as_it_is_unless_it_must_be_turned(orie
     )
     error = abs(caffe.Net("net", caffe.TEST).forward()["x"] - upright).mean()
     assert error == 0 if orientation == 1 else 0 < error < 3
+
+
+def test_bicubic_resizing_stops_at_black_and_white():
+    Image.fromarray(np.uint8([[0] * 8 + [255] * 8] * 16)).save("a.jpg", quality=100)
+    wanted = planes(Image.open("a.jpg").resize((40, 40), Image.BICUBIC))
+    got = read("a.jpg", "resize: 40 interpolation: BICUBIC")["x"][0]
+    np.testing.assert_allclose(got, wanted, atol=1)
 
 
 def test_pad_adds_black_before_the_crop():

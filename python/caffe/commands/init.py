@@ -65,10 +65,10 @@ def _find_images(data: Path, share: float, seed: int) -> tuple[list[bytes], Imag
         raise Error(f"{train} has one class folder; telling classes apart takes two or more")
     if has_test:
         names, (held_out, _) = read(tests[0], None)
-        if unknown := [os.fsdecode(name) for name in names if name not in classes]:
+        numbers = {name: number for number, name in enumerate(classes)}
+        if unknown := [os.fsdecode(name) for name in names if name not in numbers]:
             raise Error(f"{tests[0]} has the class {unknown[0]!r}, which {train} lacks")
-        numbers = [classes.index(name) for name in names]
-        held_out = [(path, numbers[label]) for path, label in held_out]
+        held_out = [(path, numbers[names[label]]) for path, label in held_out]
     return classes, _readable(data, images), _readable(data, held_out)
 
 

@@ -15,16 +15,49 @@ cv::Mat MatOf(const Pixels& image) {
           static_cast<size_t>(image.row_step)};
 }
 
+cv::Mat DecodeAs(std::string_view file, int flags) {
+  const cv::Mat bytes(1, static_cast<int>(file.size()), CV_8U, const_cast<char*>(file.data()));
+  cv::Mat mat = cv::imdecode(bytes, flags | cv::IMREAD_IGNORE_ORIENTATION);
+  Require(!mat.empty(), "it is damaged, or no image of a known format (JPEG, PNG, BMP, ...)");
+  return mat;
+}
+
+// Bytes from `deep`, the file's image in 16 bits or floats. Values that fit a byte are kept, such
+// as the class numbers of a mask. Full-range ones are scaled, as in Caffe. Others would be lost.
+cv::Mat ToBytes(std::string_view file, cv::Mat deep, int channels) {
+  constexpr double kLeastLevels = 16;  // With fewer, a picture is as good as black.
+  if (deep.channels() == 4) cv::cvtColor(deep, deep, cv::COLOR_BGRA2BGR);
+  if (channels == 0) channels = deep.channels();
+  double least = 0, most = 0;
+  cv::minMaxIdx(deep.reshape(1), &least, &most);
+  const bool is_radiance = file.starts_with("#?");  // In which 1 is white.
+  const double step = deep.depth() == CV_16U ? 256 : is_radiance ? 1.0 / 255 : INFINITY;
+  if (most >= kLeastLevels * step)
+    return DecodeAs(file, channels == 1 ? cv::IMREAD_GRAYSCALE : cv::IMREAD_COLOR);
+  cv::Mat bytes, back;
+  deep.convertTo(bytes, CV_8U);
+  bytes.convertTo(back, deep.depth());
+  const bool fits = cv::checkRange(deep) && least >= 0 && most <= 255;
+  Require(fits && (most >= kLeastLevels || cv::norm(back, deep, cv::NORM_INF) == 0), "its ",
+          8 * deep.elemSize1(), "-bit values run from ", least, " to ", most,
+          ", and would be lost in bytes; scale them to 0..255, or store them as floats in HDF5 "
+          "or in Datums");
+  if (bytes.channels() != channels)
+    cv::cvtColor(bytes, bytes, channels == 1 ? cv::COLOR_BGR2GRAY : cv::COLOR_GRAY2BGR);
+  return bytes;
+}
+
 class OpenCv final : public Codecs {
   Pixels Decode(std::string_view file, int channels) const override try {
-    int flags = channels == 1 ? cv::IMREAD_GRAYSCALE : cv::IMREAD_COLOR;
-    if (channels == 0) flags = cv::IMREAD_UNCHANGED;
-    const cv::Mat bytes(1, static_cast<int>(file.size()), CV_8U, const_cast<char*>(file.data()));
-    cv::Mat mat = cv::imdecode(bytes, flags);
-    Require(!mat.empty(), "it is damaged, or no image of a known format (JPEG, PNG, BMP, ...)");
+    const int colors = channels == 1 ? cv::IMREAD_GRAYSCALE : cv::IMREAD_COLOR;
+    // A TIFF of floats can only be decoded to its own channels, so a TIFF is first looked at so.
+    const bool is_tiff = file.starts_with("II") || file.starts_with("MM");
+    const bool as_stored = channels == 0 || is_tiff;
+    cv::Mat mat = DecodeAs(file, as_stored ? cv::IMREAD_UNCHANGED : colors | cv::IMREAD_ANYDEPTH);
     if (mat.depth() != CV_8U) {
-      mat = cv::imdecode(bytes, cv::IMREAD_ANYCOLOR | cv::IMREAD_IGNORE_ORIENTATION);
-      Require(!mat.empty(), "its values cannot be turned into bytes");
+      mat = ToBytes(file, mat, channels);
+    } else if (channels != 0 && mat.channels() != channels) {
+      mat = DecodeAs(file, colors);
     }
     return {.channels = mat.channels(),
             .height = mat.rows,

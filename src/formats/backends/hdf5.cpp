@@ -2,6 +2,7 @@
 #include <hdf5.h>
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -93,7 +94,13 @@ class File final : public Hdf5File {
 
   void Read(const std::string& name, DType type, void* values) override {
     const auto lock = Lock(name);
-    Check(H5Dread(Dataset(), NativeType(type), H5S_ALL, H5S_ALL, H5P_DEFAULT, values));
+    const Handle dataset = Dataset();
+    try {
+      Check(H5Dread(dataset, NativeType(type), H5S_ALL, H5S_ALL, H5P_DEFAULT, values));
+    } catch (const caffe::Error&) {
+      RequireFilters(dataset);
+      throw;
+    }
   }
 
   std::string ReadText(const std::string& name) override {
@@ -146,8 +153,10 @@ class File final : public Hdf5File {
   void Finish() override {
     const auto lock = Lock();
     Check(H5Fclose(std::exchange(file_, -1)));
-    draft_->Publish();
+    Publish();
   }
+
+  void Publish() override { draft_->Publish(); }
 
  private:
   // Held during every call, since most builds of the library are not thread-safe. `name` is what
@@ -170,6 +179,19 @@ class File final : public Hdf5File {
 
   Handle Own(hid_t id) const { return Handle(Check(id)); }
   Handle Dataset() const { return Own(H5Dopen2(file_, name_.c_str(), H5P_DEFAULT)); }
+
+  // h5py has a filter of its own, lzf, and plugins add more.
+  void RequireFilters(hid_t dataset) const {
+    const Handle settings = Own(H5Dget_create_plist(dataset));
+    for (int i = 0; i < Check(H5Pget_nfilters(settings)); ++i) {
+      std::array<char, 64> name{};
+      const H5Z_filter_t filter = Check(H5Pget_filter2(settings, i, nullptr, nullptr, nullptr,
+                                                       name.size() - 1, name.data(), nullptr));
+      Require(H5Zfilter_avail(filter) > 0, path_, ": ", Quoted(name_), " is compressed with ",
+              Quoted(name.data()), " (filter ", filter,
+              "), which the HDF5 library lacks; write it with gzip, or set HDF5_PLUGIN_PATH");
+    }
+  }
 
   Shape Extent(hid_t dataset) const {
     hsize_t sizes[H5S_MAX_RANK];
