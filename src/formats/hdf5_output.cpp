@@ -18,44 +18,43 @@ struct Hdf5Output::Registry {
   std::set<Hdf5Output*> outputs;
 };
 
-Hdf5Output::Registry& Hdf5Output::AllOutputs() {
-  static Registry& registry = *[] {
-    const auto finish_all = [] {
-      const std::lock_guard lock(AllOutputs().mutex);
-      for (Hdf5Output* output : AllOutputs().outputs) output->Finish();
-    };
-    // The parent's files are not the child's to write, close or remove.
-    const auto abandon_all = [] {
-      for (Hdf5Output* output : AllOutputs().outputs) std::ignore = output->file_.release();
-      AllOutputs().mutex.unlock();
-    };
-    Require(
-        std::atexit(finish_all) == 0 && AtFork([] { AllOutputs().mutex.lock(); },
-                                               [] { AllOutputs().mutex.unlock(); }, abandon_all),
-        "there is no memory for the handlers of exit and fork");
-    return new Registry;
-  }();
-  return registry;
+Hdf5Output::Registry& Hdf5Output::OpenOutputs() {
+  static auto* registry = new Registry;
+  const auto finish_all = [] {
+    const std::lock_guard lock(registry->mutex);
+    for (Hdf5Output* output : registry->outputs) output->Finish();
+  };
+  static const bool kHasHandlers =
+      std::atexit(finish_all) == 0 && AtFork(nullptr, nullptr, [] { registry = new Registry; });
+  Require(kHasHandlers, "there is no memory for the handlers of exit and fork");
+  return *registry;
 }
 
 Hdf5Output::Hdf5Output(std::string path) : path_(std::move(path)) {
   CreateHdf5(path_);  // Fails now if it cannot be written.
   path_ = std::filesystem::absolute(path_).string();
-  const std::lock_guard lock(AllOutputs().mutex);
-  AllOutputs().outputs.insert(this);
 }
 
 Hdf5Output::~Hdf5Output() {
-  const std::lock_guard lock(AllOutputs().mutex);
-  AllOutputs().outputs.erase(this);
+  AbandonParentsFile();
+  if (!file_) return;
+  const std::lock_guard lock(registry_->mutex);
+  registry_->outputs.erase(this);
   if (std::uncaught_exceptions() == 0) Finish();
 }
 
+void Hdf5Output::AbandonParentsFile() {
+  if (file_ && registry_ != &OpenOutputs()) std::ignore = file_.release();
+}
+
 void Hdf5Output::Append(const std::vector<const float*>& values, std::vector<Shape> shapes) {
-  const std::lock_guard lock(AllOutputs().mutex);
+  AbandonParentsFile();
+  registry_ = &OpenOutputs();
+  const std::lock_guard lock(registry_->mutex);
   is_whole_ = false;
   const bool is_first = file_ == nullptr;
   if (is_first) file_ = CreateHdf5(path_);
+  registry_->outputs.insert(this);
   for (size_t i = 0; i < values.size(); ++i) {
     if (shapes[i].rank() < 4) shapes[i].resize(4, 1);
     file_->Append(i == 0 ? "data" : "label", shapes[i], values[i]);
@@ -65,7 +64,7 @@ void Hdf5Output::Append(const std::vector<const float*>& values, std::vector<Sha
 }
 
 void Hdf5Output::Finish() try {
-  if (file_ && std::exchange(is_whole_, false)) file_->Finish();
+  if (std::exchange(is_whole_, false)) file_->Finish();
 } catch (const std::exception& error) {
   LOG(ERROR) << error.what();
 }

@@ -19,12 +19,16 @@ class Hdf5Output {
 
  private:
   struct Registry;
-  static Registry& AllOutputs();
+  // The outputs that have files open in this process. The child of a fork starts with none.
+  static Registry& OpenOutputs();
 
+  // Lets go of a file that came through a fork, which is the parent's to write, close or remove.
+  void AbandonParentsFile();
   void Finish();
 
   std::string path_;
   std::unique_ptr<Hdf5File> file_;  // From the first rows on.
+  Registry* registry_ = nullptr;    // Of the process that made the file.
   bool is_whole_ = false;
 };
 
