@@ -1,5 +1,6 @@
 #include "engines/cuda/primitives/launch.cuh"
 
+#include "engines/cuda/primitives/cooperative.cuh"
 #include "engines/cuda/runtime/graph.h"
 
 namespace doppio::cuda {
@@ -18,6 +19,31 @@ __global__ void Spin(int64_t cycles) {
   }
 }
 
+void LaunchOrAdd(const void* kernel, const Grid& grid, const KernelContext& context,
+                 void** arguments, bool is_cooperative) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
+  if (GraphBuilder* graph = GraphBuilder::Behind(context.stream)) {
+    return graph->AddKernel({.func = const_cast<void*>(kernel),
+                             .gridDim = grid.blocks,
+                             .blockDim = grid.threads,
+                             .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
+                             .kernelParams = arguments},
+                            context.priority, is_cooperative);
+  }
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributePriority},
+                                      {cudaLaunchAttributeProgrammaticStreamSerialization}};
+  attributes[0].val.priority = context.priority;
+  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  if (is_cooperative) {
+    attributes[1] = {cudaLaunchAttributeCooperative};
+    attributes[1].val.cooperative = 1;
+  }
+  cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+                            static_cast<cudaStream_t>(context.stream), attributes};
+  config.numAttrs = is_cooperative || TargetDevice().version >= 90 ? 2 : 1;
+  Check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+}
+
 }  // namespace
 
 void ProbeInstructions(DeviceInfo& device) {
@@ -29,23 +55,12 @@ void ProbeInstructions(DeviceInfo& device) {
 
 void LaunchKernel(const void* kernel, const Grid& grid, const KernelContext& context,
                   void** arguments) {
-  if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
-  if (GraphBuilder* graph = GraphBuilder::Behind(context.stream)) {
-    return graph->AddKernel({.func = const_cast<void*>(kernel),
-                             .gridDim = grid.blocks,
-                             .blockDim = grid.threads,
-                             .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
-                             .kernelParams = arguments},
-                            context.priority);
-  }
-  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributePriority},
-                                      {cudaLaunchAttributeProgrammaticStreamSerialization}};
-  attributes[0].val.priority = context.priority;
-  attributes[1].val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
-                            static_cast<cudaStream_t>(context.stream), attributes};
-  config.numAttrs = TargetDevice().version >= 90 ? 2 : 1;
-  Check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+  LaunchOrAdd(kernel, grid, context, arguments, /*is_cooperative=*/false);
+}
+
+void LaunchCooperatively(const void* kernel, const Grid& grid, const KernelContext& context,
+                         void** arguments) {
+  LaunchOrAdd(kernel, grid, context, arguments, /*is_cooperative=*/true);
 }
 
 int ResidentBlocks(const void* kernel, int threads, int shared_bytes) {

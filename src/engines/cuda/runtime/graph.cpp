@@ -14,10 +14,11 @@ thread_local GraphBuilder* adding_builder = nullptr;
 thread_local int64_t library_calls = 0;
 
 // From Hopper on, `to` may start while `from` still runs: see AwaitEarlierKernels().
-void AddKernelEdge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to) {
+void AddKernelEdge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to,
+                   [[maybe_unused]] bool may_overlap) {
 #if CUDART_VERSION >= 12030
   cudaGraphEdgeData edge{};
-  if (TargetDevice().version >= 90) {
+  if (may_overlap && TargetDevice().version >= 90) {
     edge.from_port = cudaGraphKernelNodePortProgrammatic;
     edge.type = cudaGraphDependencyTypeProgrammatic;
   }
@@ -59,13 +60,20 @@ GraphBuilder* GraphBuilder::Behind(void* stream) {
   return stream == adding_builder ? adding_builder : nullptr;
 }
 
-void GraphBuilder::AddKernel(const cudaKernelNodeParams& kernel, int priority) {
+void GraphBuilder::AddKernel(const cudaKernelNodeParams& kernel, int priority,
+                             bool is_cooperative) {
   cudaGraphNode_t node = nullptr;
   Check(cudaGraphAddKernelNode(&node, graph_.get(), nullptr, 0, &kernel), kBuild);
   cudaLaunchAttributeValue value{};
   value.priority = priority;
   Check(cudaGraphKernelNodeSetAttribute(node, cudaLaunchAttributePriority, &value), kBuild);
-  for (cudaGraphNode_t earlier : chain_end_) AddKernelEdge(graph_.get(), earlier, node);
+  if (is_cooperative) {
+    value.cooperative = 1;
+    Check(cudaGraphKernelNodeSetAttribute(node, cudaLaunchAttributeCooperative, &value), kBuild);
+  }
+  for (cudaGraphNode_t earlier : chain_end_)
+    AddKernelEdge(graph_.get(), earlier, node,
+                  /*may_overlap=*/!is_cooperative);
   chain_end_ = {node};
   is_empty_ = false;
 }

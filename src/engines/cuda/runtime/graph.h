@@ -32,7 +32,7 @@ class GraphBuilder {
 
   // For Launch(): the builder that `stream` stands in for, or null if it is a real stream.
   static GraphBuilder* Behind(void* stream);
-  void AddKernel(const cudaKernelNodeParams& kernel, int priority);
+  void AddKernel(const cudaKernelNodeParams& kernel, int priority, bool is_cooperative);
 
  private:
   Owned<cudaGraph_t, cudaGraphDestroy> graph_;

@@ -1,6 +1,7 @@
 // The GPU engines, and the entry point of their module.
 #include "core/error.h"
 #include "engines/cuda/kernels.h"
+#include "engines/cuda/kernels/recurrence.h"
 #include "engines/cuda/rewrites/rewrite.h"
 #include "engines/cuda/runtime/examine.h"
 #include "engines/cuda/runtime/program.h"
@@ -57,7 +58,8 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
                   PackingKernels(precision), SpaceToDepthKernels(), DepthwiseKernels(),
                   NormalizeKernels(), FoldBatchNormKernels(precision), PoolKernels(),
                   NormalizedPoolKernels(), LrnKernels(), ElementwiseKernels(), SoftmaxKernels(),
-                  UpdateKernels(), InputKernels(), MatMulKernels(precision),
+                  UpdateKernels(), InputKernels(), RecurrenceKernels(precision),
+                  MatMulKernels(precision),
                   target.device.is_present ? CublasKernels(precision) : Implementations{}});
 }
 
