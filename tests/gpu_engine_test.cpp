@@ -58,6 +58,29 @@ const std::string k1x1 = "kernel_size: 1", k3x3 = "kernel_size: 3 pad: 1";
 const std::string kSum = LayerText("Eltwise", "x b", "y") + Relu("y");
 const std::string kEnd = LayerText("Power", "b", "y", "power_param { scale: 2 }");
 
+// Multiplies each channel of each item by a function of its mean.
+std::string Gate(const std::string& x, const std::string& y, int channels) {
+  return PoolText(x, "mean", "pool: AVE global_pooling: true") + Dense("mean", "logit", channels) +
+         LayerText("Sigmoid", "logit", "gate") +
+         LayerText("Scale", x + " gate", y, "scale_param { axis: 0 }");
+}
+
+// The label at each pixel is the largest of x's channels. y is the loss plus the accuracy.
+std::string PixelLoss(const std::string& scores, const std::string& loss = "") {
+  return LayerText("ArgMax", "x", "labels", "argmax_param { axis: 1 }") +
+         LayerText("SoftmaxWithLoss", scores + " labels", "loss", "loss_weight: 3 " + loss) +
+         LayerText("Accuracy", scores + " labels", "hits", "accuracy_param { top_k: 2 }") +
+         LayerText("Power", "hits", "percent", "power_param { scale: 100 }") +
+         LayerText("Eltwise", "loss percent", "y");
+}
+
+std::string Upsampling(const std::string& x, const std::string& y, int channels,
+                       const std::string& rest) {
+  return LayerText(
+      "Deconvolution", x, y,
+      Str("convolution_param { num_output: ", channels, " group: ", channels, " ", rest, " }"));
+}
+
 const Case kCases[] = {
     {"ManyTilesForEachBlock", {5, 16, 119, 121}, Only(16, k3x3), "cuda tma conv"},
     {"ManyTilesOfOneStep", {5, 16, 119, 121}, Only(16, k1x1), "cuda tma conv"},
@@ -209,6 +232,86 @@ const Case kCases[] = {
      {3, 96, 9, 9},
      LayerText("ReLU", "x", "r") + LrnText("r", "a", 5) + LrnText("a", "y", 3),
      "cuda lrn gradient"},
+    {"FramesPooled",
+     {2, 3, 7, 20, 22},
+     ConvText("x", "a", 32, k3x3) + Relu("a") + PoolText("a", "b", "kernel_size: 2 stride: 2") +
+         ConvText("b", "c", 20, k3x3) + Relu("c") + PoolText("c", "y", k3x3 + " stride: 2"),
+     "cuda stack frames gradient",
+     true},  // The second layer's sums pass 256, where bf16 rounds neighbours to one value.
+    {"FramesStrided",
+     {3, 32, 9, 6, 7},
+     ConvText("x", "a", 12, "kernel_size: 3 pad: 1 stride: 2 dilation: 2 group: 2") +
+         ConvText("a", "y", 9, "kernel_size: 2 pad: 1 group: 3"),
+     "cuda stack frames"},
+    {"FramesFactored",
+     {3, 16, 5, 6, 7},
+     Block(16, "kernel_size: [1, 3, 3] pad: [0, 1, 1]", "kernel_size: [3, 1, 1] pad: [1, 0, 0]",
+           true) +
+         kSum,
+     "",
+     true},
+    {"FourAxesPooled",
+     {2, 5, 4, 5, 6, 7},
+     PoolText("x", "a", k3x3) + PoolText("a", "y", "pool: AVE stride: 2 " + k3x3),
+     "cuda pool gradient"},
+    {"RowsPooled",
+     {5, 4, 2, 413},
+     ConvText("x", "a", 72, "kernel_h: 1 kernel_w: 8") + Relu("a") +
+         PoolText("a", "b", "kernel_h: 1 kernel_w: 4 stride_h: 1 stride_w: 4") +
+         ConvText("b", "c", 20, "kernel_h: 1 kernel_w: 3") +
+         PoolText("c", "y", "kernel_h: 1 kernel_w: 7 stride_h: 1 stride_w: 3 pad_h: 0 pad_w: 2"),
+     "cuda patch conv"},
+    {"UpsampledByChannel",
+     {2, 21, 7, 6},
+     Upsampling("x", "a", 21, "kernel_size: 5 stride: 3") + Relu("a") +
+         Upsampling("a", "y", 21, "kernel_size: 16 stride: 8 pad: 4 bias_term: false"),
+     "cuda upsample"},
+    {"LossAtEachPixel",
+     {3, 21, 47, 53},
+     ConvText("x", "s", 21, k1x1) + PixelLoss("s", "loss_param { ignore_label: 20 }"),
+     "cuda pixel softmax loss gradient"},
+    {"LossOfManyClasses", {2, 9, 5, 3}, ConvText("x", "s", 300, k1x1) + PixelLoss("s")},
+    {"LossOfFloats", {3, 19, 70}, LayerText("AbsVal", "x", "s") + PixelLoss("s")},
+    {"SoftmaxAtEachPixel",
+     {3, 4, 47, 53},
+     ConvText("x", "s", 70, k1x1) + LayerText("Softmax", "s", "y"),
+     "cuda pixel softmax"},
+    {"ResidualWithSlopes",
+     {6, 72, 14, 13},
+     ConvText("x", "a", 72, k1x1) + LayerText("PReLU", "a", "p") + ConvText("p", "b", 72, k3x3) +
+         LayerText("PReLU", "b", "q", "prelu_param { channel_shared: true }") +
+         LayerText("Eltwise", "x q", "y"),
+     "cuda chain"},
+    {"ThinWithSlopes",
+     {40, 3, 37, 30},
+     ConvText("x", "a", 10, k3x3) + LayerText("PReLU", "a", "p") + ConvText("p", "y", 2, k1x1),
+     "cuda chain"},
+    {"SmoothActivations",
+     {3, 8, 13, 14},
+     ConvText("x", "a", 24, k1x1) + LayerText("Sigmoid", "a", "b") +
+         ConvText("b", "c", 24, k3x3 + " group: 24") +
+         LayerText("Swish", "c", "y", "swish_param { beta: 0.5 }")},
+    {"Capped", {3, 8, 13, 14}, ConvText("x", "a", 24, k3x3) + LayerText("ReLU6", "a", "y")},
+    {"Gated",
+     {7, 16, 19, 17},
+     ConvText("x", "a", 140, k1x1 + " bias_term: false") + Norm("a") +
+         LayerText("Swish", "a", "b") + Gate("b", "y", 140),
+     "cuda chain",
+     true},
+    {"LongChain",
+     {5, 8, 9, 11},
+     ConvText("x", "a", 12, k1x1) + LayerText("ELU", "a", "e") + LayerText("BNLL", "e", "f") +
+         LayerText("TanH", "a", "t") +
+         LayerText("Eltwise", "f t", "g", "eltwise_param { operation: PROD }") +
+         LayerText("Power", "g", "y", "power_param { power: 3 scale: 0.1 shift: 1 }"),
+     "cuda chain"},
+    {"NormalizedProduct",
+     {300, 40},
+     Dense("x", "a", 264) + Norm("a") + LayerText("TanH", "a", "b") + Dense("b", "c", 16) +
+         LayerText("Swish", "c", "y"),
+     "cuda chain",
+     true},
+    {"OddProducts", {701, 301}, Dense("x", "a", 925) + Relu("a") + Dense("a", "y", 219), "cublas"},
     {"Products", {70, 300}, Dense("x", "a", 50) + Relu("a") + Dense("a", "y", 10), "cublas"},
     {"OneRow",
      {1, 2056},
@@ -367,6 +470,22 @@ TEST(Deliveries, AreOfTheLatestStep) {
   }
   Set(weight, {INFINITY});
   EXPECT_THROW(solver->Step(1), caffe::Error);
+}
+
+// Large arrays cross the bus in pieces, through a ring of buffers that this one goes round twice.
+TEST(Transfers, KeepEveryByte) {
+  if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";
+  const UseEngine engine("cuda");
+  Device& device = *CurrentEngine().traits().device;
+  for (const size_t bytes : {size_t{4001}, size_t{70'001}, size_t{4} << 20, size_t{140'000'003}}) {
+    std::vector<uint8_t> sent(bytes), received(bytes + 1, 7);
+    for (size_t i = 0; i < bytes; ++i) sent[i] = static_cast<uint8_t>(i % 251);
+    const Buffer buffer(bytes, &device);
+    device.Upload(buffer.data(), sent.data(), bytes);
+    device.Download(received.data(), buffer.data(), bytes);
+    sent.push_back(7);
+    EXPECT_TRUE(received == sent) << bytes << " bytes";
+  }
 }
 
 class LossScaleTest : public ScratchTest {

@@ -287,6 +287,7 @@ class Writer {
     Add("EuclideanLoss", x.name + " " + Noise({batch_, x.channels, x.height, x.width}),
         Str("loss_weight: ", share));
     if (seed_ % 8 == 5) Regions(x, share);
+    if (seed_ % 8 == 3) Pixels(x);
     if (seed_ % 6 == 3) Sequences(x);
     if (seed_ % 12 == 0) LargeWindows(x);
   }
@@ -311,6 +312,20 @@ class Writer {
     Add("EuclideanLoss",
         Add("RNN", y + " " + cont, body) + " " + Noise({batch_, x.channels, units}),
         Str("loss_weight: ", 1 / std::sqrt(batch_ * x.channels * units)));
+  }
+
+  // A gate, and then classes at each pixel of a larger image.
+  void Pixels(const Image& x) {
+    const Image smooth = Then(Norm(Conv(x, {8})), "Swish");
+    const Image coarse = Conv(Then(Conv(Excite(smooth), {12}), "PReLU"), {kClasses});
+    const std::string scores =
+        Add("Deconvolution", coarse.name,
+            Str("convolution_param { kernel_size: 4 stride: 2 pad: 1 num_output: ", kClasses,
+                " group: ", kClasses, kFillers, "}"));
+    const std::string labels =
+        Noise({batch_, 2 * x.height, 2 * x.width}, Str("type: 'uniform' max: ", kClasses - 0.01));
+    Add("Softmax", scores);
+    Add("SoftmaxWithLoss", scores + " " + labels, OneIn(2) ? "loss_param { ignore_label: 1 }" : "");
   }
 
   // Windows that the data chooses.

@@ -1,11 +1,15 @@
+// 2-D pooling and its gradient. All are ChannelLoops: a thread keeps one vector of channels and
+// visits pixel after pixel. Gradients gather from the windows that cover a pixel rather than
+// scatter, so they need no atomics and repeat exactly. Windows over more axes arrive as 2-D ones,
+// from rewrites/frames.cpp.
 #include "engines/cuda/primitives/pool.cuh"
 #include "engines/cuda/primitives/staging.h"
 
 namespace doppio::cuda {
 namespace {
 
-// For any window. kSpan cells along each axis are fetched at once. Past the window's end the last
-// is fetched again, which cannot change a maximum.
+// Pools with any window. A thread loads kSpan by kSpan cells before it uses any, so that their
+// latencies overlap. Past the window's end it loads the last again, which cannot change a maximum.
 template <class T, int kSpan, bool kAverage, bool kKeepsTaps>
 __global__ void __launch_bounds__(kLoopThreads)
     PoolKernel(const __grid_constant__ EpilogueParams view, const __grid_constant__ PoolProblem p,
@@ -45,6 +49,8 @@ __global__ void __launch_bounds__(kLoopThreads)
   });
 }
 
+// A 3 x 3 max pooling. A thread walks down a column of outputs, and keeps the maxima of the rows
+// that one window shares with the next.
 template <class T, int kStride, bool kKeepsTaps>
 __global__ void __launch_bounds__(kLoopThreads)
     MaxColumnKernel(const __grid_constant__ EpilogueParams view,
@@ -55,7 +61,7 @@ __global__ void __launch_bounds__(kLoopThreads)
       [](const Packet<T>& cell) { return cell; });
 }
 
-// A block has some channels of one item.
+// The mean of each plane. A block has some channels of one item, and its threads share the pixels.
 template <class T>
 __global__ void __launch_bounds__(kLoopThreads)
     GlobalAverageKernel(const __grid_constant__ EpilogueParams view, Rows x, int pixels) {
@@ -71,7 +77,7 @@ __global__ void __launch_bounds__(kLoopThreads)
   });
 }
 
-// For any window. An item is an input pixel.
+// The gradient for any window. A thread takes one input pixel at a time.
 template <class T>
 __global__ void __launch_bounds__(kLoopThreads)
     PoolGradKernel(const __grid_constant__ EpilogueParams view,
@@ -107,7 +113,8 @@ __global__ void __launch_bounds__(kLoopThreads)
   });
 }
 
-// For the common maxima. An item is a square of 2 by 2 padded inputs.
+// The gradient of the common max poolings. A thread takes a square of 2 by 2 padded inputs at a
+// time, whose pixels share most of their windows.
 template <class T, int kKernel, int kStride>
 __global__ void __launch_bounds__(kLoopThreads, 2)
     MaxGradKernel(const __grid_constant__ EpilogueParams view,

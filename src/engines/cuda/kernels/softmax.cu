@@ -1,4 +1,7 @@
-// Softmax and its loss, where each item has one row of scores.
+// Softmax and its loss, where each item has one row of scores, as in a classifier. The threads
+// along x share a row, and pass over it three times: for its maximum, for the sum of its
+// exponentials, and for the results. Such ops are so small that launches bound them, so where one
+// block can hold all the rows it also takes the loss. Scores at each pixel are in pixel_scores.cu.
 #include <cfloat>
 
 #include "engines/cuda/primitives/launch.cuh"
@@ -9,7 +12,8 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 
-// Combines a value of each thread along x, which are a power of 2 within a warp or the whole block.
+// Combines one value from each thread of a row, and gives all of them the result. A row has a power
+// of 2 of a warp's threads, or else the whole block.
 template <class Combine>
 __device__ float CombineAlongRow(float value, const Combine& combine) {
   __shared__ float shared[kMostThreads / kWarp];
@@ -26,7 +30,7 @@ __device__ float CombineAlongRow(float value, const Combine& combine) {
 }
 
 struct SoftmaxProblem {
-  const float* x;  // Absent once p is known.
+  const float* x;  // Absent in a launch that only takes the loss from p.
   float* p;
   int rows, classes;
   const float* labels;  // Absent unless there is one block, which then takes the loss.
@@ -86,7 +90,7 @@ __global__ void __launch_bounds__(kMostThreads)
   if (s.labels != nullptr) TakeLoss(s);
 }
 
-// About four scores for a thread.
+// A thread has about four scores of its row.
 Grid GridOf(Value x) {
   const unsigned lanes =
       std::bit_ceil(static_cast<unsigned>(Min<int64_t>(x->channels() / 4, kMostThreads)));

@@ -55,10 +55,27 @@ bool SuitsPatches(const PackedConv& conv) {
          (depth * conv.y->count() <= few_multiplies && !is_serial);
 }
 
+// Whether the pooling's windows cover every pixel along an axis, and none lies wholly in padding.
+bool CoversEvenly(const Pool& pool, int axis) {
+  const auto [kernel, stride, pad, dilation] = pool.window.axis[axis];
+  const int64_t last = (pool.y->shape[2 + axis] - 1) * stride - pad, size = pool.x->shape[2 + axis];
+  return stride <= kernel && pad < kernel && last < size && last + kernel >= size;
+}
+
+// Whether it takes the maxima of short windows along rows, as in nets for sound or text. Those at
+// stride 1 would have most results computed for several tiles.
+bool PoolsRows(const Pool& pool) {
+  constexpr int kMostTaps = 9;
+  const WindowAxis& across = pool.window.axis[1];
+  return pool.method == PoolMethod::kMax && pool.window.axis[0] == WindowAxis{} &&
+         across.kernel <= kMostTaps && across.stride > 1 && CoversEvenly(pool, 1) &&
+         pool.epilogue.residual == nullptr && pool.epilogue.gate == nullptr;
+}
+
 void FusePool(Graph& graph, Op& op, const Pool& pool, Precision precision) {
   constexpr int64_t kFewValues = 1 << 18;
   const PackedConv* conv = FusibleConv(op, pool.x, pool.y);
-  if (conv == nullptr || !SuitsTiles(pool)) return;
+  if (conv == nullptr || !(SuitsTiles(pool) || PoolsRows(pool))) return;
   PackedConv fused = *conv;
   fused.pool = pool;
   fused.stores_y = !IsPrivate(pool.x);
@@ -96,8 +113,11 @@ void FuseLrnGrad(Graph& graph, Op& op, LrnGrad grad) {
 }
 
 void FuseUnpool(Graph& graph, Op& op, PackedWeightGrad grad) {
+  constexpr int kMostDepth = 16;  // As of a video's first layer, once its frames are stacked.
   const PoolGrad* pool = Unpooling(grad.dy);
-  if (!grad.is_thin || pool == nullptr) return;
+  const bool is_shallow = grad.groups == 1 && grad.packing.depth <= kMostDepth &&
+                          grad.window.taps() == 9 && HasSmallWindow(grad.window);
+  if (pool == nullptr || !(grad.is_thin || is_shallow)) return;
   grad.unpool = *pool;
   graph.Replace(op, grad, {grad.dy->producer});
 }
@@ -106,10 +126,9 @@ void FuseUnpool(Graph& graph, Op& op, PackedWeightGrad grad) {
 
 bool SuitsTiles(const Pool& pool) {
   const auto suits = [&](int i) {
-    const auto [kernel, stride, pad, dilation] = pool.window.axis[i];
-    const int64_t last = (pool.y->shape[2 + i] - 1) * stride - pad, size = pool.x->shape[2 + i];
-    return stride == 2 && (kernel == 2 || kernel == 3) && kernel == pool.window.axis[0].kernel &&
-           pad < kernel && last < size && last + kernel >= size;
+    const WindowAxis& axis = pool.window.axis[i];
+    return axis.stride == 2 && axis.kernel <= 3 && axis.kernel == pool.window.axis[0].kernel &&
+           CoversEvenly(pool, i);
   };
   return suits(0) && suits(1) && pool.epilogue.residual == nullptr && pool.epilogue.gate == nullptr;
 }

@@ -7,10 +7,12 @@
 
 #include "core/storage.h"
 #include "engines/cuda/kernels.h"
+#include "engines/cuda/kernels/chain_program.h"
 #include "ops/classes.h"
 #include "ops/conv.h"
 #include "ops/shapes.h"
 #include "ops/training.h"
+#include "plan/chains.h"
 #include "plan/conv_rewrites.h"
 
 namespace doppio::cuda {
@@ -272,9 +274,11 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
   const bool has_convolutions = target.device.version >= 80;
   // These give the engine's own kernels work that cuDNN would not take, or would be slow at.
   const bool restates = has_convolutions && (eager || !target.prefers_cudnn);
+  if (moment == Engine::Moment::kBeforeBackward) RestateAsFrames(graph, restates);
   if (moment == Engine::Moment::kBeforeBackward && restates && (eager || target.device.wgmma)) {
     FoldBatchNorms(graph, target.precision, eager);
   }
+  if (moment == Engine::Moment::kBeforeLayout) RewriteDensePrediction(graph);
   if (moment == Engine::Moment::kBeforeLayout && has_convolutions) {
     MoveStridesToChannels(graph, kLeastMovedStride, kMostMovedChannels);
     ConvRewriter(graph, target).Run();
@@ -288,8 +292,11 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
     graph.ForEach<PackedConv>(
         [](Op& /*op*/, const PackedConv& conv) { conv.w->type = conv.y->type; });
     MergePacks(graph);
+    RegroupByViews(graph);
     PadPitches(graph);
     FuseWindows(graph, target.precision);
+    FuseActivations(graph, eager);
+    FuseChains(graph, [](const MapChain& chain) { return CompileChain(chain).has_value(); });
     DetachLossGradients(graph);
   }
 }

@@ -32,9 +32,17 @@ Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows);
 // The rewrites follow in the order in which they run. Those before the layout pass may leave an op
 // ahead of the ops that make its inputs; RewriteForGpu restores the order after them.
 
+// Restates poolings over three or more axes as 2-D ones, and perhaps 3-D convolutions too.
+void RestateAsFrames(Graph& graph, bool convolutions);
+void DifferentiateFrames(const Op& op, Gradients& gradients);
+
 // Puts FoldBatchNorm in place of a 1 x 1 convolution's BatchNorm, where that saves time.
 void FoldBatchNorms(Graph& graph, Precision precision, bool eager);
 void DifferentiateFold(const FoldBatchNorm& fold, Gradients& gradients);
+
+// Puts ChannelUpsample in place of a deconvolution of each channel alone, and lets the ops on
+// classes read an image's scores as they are.
+void RewriteDensePrediction(Graph& graph);
 
 // Has a layer's weight gradient also make its bias gradient, since both read the same dy.
 void FuseBiasGradients(Graph& graph);
@@ -53,9 +61,16 @@ void FuseNormalizations(Graph& graph, Precision precision);
 // block. Their outputs lie side by side.
 void MergeSiblings(Graph& graph);
 
+// Makes each Regroup a view of its input.
+void RegroupByViews(Graph& graph);
+
 // Fuses a pooling with the Lrn before it, forward and backward. With tensor cores, it also fuses a
 // pooling or a Depthwise into the convolution before it, and a pooling's gradient into a first
 // layer's weight gradient.
 void FuseWindows(Graph& graph, Precision precision);
+
+// Moves PReLU, ReLU6, Sigmoid and Swish, and a sum after them, into the convolution before. Moves a
+// large product's bias the other way, to be chained with the activation after it.
+void FuseActivations(Graph& graph, bool eager);
 
 }  // namespace doppio::cuda

@@ -54,11 +54,25 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
       Chained({SmallConvKernels(precision), TmaConvKernels(precision), ConvKernels(precision),
                PatchConvKernels(precision), HaloWeightGradKernels(precision),
                WeightGradKernels(precision), PatchWeightGradKernels(precision)});
-  return Chained({target.prefers_cudnn ? cudnn : own, target.prefers_cudnn ? own : cudnn,
-                  PackingKernels(precision), SpaceToDepthKernels(), DepthwiseKernels(),
-                  NormalizeKernels(), FoldBatchNormKernels(precision), PoolKernels(),
-                  NormalizedPoolKernels(), LrnKernels(), ElementwiseKernels(), SoftmaxKernels(),
-                  UpdateKernels(), InputKernels(), RecurrenceKernels(precision),
+  return Chained({target.prefers_cudnn ? cudnn : own,
+                  target.prefers_cudnn ? own : cudnn,
+                  PackingKernels(precision),
+                  SpaceToDepthKernels(),
+                  DepthwiseKernels(),
+                  NormalizeKernels(),
+                  FoldBatchNormKernels(precision),
+                  PoolKernels(),
+                  NormalizedPoolKernels(),
+                  LrnKernels(),
+                  ElementwiseKernels(),
+                  ChainKernels(),
+                  SoftmaxKernels(),
+                  PixelScoresKernels(),
+                  FramesKernels(),
+                  UpsampleKernels(),
+                  UpdateKernels(),
+                  InputKernels(),
+                  RecurrenceKernels(precision),
                   MatMulKernels(precision),
                   target.device.is_present ? CublasKernels(precision) : Implementations{}});
 }
@@ -90,6 +104,7 @@ class Planner : public Engine {
 
   void Differentiate(const Op& op, Gradients& gradients) const override {
     if (const auto* fold = op.As<FoldBatchNorm>()) DifferentiateFold(*fold, gradients);
+    DifferentiateFrames(op, gradients);
   }
 
  private:

@@ -1,10 +1,17 @@
-// Copies between the host and the GPU. Kernels make the smallest, since they follow and precede
-// other kernels sooner than the copy engine does.
+// Copies between the host and the GPU.
+//
+// The copy engine reaches only page-locked memory, and locking a caller's array takes longer than
+// copying it. So an array goes in pieces through a ring of locked buffers: the CPU's threads fill
+// or empty one while the bus carries another. One thread alone is far slower than the bus.
+//
+// Kernels make the smallest copies, since they follow and precede other kernels sooner than the
+// copy engine does.
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstring>
 
+#include "core/threads.h"
 #include "engines/cuda/primitives/launch.cuh"
 #include "engines/cuda/runtime/readback.h"
 
@@ -34,7 +41,7 @@ void UploadInline(cudaStream_t stream, void* to, const void* from, size_t bytes)
          static_cast<uint32_t*>(to), data, words);
 }
 
-// One block.
+// One block writes the words to the host's memory, and then the number that the host waits for.
 __global__ void ReadbackKernel(Readback::HostBuffer* buffer, uint32_t* sent, const uint32_t* from,
                                int words) {
   AwaitEarlierKernels();
@@ -51,6 +58,29 @@ void* LockMemory(size_t bytes) {
   void* memory = nullptr;
   Check(cudaMallocHost(&memory, bytes), "lock host memory");
   return memory;
+}
+
+constexpr size_t kPieceBytes = 4 << 20;
+
+// Waits until the copy engine is done with a staging buffer, and makes it hold at least `bytes`.
+template <class StagingBuffer>
+void* Claim(StagingBuffer& staging, size_t bytes) {
+  constexpr size_t kLeastBytes = 1 << 16;
+  if (staging.copied) Check(cudaEventSynchronize(staging.copied.get()), "finish its work");
+  if (staging.bytes < bytes) {
+    const size_t wanted = std::bit_ceil(std::max(bytes, kLeastBytes));
+    staging.memory.reset(LockMemory(wanted));
+    staging.bytes = wanted;
+  }
+  return staging.memory.get();
+}
+
+void CopyOnHost(void* to, const void* from, size_t bytes) {
+  constexpr int64_t kGrain = 1 << 17;
+  ParallelFor(static_cast<int64_t>(bytes), kGrain, [&](int64_t begin, int64_t end) {
+    std::memcpy(static_cast<std::byte*>(to) + begin, static_cast<const std::byte*>(from) + begin,
+                end - begin);
+  });
 }
 
 }  // namespace
@@ -86,22 +116,16 @@ void Readback::Receive(void* to, size_t bytes) const {
 }
 
 void Gpu::Upload(void* to, const void* from, size_t bytes) {
-  constexpr size_t kLeastStage = 1 << 16, kLargestStage = 1 << 23;
   const Lock lock(*this);
   if (bytes <= sizeof(InlineData) && IsWords(to, bytes))
     return UploadInline(stream(), to, from, bytes);
-  for (size_t done = 0; done < bytes; done += kLargestStage) {
-    const size_t piece = std::min(kLargestStage, bytes - done);
+  for (size_t done = 0; done < bytes; done += kPieceBytes) {
+    const size_t piece = std::min(kPieceBytes, bytes - done);
     StagingBuffer& staging = staging_buffers_[next_staging_++ % staging_buffers_.size()];
-    if (staging.copied) Check(cudaEventSynchronize(staging.copied.get()), "finish its work");
-    if (staging.bytes < piece) {
-      const size_t wanted = piece <= kLeastStage ? kLeastStage : std::bit_ceil(piece);
-      staging.memory.reset(LockMemory(wanted));
-      staging.bytes = wanted;
-    }
-    std::memcpy(staging.memory.get(), static_cast<const std::byte*>(from) + done, piece);
-    Check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, staging.memory.get(), piece,
-                          cudaMemcpyHostToDevice, stream()),
+    void* locked = Claim(staging, piece);
+    CopyOnHost(locked, static_cast<const std::byte*>(from) + done, piece);
+    Check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, locked, piece, cudaMemcpyHostToDevice,
+                          stream()),
           "copy to the GPU");
     staging.copied = RecordEvent(stream(), cudaEventDisableTiming);
   }
@@ -115,8 +139,22 @@ void Gpu::Download(void* to, const void* from, size_t bytes) {
     readback_->Expect();
     return readback_->Receive(to, bytes);
   }
-  Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream()), "copy from the GPU");
-  Check(cudaStreamSynchronize(stream()), "finish its work");
+  const auto start = [&](size_t offset) {
+    const size_t piece = std::min(kPieceBytes, bytes - offset);
+    StagingBuffer& staging = staging_buffers_[next_staging_++ % staging_buffers_.size()];
+    Check(cudaMemcpyAsync(Claim(staging, piece), static_cast<const std::byte*>(from) + offset,
+                          piece, cudaMemcpyDeviceToHost, stream()),
+          "copy from the GPU");
+    staging.copied = RecordEvent(stream(), cudaEventDisableTiming);
+    return &staging;
+  };
+  StagingBuffer* next = start(0);
+  for (size_t done = 0; done < bytes; done += kPieceBytes) {
+    StagingBuffer& arriving = *next;
+    if (done + kPieceBytes < bytes) next = start(done + kPieceBytes);
+    const size_t piece = std::min(kPieceBytes, bytes - done);
+    CopyOnHost(static_cast<std::byte*>(to) + done, Claim(arriving, piece), piece);
+  }
 }
 
 }  // namespace doppio::cuda

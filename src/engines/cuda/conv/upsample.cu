@@ -1,0 +1,83 @@
+// ChannelUpsample. Along an axis, padded output stride * a + e is input a times tap e, plus input
+// a - 1 times tap stride + e. A thread keeps one vector of channels and one phase e of each axis,
+// so its four taps stay in registers while it visits one a after another.
+#include "engines/cuda/image_ops.h"
+#include "engines/cuda/primitives/channel_loop.cuh"
+#include "engines/cuda/primitives/staging.h"
+
+namespace doppio::cuda {
+namespace {
+
+struct UpsampleProblem {
+  Rows x;
+  const float* w;
+  WindowAxis down, across;
+  Plane input, output;
+  Plane phases, cells;  // The values of e, and those of a.
+  int cell_count;       // In the batch.
+  int sharers;          // The threads that have the same channels and phases.
+};
+
+template <class T>
+__global__ void __launch_bounds__(kLoopThreads)
+    UpsampleKernel(const __grid_constant__ EpilogueParams view,
+                   const __grid_constant__ UpsampleProblem p) {
+  constexpr int V = kLanes<T>;
+  const ChannelLoop<T, V, kBias | kResidual | kGate> loop(view);
+  const int c = loop.channel;
+  const Pixel phase = p.phases.At(blockIdx.x * blockDim.y + threadIdx.y);
+  const int sharer = phase.item;
+  if (!loop.active || sharer >= p.sharers) return;
+  float w[4][V];
+  bool has_tap[4];
+  Each<4, V>([&](int k, int i) {
+    const int down = phase.down + k / 2 * p.down.stride;
+    const int across = phase.across + k % 2 * p.across.stride;
+    const int filter = Min(c + i, view.channels - 1);
+    has_tap[k] = down < p.down.kernel && across < p.across.kernel;
+    w[k][i] = has_tap[k] ? p.w[(filter * p.down.kernel + down) * p.across.kernel + across] : 0;
+  });
+#pragma unroll 2
+  for (unsigned cell = sharer; cell < p.cell_count; cell += p.sharers) {
+    const Pixel at = p.cells.At(view.Nth(cell, p.cell_count));
+    const int down = at.down * p.down.stride + phase.down - p.down.pad;
+    const int across = at.across * p.across.stride + phase.across - p.across.pad;
+    if (!p.output.Has(down, across)) continue;
+    const int row = p.output.Row(at.item, down, across);
+    const auto inputs = loop.Fetch(row, c);
+    Packet<T> x[4] = {};
+    Each<2, 2>([&](int i, int j) {
+      if (has_tap[2 * i + j] && p.input.Has(at.down - i, at.across - j))
+        x[2 * i + j] = p.x.Load<T>(p.input.Row(at.item, at.down - i, at.across - j), c);
+    });
+    float v[V] = {};
+    Each<4, V>([&](int k, int i) { v[i] += x[k][i] * w[k][i]; });
+    loop.Apply(v, inputs, row, c);
+  }
+}
+
+Kernel MakeUpsample(const ChannelUpsample& op) {
+  constexpr int kLeastCells = 8;  // For a thread, so that loading its taps costs little.
+  const WindowAxis down = op.window.axis[0], across = op.window.axis[1];
+  const Plane cells(CeilDiv(op.y->shape[2] + down.pad, down.stride),
+                    CeilDiv(op.y->shape[3] + across.pad, across.stride));
+  const auto cell_count = static_cast<int>(op.y->items() * cells.height.value * cells.width.value);
+  const unsigned phases = down.stride * across.stride;
+  const auto kernel = WithType(op.y->type, []<class T>(T) { return UpsampleKernel<T>; });
+  Grid grid = ChannelLoopGrid(kernel, RowsOf(op.y), VectorsOf(op.y), kLeastCells);
+  grid.blocks.x = Max(grid.blocks.x, CeilDiv(phases, grid.threads.y));
+  const auto sharers = static_cast<int>(grid.blocks.x * grid.threads.y / phases);
+  return {[=, &op](const KernelContext& context) {
+    Launch(kernel, grid, context, EpilogueParams(op.y, op.epilogue),
+           {Rows(op.x), DataOf(op.w), down, across, Plane(op.x), Plane(op.y),
+            Plane(down.stride, across.stride), cells, cell_count, sharers});
+  }};
+}
+
+}  // namespace
+
+Implementations UpsampleKernels() {
+  return {ImplementStaged<ChannelUpsample>("cuda upsample", MakeUpsample)};
+}
+
+}  // namespace doppio::cuda

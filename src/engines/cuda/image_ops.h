@@ -1,0 +1,90 @@
+// The ops that the GPU engines put in place of 3-D windows, upsampling and classes at each pixel.
+#pragma once
+
+#include "ops/classes.h"
+#include "ops/conv.h"
+
+namespace doppio::cuda {
+
+// y has x's pixels in the same order, with the same channels, but divided among the items and the
+// spatial axes in another way. In channels-last memory the two are the same bytes.
+struct Regroup {
+  static constexpr const char* kKind = "Regroup";
+  Value x = nullptr, y = nullptr;
+
+  void Declare(Operands& operands) {
+    operands.Read(x, Role::kImage);
+    operands.Write(y, Role::kImage);
+  }
+};
+
+// A convolution's window along the first of three spatial axes, whose cells are called frames.
+struct FrameWindow {
+  WindowAxis axis;
+  int groups = 1;
+  int inputs = 1, outputs = 1;  // The frames of one item.
+};
+
+// Puts the frames that a window sees side by side as channels, in a batch of 2-D images:
+// y[(n, o), (group, tap, c), i, j] = x[n, (group, c), the input of that tap at o, i, j], and 0
+// beyond. x is five-dimensional, or a channels-last regrouping of that.
+struct StackFrames {
+  static constexpr const char* kKind = "StackFrames";
+  FrameWindow window;
+  Value x = nullptr, y = nullptr;
+
+  void Declare(Operands& operands) {
+    operands.Read(x, Role::kAny);
+    operands.Write(y, Role::kImage);
+  }
+};
+
+struct StackFramesGrad {
+  static constexpr const char* kKind = "StackFramesGrad";
+  FrameWindow window;
+  Value dy = nullptr, dx = nullptr;
+
+  void Declare(Operands& operands) {
+    operands.Read(dy, Role::kImage);
+    operands.Write(dx, Role::kImage);
+  }
+};
+
+// A 2-D deconvolution of each channel alone, whose kernel is at most twice its stride. Bilinear
+// upsampling is one.
+struct ChannelUpsample {
+  static constexpr const char* kKind = "ChannelUpsample";
+  Window window;
+  Value x = nullptr, w = nullptr, y = nullptr;
+  Epilogue epilogue;
+
+  void Declare(Operands& operands) {
+    operands.Read(x, Role::kImage);
+    operands.Read(w, Role::kPlain);
+    epilogue.Declare(operands);
+    operands.Write(y, Role::kImage);
+  }
+};
+
+// An op of ops/classes.h that takes its scores as the layer before it leaves them, with any number
+// of spatial axes. SoftmaxLoss's p is optional. SoftmaxLossGrad has the scores in place of p, which
+// it computes again, and its dx has their role.
+template <class T>
+struct AtEachPixel {
+  static constexpr const char* kKind = T::kKind;
+  T op;
+  Role role = Role::kImage;  // Or kPlain.
+
+  void Declare(Operands& operands) {
+    op.Declare(operands);
+    for (Operand& operand : operands) {
+      if constexpr (std::is_same_v<T, SoftmaxLossGrad>) {
+        if (operand.slot == &op.p || operand.slot == &op.dx) operand.role = role;
+      } else {
+        if (operand.slot == &op.x) operand.role = role;
+      }
+    }
+  }
+};
+
+}  // namespace doppio::cuda

@@ -1,0 +1,93 @@
+// Rewrites that fuse activations other than ReLU with the product before them.
+#include <algorithm>
+
+#include "engines/cuda/kernels.h"
+#include "engines/cuda/rewrites/rewrite.h"
+#include "ops/build.h"
+#include "ops/matmul.h"
+
+namespace doppio::cuda {
+namespace {
+
+// Whether a Map is one of the activations that primitives/epilogue.cuh has code for.
+bool IsEpilogueFunctor(const Map& map) {
+  if (map.y->storage || map.x[0]->shape != map.y->shape || map.x[0]->type != map.y->type)
+    return false;
+  if (!map.f.Is<fn::PRelu>())
+    return map.f.Is<fn::Relu6>() || map.f.Is<fn::Sigmoid>() || map.f.Is<fn::Swish>();
+  Value slopes = map.x[1];
+  return slopes->count() == slopes->channels() && slopes->type == DType::kFloat &&
+         slopes->IsDense(Layout::kPlain);
+}
+
+// The op of type T that makes x, if `op` could take its place and add to its epilogue.
+template <class T>
+const T* Extensible(const Op& op, Value x) {
+  const T* conv = ProducerAs<T>(x);
+  if (conv == nullptr || conv->y != x || x->storage || x->producer->stage != op.stage)
+    return nullptr;
+  if constexpr (std::is_same_v<T, PackedConv>) {
+    if (conv->pool || conv->depthwise) return nullptr;
+  }
+  const bool is_open = conv->stats.empty() && conv->epilogue.residual == nullptr &&
+                       conv->epilogue.activation.IsIdentity() && conv->epilogue.gate == nullptr;
+  return is_open ? conv : nullptr;
+}
+
+// The convolution stores the activation's argument too, if the backward pass needs that.
+template <class T>
+void FuseFunctor(Graph& graph, Op& op, const Map& map) {
+  Value x = map.x[0];
+  const T* conv = Extensible<T>(op, x);
+  const auto can_wait = [&](const Op* reader) { return reader == &op || reader->stage > op.stage; };
+  if (conv == nullptr || !conv->epilogue.functor.empty() || !IsEpilogueFunctor(map) ||
+      !std::ranges::all_of(x->readers, can_wait))
+    return;
+  T fused = *conv;
+  fused.epilogue.functor = {map.f, map.x[1], IsPrivate(x) ? nullptr : x};
+  fused.y = map.y;
+  graph.Replace(op, fused, {x->producer});
+}
+
+// A sum after such an activation becomes the convolution's residual.
+void FuseResidual(Graph& graph, Op& op, const Map& map) {
+  if (!map.f.Is<fn::Add>() || !map.f.As<fn::Add>().IsPlainSum() || map.y->storage) return;
+  for (const int k : {1, 0}) {
+    Value x = map.x[k], other = map.x[1 - k];
+    const auto* conv = Extensible<PackedConv>(op, x);
+    if (conv == nullptr || conv->epilogue.functor.empty() || !IsPrivate(x) ||
+        other == conv->epilogue.functor.argument || other->shape != x->shape ||
+        other->type != x->type || !other->IsChannelsLast())
+      continue;
+    PackedConv fused = *conv;
+    fused.epilogue.residual = other;
+    fused.y = map.y;
+    graph.Replace(op, fused, {x->producer});
+    return;
+  }
+}
+
+// cuBLAS leaves a product's bias to a second kernel. As a Map, it can join the activation's chain.
+void DeferBias(Graph& graph, Op& op, MatMul product, bool eager) {
+  Value y = product.y, bias = std::exchange(product.epilogue.bias, nullptr);
+  const auto is_map = [](const Op* reader) { return reader->As<Map>() != nullptr; };
+  if (bias == nullptr || !product.epilogue.empty() || y->storage || y->type != product.a->type ||
+      y->channels() % VectorLanes(y->type) != 0 || !std::ranges::all_of(y->readers, is_map) ||
+      (!eager && y->count() * product.depth() <= kMostSmallProduct))
+    return;
+  product.y = graph.NewTensor(y->shape, y->type);
+  graph.Replace(op, product);
+  graph.Add(Map{fn::Add{}, {product.y, Aligned(graph, bias, 1, 2)}, y});
+}
+
+}  // namespace
+
+void FuseActivations(Graph& graph, bool eager) {
+  graph.ForEach(FuseFunctor<PackedConv>);
+  graph.ForEach(FuseFunctor<Depthwise>);
+  graph.ForEach(FuseResidual);
+  graph.ForEach<MatMul>(
+      [&](Op& op, const MatMul& product) { DeferBias(graph, op, product, eager); });
+}
+
+}  // namespace doppio::cuda
