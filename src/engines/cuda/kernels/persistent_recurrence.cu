@@ -207,6 +207,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     Each<Cell::kSlopes, 1>([&](int k, int) { next.slopes[k] = slopes[k * p.units]; });
     next.cont = p.cont[row];
     next.dy = *at.In(p.dy, row, p.units);
+    // The next poll returns only after these loads, so they must not miss L2. Each eight units
+    // share a sector of each slope and of dy, and take one each to bring there ahead of time.
+    constexpr int kStepsAhead = 3;
+    const int ahead = row - kStepsAhead * p.streams, k = at.own_unit % 8;
+    if (ahead < 0 || k > Cell::kSlopes) return;
+    const void* address = at.In<Cell::kSlopes>(p.slopes, ahead, p.units) + k * p.units;
+    if (k == Cell::kSlopes) address = at.In(p.dy, ahead, p.units);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
   };
   int row = (p.steps - 1) * p.streams + at.stream;
   if (at.is_real) fetch(row);
@@ -298,7 +306,8 @@ std::optional<Schedule> FastestSchedule(const Sequences& op, bool forward, const
       if (at_once == 0) continue;
       const double bytes = (forward ? 4.0 : 8.0) * streams * t->group_units();
       const double exchange = 1000 + bytes * Max(1 / 40.0, at_once * t->blocks / 2500.0);
-      const double work = 4.0 * t->jobs * t->run * (streams / kTileStreams) + 0.8 * t->cells();
+      const double work =
+          4.0 * t->jobs * t->run * (streams / kTileStreams) + 0.8 * t->cells() + 10 * t->parts;
       const double cycles = CeilDiv(groups, at_once) * (exchange + work);
       if (cycles >= least) continue;
       least = cycles;
