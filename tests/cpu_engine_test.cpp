@@ -11,6 +11,7 @@
 #include "core/threads.h"
 #include "engines/cpu/simd/runs.h"
 #include "engines/cpu/simd/tiles.h"
+#include "engines/plain/window_view.h"
 #include "engines/registry.h"
 #include "engines/views.h"
 #include "ops/conv.h"
@@ -52,7 +53,7 @@ class Bench {
     return weights;
   }
 
-  std::vector<float> Run(Engine& engine, Value result) {
+  std::vector<float> Run(Engine& engine, Value result, bool may_have_nan = false) {
     engine.Rewrite(graph, Engine::Moment::kBeforeLayout, false);
     for (const Op* op : graph.ops()) {
       for (const auto& [slot, access, role] : op->operands()) {
@@ -71,7 +72,7 @@ class Bench {
     ForEach(result, [&](float element) { values.push_back(element); });
     const auto written = std::count_if(result->As(), result->As() + result->ExtentBytes() / 4,
                                        [](float element) { return !std::isnan(element); });
-    EXPECT_EQ(written, result->count());
+    EXPECT_TRUE(may_have_nan || written == result->count()) << written;
     return values;
   }
 
@@ -225,6 +226,78 @@ TEST_P(ConvTest, WeightGradient) {
     return dw;
   };
   ExpectAgreement(build, c.weight_gradient + " weight gradient", ToleranceOf(c.weight_gradient));
+}
+
+// An image with outliers of several sizes: lone ones, one in a corner, and an area of them.
+Value WithOutliers(Bench& b, const Shape& shape, float largest) {
+  Value image = b.Filled(b.Image(shape));
+  const auto set = [&](int64_t channel, int64_t y, int64_t x, float value) {
+    const Shape& strides = image->strides;
+    image->As()[channel * strides[1] + y * strides[2] + x * strides[3]] = value;
+  };
+  set(shape[1] - 1, shape[2] / 2, shape[3] / 2, largest);
+  set(0, shape[2] / 2, shape[3] / 2 - 3, -65535);
+  set(0, 0, 0, largest);
+  for (int64_t n = 0; n < shape[2] / 4 * shape[3]; ++n)
+    set(1, shape[2] - 1 - n / shape[3], n % shape[3], 1e6F);
+  return image;
+}
+
+// Only the results whose windows hold an outlier may be any worse for it.
+TEST_P(ConvTest, KeepsOutliersToTheirWindows) {
+  const ConvCase& c = GetParam();
+  if (c.forward != kWinograd) return;
+  for (const float largest : {1e10F, INFINITY, NAN}) {
+    // With `sizes`, it gives the sum of |x| over each window instead.
+    const auto convolve = [&](Engine& engine, bool sizes) {
+      Bench b;
+      Value x = WithOutliers(b, c.x, largest), w = b.Weights(c.w(), true), y = b.Image(c.y());
+      if (sizes) {
+        b.graph.Add(Map{fn::Abs{}, {x}, b.Image(c.x)});
+        x = b.graph.ops().back()->As<Map>()->y;
+        std::fill_n(w->As(), w->count(), 1);
+      }
+      b.graph.Add(Conv{c.window(), c.groups, x, w, y});
+      return b.Run(engine, y, /*may_have_nan=*/true);
+    };
+    const std::vector<float> wanted = convolve(*NewBlasEngine(), false),
+                             sizes = convolve(*NewBlasEngine(), true),
+                             found = convolve(*NewCpuEngine(), false);
+    std::vector<size_t> clean;
+    float scale = 0;
+    int wrong = 0;
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      wrong += std::isfinite(found[i]) != std::isfinite(wanted[i]) ? 1 : 0;
+      if (!(sizes[i] < 65535)) continue;
+      clean.push_back(i);
+      scale = std::max(scale, std::abs(wanted[i]));
+    }
+    for (const size_t i : clean)
+      wrong += std::abs(found[i] - wanted[i]) > kWinogradError * scale ? 1 : 0;
+    EXPECT_GT(clean.size(), wanted.size() / 20) << largest;
+    EXPECT_EQ(wrong, 0) << largest;
+  }
+}
+
+// As under a loss that ignores them, dy is 0 wherever a window holds an outlier.
+TEST_P(ConvTest, WeightGradientIgnoresMaskedOutliers) {
+  const ConvCase& c = GetParam();
+  if (c.weight_gradient != kWinograd) return;
+  const auto build = [&](Bench& b) {
+    Value x = WithOutliers(b, c.x, 1e10F), dy = b.Filled(b.Image(c.y())), dw = b.Plain(c.w());
+    const ImageView inputs(x), gradients(dy);
+    const plain::WindowView window(c.window(), x, dy);
+    for (int n = 0; n < gradients.pixels * c.window().taps(); ++n) {
+      const int pixel = n % gradients.pixels, input = window.Input(pixel, n / gradients.pixels);
+      for (int i = 0; input >= 0 && i < inputs.channels; ++i) {
+        if (std::abs(inputs.Get({0, i, input})) <= 1) continue;
+        for (int o = 0; o < c.outputs; ++o) gradients.Set({0, o, pixel}, 0);
+      }
+    }
+    b.graph.Add(ConvWeightGrad{c.window(), c.groups, x, dy, dw});
+    return dw;
+  };
+  ExpectAgreement(build, "winograd weight gradient", kWinogradError);
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, ConvTest, testing::ValuesIn(kConvCases), kCaseName);

@@ -1,6 +1,9 @@
 // Convolution with fewer multiplications, in all three passes.
-#include "engines/cpu/drivers/drivers.h"
+#include <cstring>
+#include <span>
 
+#include "engines/cpu/drivers/drivers.h"
+#include "engines/cpu/drivers/outliers.h"
 #include "engines/cpu/drivers/shifts.h"
 #include "engines/cpu/simd/product.h"
 #include "engines/cpu/simd/tiles.h"
@@ -70,13 +73,28 @@ struct Tiling {
     return tiles;
   }
 
+  // The restated source has a slice of channels for each pixel of a block, or piece of the filter.
+  // This is the row and column, in the real filter, of the first tap that a slice meets.
+  std::pair<int, int> FirstTap(int slice) const {
+    if (block() > 1) return {slice / block(), slice % block()};
+    return {slice / pieces_across() * shape.filter_height(), slice % pieces_across() * shape.r};
+  }
+
+  std::vector<UsedTaps> Slices() const {
+    std::vector<UsedTaps> slices;
+    for (int slice = 0; slice < inputs() / c.inputs; ++slice) {
+      const auto [top, left] = FirstTap(slice);
+      slices.push_back({Min(shape.filter_height(), CeilDiv(c.y.kernel - top, block())),
+                        Min(shape.r, CeilDiv(c.x.kernel - left, block()))});
+    }
+    return slices;
+  }
+
   // For FilterTransform, in the order of Correlation::StageFilter.
   std::vector<int> FilterRows() const {
     std::vector<int> rows;
     for (int input = 0; input < inputs(); ++input) {
-      const int cell = input / c.inputs;
-      const int top = block() > 1 ? cell / block() : cell / pieces_across() * shape.filter_height();
-      const int left = block() > 1 ? cell % block() : cell % pieces_across() * shape.r;
+      const auto [top, left] = FirstTap(input / c.inputs);
       for (int tap = 0; tap < shape.filter_height() * shape.r; ++tap) {
         const int y = top + tap / shape.r * block(), x = left + tap % shape.r * block();
         const int index = c.backward ? c.taps() - 1 - (y * c.x.kernel + x) : y * c.x.kernel + x;
@@ -101,21 +119,21 @@ struct Tiling {
     return AddSpaceToDepth(graph, blocks, c.y.out + shape.r - 1, c.x.out + shape.r - 1);
   }
 
-  // Transforms tiles of the restated source, for a range of the groups.
-  void Transform(Value x, Range groups, const Tile* tiles, int count, const Spectrum& to) const {
+  // Transforms tiles of the restated source, for a range of the groups. It may defer some of the
+  // results of a tile to a later round: see outliers.h.
+  void Transform(Value x, Range groups, Tile* tiles, int count, const Spectrum& to) const {
     const auto pad = [&](const Correlation::Axis& axis) {
       return block() > 1 || pieces() > 1 ? 0 : Pad(axis);
     };
-    TileTransform{
+    const TileTransform transform{
         .kind = TileTransform::kSource,
         .shape = shape,
-        .tiles = tiles,
         .count = count,
         .channels = groups.count * inputs(),
         .image = {c.items, Int(x->shape[2]), Int(x->shape[3]), pad(c.y), pad(c.x), step()},
         .source = ConstMatrixOf(x).From(0, int64_t{groups.first} * inputs()),
-        .spectrum = to}
-        .Run();
+        .spectrum = to};
+    TransformWithoutOutliers(transform, tiles, ResultImage(), Slices());
   }
 
   TiledImage ResultImage() const { return {c.items, c.y.out, c.x.out, 0, 0, step()}; }
@@ -298,26 +316,23 @@ Kernel ConvKernel(const WinogradConv& op) {
   const int points = t.shape.points();
   const Spectrum layout = MatrixSpectrum(nullptr, s.blocks.longest(), t.inputs());
   const int64_t width = RoundUp(s.chunks.longest(), Lanes());
-  const auto task = [=, &op, &s, &t, tiles = t.Tiles(),
-                     offsets = Multiples(s.blocks.longest(), layout.row_stride)](int64_t index,
-                                                                                 int /*thread*/) {
-    const Range block = s.blocks[index / s.bands.parts() / t.c.groups];
-    const int group = Int(index / s.bands.parts() % t.c.groups);
-    const Range band = s.bands[index % s.bands.parts()];
+  const auto round = [=, &op, &s, &t, offsets = Multiples(s.blocks.longest(), layout.row_stride)](
+                         std::vector<Tile>& tiles, int group, Range band) {
+    const int count = Int(std::ssize(tiles));
     Spectrum source = layout;
     Spectrum products{nullptr, width, OddLines(width * points)};  // Tile by tile.
     const auto [spectrum, memory, staged, transformed] = ThreadScratch(
-        FloatsOf(source, t.shape), block.count * products.row_stride,
+        FloatsOf(source, t.shape), count * products.row_stride,
         s.transforms_filter ? s.StagedFloats() : 0, s.transforms_filter ? s.ChunkFloats() : 0);
     source.data = spectrum;
     products.data = memory;
-    t.Transform(op.x, {group, 1}, &tiles[block.first], block.count, source);
+    t.Transform(op.x, {group, 1}, tiles.data(), count, source);
     for (int chunk = band.first; chunk < band.end(); ++chunk) {
       const Range columns = s.chunks[chunk];
       const int overall = group * s.chunks.parts() + chunk;
       if (s.transforms_filter) s.TransformFilter(op.filter->As(), overall, staged, transformed);
       Product{
-          .rows = block.count,
+          .rows = count,
           .columns = RoundUp(columns.count, Lanes()),
           .depth = t.inputs(),
           .a = source.data,
@@ -329,14 +344,21 @@ Kernel ConvKernel(const WinogradConv& op) {
       TileTransform{
           .kind = TileTransform::kResult,
           .shape = t.shape,
-          .tiles = &tiles[block.first],
-          .count = block.count,
+          .tiles = tiles.data(),
+          .count = count,
           .channels = columns.count,
           .image = t.ResultImage(),
           .sink = SinkOf(MatrixOf(op.y), op.epilogue).From(0, group * t.c.outputs + columns.first),
           .spectrum = products}
           .Run();
     }
+  };
+  const auto task = [=, &s, &t, all = t.Tiles()](int64_t index, int /*thread*/) {
+    const Range block = s.blocks[index / s.bands.parts() / t.c.groups];
+    const int group = Int(index / s.bands.parts() % t.c.groups);
+    std::vector<Tile> tiles(all.begin() + block.first, all.begin() + block.end());
+    for (; !tiles.empty(); KeepDeferred(tiles))
+      round(tiles, group, s.bands[index % s.bands.parts()]);
   };
   const int64_t tasks = int64_t{s.blocks.parts()} * t.c.groups * s.bands.parts();
   return {[=](const KernelContext& /*context*/) { ParallelTasks(tasks, task); }, 0,
@@ -370,27 +392,42 @@ class WeightGradKernel {
   }
 
   void operator()(const KernelContext& context) const {
-    Spectrum shared = source_;
-    shared.data = static_cast<float*>(context.scratch) + partials_.bytes() / sizeof(float);
-    ParallelRanges(shares_source_ ? std::ssize(tiles_) : 0, t_.TransformCycles(t_.channels()),
-                   [&](Range range) {
-                     t_.Transform(op_.x, {0, t_.c.groups}, &tiles_[range.first], range.count,
-                                  shared.From(range.first));
-                   });
-    const int per_part = shares_source_ ? t_.c.groups * chunks_.parts() : 1;
-    ParallelTasks(int64_t{parts_.parts()} * per_part, [&](int64_t task, int /*thread*/) {
-      const int chunk = Int(task % per_part);
-      const Range groups =
-          shares_source_ ? Range{chunk / chunks_.parts(), 1} : Range{0, t_.c.groups};
-      Sum(context, shared, Int(task / per_part), groups, chunks_[chunk % chunks_.parts()]);
-    });
-    partials_.Sum(context.scratch, op_.dw->As());
+    std::vector<Tile> tiles = tiles_;
+    float* dw = op_.dw->As();
+    RunRound(context, tiles, dw);
+    for (KeepDeferred(tiles); !tiles.empty(); KeepDeferred(tiles)) {
+      std::memset(context.scratch, 0, partials_.bytes());  // Few tiles may not fill all the parts.
+      std::vector<float> more(op_.dw->count());
+      RunRound(context, tiles, more.data());
+      std::transform(more.begin(), more.end(), dw, dw, std::plus());
+    }
   }
 
  private:
-  void Sum(const KernelContext& context, const Spectrum& shared, int part, Range groups,
-           Range columns) const {
-    const Partition blocks = Partition::AtMost(parts_[part].count, block_);
+  void RunRound(const KernelContext& context, std::vector<Tile>& tiles, float* dw) const {
+    Spectrum shared = source_;
+    shared.data = static_cast<float*>(context.scratch) + partials_.bytes() / sizeof(float);
+    ParallelRanges(shares_source_ ? std::ssize(tiles) : 0, t_.TransformCycles(t_.channels()),
+                   [&](Range range) {
+                     t_.Transform(op_.x, {0, t_.c.groups}, &tiles[range.first], range.count,
+                                  shared.From(range.first));
+                   });
+    const Partition parts(std::ssize(tiles), parts_.parts());
+    const int per_part = shares_source_ ? t_.c.groups * chunks_.parts() : 1;
+    ParallelTasks(int64_t{parts.parts()} * per_part, [&](int64_t task, int /*thread*/) {
+      const int part = Int(task / per_part), chunk = Int(task % per_part);
+      const Range groups =
+          shares_source_ ? Range{chunk / chunks_.parts(), 1} : Range{0, t_.c.groups};
+      const std::span<Tile> own(&tiles[parts[part].first], parts[part].count);
+      Sum(context, own, shares_source_ ? shared.From(parts[part].first) : shared, part, groups,
+          chunks_[chunk % chunks_.parts()]);
+    });
+    partials_.Sum(context.scratch, dw);
+  }
+
+  void Sum(const KernelContext& context, std::span<Tile> part_tiles, const Spectrum& shared,
+           int part, Range groups, Range columns) const {
+    const Partition blocks = Partition::AtMost(std::ssize(part_tiles), block_);
     Spectrum sums = MatrixSpectrum(nullptr, groups.count * t_.inputs(), columns.count);
     const auto [own, gradients, memory] = ThreadScratch(
         shares_source_ ? 0 : FloatsOf(source_, t_.shape),
@@ -400,12 +437,13 @@ class WeightGradKernel {
       return sums.From(int64_t{group - groups.first} * t_.inputs());
     };
     for (int block = 0; block < blocks.parts(); ++block) {
-      const Range tiles{parts_[part].first + blocks[block].first, blocks[block].count};
+      const Range tiles = blocks[block];
+      Tile* first = &part_tiles[tiles.first];
       Spectrum source = source_;
       source.data = shares_source_ ? shared.From(tiles.first).data : own;
-      if (!shares_source_) t_.Transform(op_.x, groups, &tiles_[tiles.first], tiles.count, source);
+      if (!shares_source_) t_.Transform(op_.x, groups, first, tiles.count, source);
       for (int group = groups.first; group < groups.end(); ++group) {
-        TransformGradient(tiles, group, columns, gradients);
+        TransformGradient(first, tiles.count, group, columns, gradients);
         Product{.rows = t_.inputs(),
                 .columns = RoundUp(columns.count, Lanes()),
                 .depth = tiles.count,
@@ -431,12 +469,13 @@ class WeightGradKernel {
     }
   }
 
-  void TransformGradient(Range tiles, int64_t group, Range columns, float* to) const {
-    ForPanels(to, tiles.count, columns, [&](Range panel, const Spectrum& spectrum) {
+  void TransformGradient(const Tile* tiles, int count, int64_t group, Range columns,
+                         float* to) const {
+    ForPanels(to, count, columns, [&](Range panel, const Spectrum& spectrum) {
       TileTransform{.kind = TileTransform::kGradient,
                     .shape = t_.shape,
-                    .tiles = &tiles_[tiles.first],
-                    .count = tiles.count,
+                    .tiles = tiles,
+                    .count = count,
                     .channels = panel.count,
                     .image = t_.ResultImage(),
                     .source = ConstMatrixOf(op_.dy).From(0, group * t_.c.outputs + panel.first),

@@ -199,8 +199,10 @@ HWY_INLINE unsigned Inside(int first, int step, int size, int limit) {
   return bits;
 }
 
-template <class T, int kM, bool kFlat>
+// Transforms tiles of the source, or else of dy, of which it reads only the tiles' `results`.
+template <class T, int kM, bool kFlat, bool kIsSource>
 HWY_NOINLINE void FromImage(const TileTransform t) {
+  const hn::RebindToSigned<Floats> ints;
   constexpr unsigned kAll = (1U << T::kIn) - 1;
   const TiledImage& image = t.image;
   const int64_t across = image.step * t.source.pitch, down = across * image.width;
@@ -215,32 +217,45 @@ HWY_NOINLINE void FromImage(const TileTransform t) {
     const int64_t last = corner + int64_t{T::kIn - 1} * image.step * (kFlat ? 1 : image.width + 1);
     const int channels = last + kLanes < pixels ? RoundUp(t.channels, kLanes) : t.channels;
     const float* next = t.source.data + kM * across;
+    auto peak = hn::Zero(ints);
     ForVectors(0, channels, [&](auto part, int c) DOPPIO_BODY {
+      // It clears the signs, and the lanes beyond the channels.
+      const auto sizes =
+          hn::IfThenElseZero(hn::FirstN(ints, t.channels - c), hn::Set(ints, INT32_MAX));
       const auto load = [&](int i, Vector* row) DOPPIO_BODY {
-        const unsigned present = (rows >> i & 1) != 0 ? columns : 0;
+        unsigned present = (rows >> i & 1) != 0 ? columns : 0;
+        if constexpr (!kIsSource) present &= tile.ResultsInRow(i);
         int64_t at = corner * t.source.pitch + i * down + c;
         if (std::is_same_v<decltype(part), Whole> && present == kAll) {
           DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j, at += across) {
             if (j >= T::kIn - kM) Prefetch(next + at);
             row[j] = Load(t.source.data + at);
           }
-          return;
+        } else {
+          DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j, at += across) {
+            row[j] = (present >> j & 1) != 0 ? part.Load(t.source.data + at) : Zeros();
+          }
         }
-        DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j, at += across) {
-          row[j] = (present >> j & 1) != 0 ? part.Load(t.source.data + at) : Zeros();
+        if constexpr (kIsSource) {
+          DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j) {
+            peak = hn::Max(peak, hn::And(hn::BitCast(ints, row[j]), sizes));
+          }
         }
       };
       float* to = t.spectrum.From(index).data + t.spectrum.ChannelOffset(c);
       Transform<T, kFlat>(load, Writer<T::kOut>(to, t.spectrum.point_stride));
     });
+    if (t.peaks != nullptr) t.peaks[index] = hn::GetLane(hn::MaxOfLanes(ints, peak));
   }
 }
 
-// For a row of a tile that is cut off by the image's edge or has only part of a vector.
-HWY_NOINLINE void StoreRagged(const Sink& sink, const Vector* row, int count, int64_t pixel,
+// For a row of a tile of which only some columns are wanted, or only part of a vector.
+HWY_NOINLINE void StoreRagged(const Sink& sink, const Vector* row, unsigned columns, int64_t pixel,
                               int channel, int channels) {
   ForVectors(channel, Min(channel + kLanes, channels), [&](auto part, int c) DOPPIO_BODY {
-    for (int j = 0; j < count; ++j) ApplyEpilogue(sink, row[j], pixel + j, c, part);
+    for (int j = 0; columns >> j != 0; ++j) {
+      if ((columns >> j & 1) != 0) ApplyEpilogue(sink, row[j], pixel + j, c, part);
+    }
   });
 }
 
@@ -250,7 +265,7 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
   for (int index = 0; index < t.count; ++index) {
     const Tile tile = t.tiles[index];
     const int rows = CeilDiv(image.height - tile.y, image.step);
-    const int columns = Min(T::kOut, CeilDiv(image.width - tile.x, image.step));
+    const unsigned inside = Inside(tile.x, image.step, T::kOut, image.width);
     Sink sink = t.sink.From((int64_t{tile.item} * image.height + tile.y) * image.width + tile.x, 0);
     for (int64_t* pitch : {&sink.y.pitch, &sink.residual.pitch, &sink.gate.pitch})
       *pitch *= image.step;
@@ -258,8 +273,9 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
       const auto store = [&](int64_t i, const Vector* row) DOPPIO_BODY {
         if (i >= rows) return;
         const int64_t pixel = i * image.width;
+        const unsigned columns = inside & tile.ResultsInRow(i);
         Vector v[T::kOut][1];
-        if (columns == T::kOut && c + kLanes <= t.channels) {
+        if (columns == (1U << T::kOut) - 1 && c + kLanes <= t.channels) {
           const auto fetch_next_tile = [&](auto matrix) DOPPIO_BODY {
             if (!matrix) return;
             const float* next = matrix[pixel + T::kOut] + c;
@@ -325,9 +341,9 @@ void Dispatch(const TileTransform* tiles, const FilterTransform* filter) {
   if (tiles == nullptr) return TransformFilter<kSize, kShape.r, kShape.is_flat>(*filter);
   switch (tiles->kind) {
     case TileTransform::kSource:
-      return FromImage<Interpolate<kSize>, kShape.m, kShape.is_flat>(*tiles);
+      return FromImage<Interpolate<kSize>, kShape.m, kShape.is_flat, true>(*tiles);
     case TileTransform::kGradient:
-      return FromImage<Evaluate<kSize, kShape.m, false>, kShape.m, kShape.is_flat>(*tiles);
+      return FromImage<Evaluate<kSize, kShape.m, false>, kShape.m, kShape.is_flat, false>(*tiles);
     case TileTransform::kResult:
       return ToImage<Collect<kSize, kShape.m, false>, kShape.is_flat>(*tiles);
   }

@@ -35,9 +35,14 @@ constexpr std::array<TileShape, 13> kTileShapes{{{2, 3},
                                                  {6, 4, true},
                                                  {5, 5, true}}};
 
-// The place of a tile's first result.
 struct Tile {
-  int item, y, x;
+  int item, y, x;  // The place of its first result.
+  // As sets of Bit(): the results to compute now, and those left for later. See outliers.h.
+  uint64_t results = ~uint64_t{0}, deferred = 0;
+
+  static constexpr uint64_t Bit(int row, int column) { return uint64_t{1} << (8 * row + column); }
+  // A bit for each column.
+  unsigned ResultsInRow(int64_t row) const { return results >> 8 * row & 0xFF; }
 };
 
 // The pixels of a tile are `step` apart, from (y - top, x - left).
@@ -74,6 +79,7 @@ struct TileTransform {
   ConstMatrix source;
   Sink sink;
   Spectrum spectrum;
+  int32_t* peaks = nullptr;  // Optional, for kSource: gets the bits of each tile's largest |x|.
 
   void Run() const;
 };
