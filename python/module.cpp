@@ -51,7 +51,9 @@ NB_MODULE(_caffe, module) {      // NOLINT(performance-unnecessary-value-param)
   module.def("set_mode_cpu", [] { Caffe::set_mode(Caffe::CPU); })
       .def("set_mode_gpu",
            [] {
-             Caffe::SetDevice(Caffe::current_device());  // Fails now if there is no GPU.
+             // If there is no such GPU, SetDevice says why. Else CUDA's device must stay as it is.
+             const int gpu = Caffe::current_device();
+             if (!Caffe::CheckDevice(gpu)) Caffe::SetDevice(gpu);
              Caffe::set_mode(Caffe::GPU);
            })
       .def("set_device", Caffe::SetDevice, "device_id"_a)

@@ -44,7 +44,10 @@ class GpuProcesses {
   // The others get their rank as the flag --rank, and NCCL's id as their input.
   caffe::Ranks Start(int rank, const std::vector<int>& gpus) {
     const auto count = static_cast<int>(gpus.size());
-    for (const int gpu : gpus) caffe::Caffe::SetDevice(gpu);  // Fails here, and not in each.
+    // A missing GPU fails here, and not in each rank. SetDevice would take memory on the others.
+    for (const int gpu : gpus) {
+      if (!caffe::Caffe::CheckDevice(gpu)) caffe::Caffe::SetDevice(gpu);
+    }
     if (rank > 0) return {rank, count, {std::istreambuf_iterator<char>(std::cin), {}}};
     const std::string id = caffe::Ranks::NewId();
     for (int other = 1; other < count; ++other) Spawn(other, id);
