@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "gpu_models.h"
 #include "net/network.h"
 #include "nets.h"
 
@@ -13,7 +14,7 @@ struct Case {
   const char* name;
   std::vector<int> input;
   std::string layers;        // From "x" to "y".
-  const char* reaches = "";  // An implementation that must accept one of its ops.
+  const char* reaches = "";  // An implementation that must run one of its ops.
   // Values are small integers, so that rounding cannot move one across a ReLU or a maximum. After a
   // normalisation it can, and an error of e then shows in a share e of the gradient's elements.
   bool has_flips = false;
@@ -337,9 +338,13 @@ void FillWithIntegers(float* values, int count, std::mt19937& random) {
   }
 }
 
+std::unique_ptr<Net> NetOf(const Case& test) {
+  return MakeNet("force_backward: true " + InputText("x", test.input) + test.layers);
+}
+
 // The result and all gradients of one pass.
 std::map<std::string, Floats> Pass(const Case& test) {
-  const auto net = MakeNet("force_backward: true " + InputText("x", test.input) + test.layers);
+  const auto net = NetOf(test);
   std::mt19937 random(1);
   std::map<std::string, caffe::Blob<float>*> inputs{{"x", net->input_blobs()[0]}};
   for (const auto& layer : net->layers()) {
@@ -370,13 +375,13 @@ class GpuKernelTest : public testing::TestWithParam<std::tuple<std::string, Case
     PlanOptions options{
         .eager = eager, .poison = true, .forced = forced, .forced_variant = variant};
     options.on_select = [&](const Task& task) {
+      ran_.insert(task.name);
       for (const Implementation& one : CurrentEngine().implementations()) {
         if (!forced.empty() || one.name.starts_with("plain")) continue;
         if (one.name.starts_with("cudnn") != (std::get<0>(GetParam()) == "cudnn")) continue;
         for (int i = 0; i < one.variants; ++i) {
-          if (!one.make(*task.op, i)) continue;
-          reached_.insert(one.name);
-          if (one.variants > 1) others.emplace(one.name, i);
+          const bool is_wanted = one.variants > 1 || one.name == std::get<1>(GetParam()).reaches;
+          if (is_wanted && one.make(*task.op, i)) others.emplace(one.name, i);
         }
       }
     };
@@ -391,7 +396,7 @@ class GpuKernelTest : public testing::TestWithParam<std::tuple<std::string, Case
   }
 
   std::map<std::string, Floats> wanted_;
-  std::set<std::string> reached_{""};
+  std::set<std::string> ran_{""};
 };
 
 TEST_P(GpuKernelTest, AgreesWithTheOracle) {
@@ -405,11 +410,9 @@ TEST_P(GpuKernelTest, AgreesWithTheOracle) {
     for (const auto& [name, variant] : Check(precision, "", 0)) Check(precision, name, variant);
     Check(precision, "", 0, false);
   }
-  if (engine != "cuda" || !GpuPacksConvolutions()) return;
-  const UseEngine use(engine, "bf16");
-  const auto& all = CurrentEngine().implementations();
-  if (std::ranges::count(all, test.reaches, &Implementation::name) > 0) {
-    EXPECT_THAT(reached_, testing::Contains(test.reaches));
+  // Other GPUs lack some of these kernels. GpuCaseTest has checked the name.
+  if (engine == "cuda" && GpuIsHopper()) {
+    EXPECT_THAT(ran_, testing::Contains(test.reaches));
   }
 }
 
@@ -426,6 +429,53 @@ INSTANTIATE_TEST_SUITE_P(Engines, GpuKernelTest,
                          [](const auto& info) {
                            return std::get<0>(info.param) + std::get<1>(info.param).name;
                          });
+
+// These need no GPU.
+class GpuCaseTest : public testing::TestWithParam<Case> {
+ protected:
+  void SetUp() override {
+    if (GpuEngineNames().empty()) GTEST_SKIP() << "this build is CPU_ONLY";
+  }
+
+  // The names of the kernels that the case's plans would have.
+  static std::set<std::string> Kernels(const std::string& architecture, PlanOptions options) {
+    std::set<std::string> names;
+    options.on_select = [&](const Task& task) { names.insert(task.name); };
+    for (const auto& [precision, bound] : kBounds) {
+      const UseEngine use(PlanningEngine("cuda", architecture, precision), "fp32", options);
+      const auto net = NetOf(GetParam());
+      net->output_blobs()[0]->mutable_cpu_diff();  // Else there is no gradient to carry back.
+      net->input_blobs()[0]->cpu_diff();
+      EXPECT_EQ(ErrorOf([&] { net->ForwardBackward(); }), "no error")
+          << architecture << " in " << precision;
+    }
+    return names;
+  }
+};
+
+TEST_P(GpuCaseTest, HasKernelsOnEveryGpu) {
+  for (const std::string& architecture : GpuArchitectures()) {
+    for (const bool eager : {false, true})
+      EXPECT_THAT(Kernels(architecture, {.eager = eager}), testing::Not(testing::IsEmpty()));
+  }
+}
+
+TEST_P(GpuCaseTest, ReachesItsKernelOnHopper) {
+  const std::string name = GetParam().reaches;
+  if (name.empty() || name == "cublas") return;  // cuBLAS can be asked only on a GPU.
+  const UseEngine use(PlanningEngine("cuda", "sm_90", "bf16"));
+  const std::vector<Implementation>& all = CurrentEngine().implementations();
+  const auto one = std::ranges::find(all, name, &Implementation::name);
+  ASSERT_NE(one, all.end()) << "there is no kernel named " << name;
+  for (int variant = 0; variant < one->variants; ++variant) {
+    if (Kernels("sm_90", {.eager = true, .forced = name, .forced_variant = variant}).contains(name))
+      return;
+  }
+  FAIL() << "no variant of " << name << " accepts an op of this case";
+}
+
+INSTANTIATE_TEST_SUITE_P(Cases, GpuCaseTest, testing::ValuesIn(kCases),
+                         [](const auto& info) { return std::string(info.param.name); });
 
 TEST(Tuning, WaitsForAShapeToComeTwiceRunning) {
   if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";
@@ -458,7 +508,7 @@ std::unique_ptr<Solver> ScalarSolver(double weight) {
 }
 
 // After some runs the graph sends the loss and the weight to the host by itself.
-TEST(Deliveries, AreOfTheLatestStep) {
+TEST(EarlyDownloads, AreOfTheLatestStep) {
   if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";
   const UseEngine engine("cuda", "fp32");
   const auto solver = ScalarSolver(1);

@@ -3,9 +3,10 @@
 #include <google/protobuf/text_format.h>
 
 #include <cmath>
+#include <set>
 
 #include "caffe/util/db.hpp"
-#include "ops/engine.h"
+#include "engines/registry.h"
 
 namespace doppio {
 namespace {
@@ -13,7 +14,8 @@ namespace {
 template <class Message>
 void Merge(const std::string& text, Message& message) {
   Require(google::protobuf::TextFormat::MergeFromString(text, &message), "cannot parse: ", text);
-  [[maybe_unused]] static const int quiet = FLAGS_minloglevel = google::GLOG_WARNING;
+  [[maybe_unused]] static const int quiet = FLAGS_minloglevel =
+      std::max<int>(FLAGS_minloglevel, google::GLOG_WARNING);
 }
 
 std::string Fields(const char* field, const std::string& words) {
@@ -59,15 +61,14 @@ std::string WhyUnusable(const std::string& engine) {
   return error == "no error" ? "" : error;
 }
 
-bool GpuPacksConvolutions() {
-  bool packs = false;
-  const UseEngine engine("cuda", "tf32", {.on_select = [&](const Task& task) {
-                           packs |= std::string_view(task.op->kind()) == "PackedConv";
-                         }});
-  MakeNet(InputText("x", {1, 8, 4, 4}) +
-          LayerText("Convolution", "x", "y", "convolution_param { num_output: 8 kernel_size: 3 }"))
-      ->Forward();
-  return packs;
+bool GpuIsHopper() {
+  const auto names = [](const Engine& engine) {
+    std::set<std::string> own;
+    for (const Implementation& one : engine.implementations()) own.insert(one.name);
+    return own;
+  };
+  return std::ranges::includes(names(GetEngine("cuda", 0, Precision::kBf16)),
+                               names(*Gpus().NewPlanner("cuda", "sm_90", Precision::kBf16)));
 }
 
 void EngineTest::SetUp() {

@@ -29,8 +29,8 @@ class UseEngine {
 // Empty if the engine can be used here, else the reason.
 std::string WhyUnusable(const std::string& engine);
 
-// False on Turing, where the GPU engines' own convolutions, and what joins them, never run.
-bool GpuPacksConvolutions();
+// Whether the GPU runs every variant of every kernel. Others lack instructions or shared memory.
+bool GpuIsHopper();
 
 // Runs on each engine in fp32, in an empty folder. Instantiate it with DOPPIO_ON_EVERY_ENGINE.
 class EngineTest : public ScratchTest, public testing::WithParamInterface<std::string> {

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <span>
 
+#include "gpu_models.h"
 #include "net/network.h"
 #include "nets.h"
 #include "random_nets.h"
@@ -10,9 +11,10 @@
 namespace doppio {
 namespace {
 
-// A plan's first run is on guesses and its second is tuned. By the third it is captured.
+// A plan's first run is on guesses and its second is tuned. By the third it is a graph.
 constexpr int kSteps = 5;
-constexpr int kFirstCaptured = 2;
+constexpr int kFirstGraph = 2;
+constexpr float kRate = 1e-6F, kDecay = 1e-3F;
 
 int NetCount() {
   const char* asked = std::getenv("DOPPIO_RANDOM_NETS");
@@ -27,30 +29,23 @@ int NetCount() {
 struct Bounds {
   const char* precision;
   double value, gradient, best_gradient, floor = 0.05;
+  double beyond_noise = 0, cancelled = 0;  // See ExpectSameRounding.
+
+  bool rounds() const { return beyond_noise > 0; }
 };
 
 // bf16 rounds 8 times as coarsely as the two before it. Values and those sums err by that factor,
 // and gradients by its root, as that is how the share of values that change sides counts.
 constexpr Bounds kFp32{"fp32", 1e-4, 0.1, 1e-3};
-constexpr std::array kGpuBounds{kFp32, Bounds{"tf32", 1e-2, 0.3, 0.05},
-                                Bounds{"fp16", 1e-2, 0.3, 0.05},
-                                Bounds{"bf16", 8e-2, 0.85, 0.14, 0.14}};
+constexpr std::array kGpuBounds{kFp32, Bounds{"tf32", 1e-2, 0.3, 0.05, 0.05, 0.025, 0.01},
+                                Bounds{"fp16", 1e-2, 0.3, 0.05, 0.05, 0.025, 0.01},
+                                Bounds{"bf16", 8e-2, 0.85, 0.14, 0.14, 0.06, 0.05}};
 
 using Blobs = std::map<std::string, Floats>;
 
 struct Results {
   std::vector<Blobs> values, gradients;  // Of each step.
 };
-
-void GiveStatistics(Net& net, uint32_t seed) {
-  std::mt19937 random(seed);
-  for (const auto& layer : net.layers()) {
-    if (layer->layer_param().type() != "BatchNorm") continue;
-    Randomize(*layer->blobs()[0], random);
-    Randomize(*layer->blobs()[1], random, 1, 3);
-    Set(*layer->blobs()[2], {2});
-  }
-}
 
 // The last step also reads an inner blob, which takes a replay.
 Blobs Outputs(const Net& net, uint32_t seed, int step) {
@@ -64,7 +59,8 @@ Blobs Outputs(const Net& net, uint32_t seed, int step) {
 // Solver steps at a rate so small that the weights of two runs stay together, then inference.
 Results Run(const std::string& text, uint32_t seed) {
   Results results;
-  const auto solver = MakeSolver(text, Str("base_lr: 1e-6 weight_decay: 1e-3 random_seed: ", seed));
+  const auto solver =
+      MakeSolver(text, Str("base_lr: ", kRate, " weight_decay: ", kDecay, " random_seed: ", seed));
   Net& net = *solver->net();
   GiveStatistics(net, seed);
   for (int step = 0; step < kSteps; ++step) {
@@ -114,10 +110,61 @@ void ExpectAgreement(const Results& got, const Results& wanted, const Bounds& bo
     const auto worst = Worst(got.gradients[step], wanted.gradients[step], bounds.floor);
     ASSERT_LE(worst.first, bounds.gradient)
         << "gradient of " << worst.second << " in step " << step;
-    if (step >= kFirstCaptured) best = std::min(best, worst);
+    if (step >= kFirstGraph) best = std::min(best, worst);
   }
   EXPECT_LE(best.first, bounds.best_gradient)
       << "gradient of " << best.second << " in the best step";
+}
+
+// The root mean square of a - b. An empty b is 0.
+double Distance(const Floats& a, const Floats& b = {}) {
+  double squares = 0;
+  for (size_t i = 0; i < a.size(); ++i)
+    squares += std::pow(double{a[i]} - (b.empty() ? 0 : b[i]), 2);
+  return std::sqrt(squares / static_cast<double>(a.size()));
+}
+
+// The bounds above must allow for the worst that rounding does to any net, and so let much through.
+// This compares each gradient, however small, with that of an oracle which rounds as the kernels
+// do. Most then agree to 1e-3 even in bf16. They part where a sum in another order rounds the other
+// way, and by about as much as that oracle differs from the exact one: that is the gradient's
+// noise. Beyond twice its noise, a gradient may be off by `beyond_noise` of its size in its best
+// step.
+void ExpectSameRounding(const Results& got, const Results& rounded, const Results& exact,
+                        const Bounds& bounds) {
+  constexpr double kAnyStep = 0.45;  // One value that crosses a ReLU moves a small layer this much.
+  double largest = 0;
+  for (const Blobs& step : exact.gradients) {
+    for (const auto& [name, values] : step) largest = std::max(largest, Distance(values));
+  }
+  for (const auto& [name, first] : exact.gradients[0]) {
+    std::array<double, kSteps> errors{}, noises{}, sizes{};
+    for (int step = 0; step < kSteps; ++step) {
+      const Floats& wanted = rounded.gradients[step].at(name);
+      errors[step] = Distance(got.gradients[step].at(name), wanted);
+      noises[step] = Distance(exact.gradients[step].at(name), wanted);
+      sizes[step] = Distance(exact.gradients[step].at(name));
+    }
+    // A gradient that cancels, as a bias's before BatchNorm, leaves a step that is all decay.
+    Floats decay = exact.values[0].at(name);
+    for (float& weight : decay) weight *= kRate * kDecay;
+    if (Distance(first, decay) <= 0.5 * Distance(first)) {
+      EXPECT_LE(std::ranges::max(errors), bounds.cancelled * largest) << "gradient of " << name;
+      continue;
+    }
+    const double usual_noise =
+        std::sqrt(std::inner_product(noises.begin(), noises.end(), noises.begin(), 0.0) / kSteps);
+    const double least_noise = *std::min_element(noises.begin() + kFirstGraph, noises.end());
+    double least_excess = INFINITY;
+    for (int step = 0; step < kSteps; ++step) {
+      EXPECT_LE(errors[step], 2 * usual_noise + kAnyStep * sizes[step])
+          << "gradient of " << name << " in step " << step;
+      const double allowed = 2 * least_noise + bounds.beyond_noise * sizes[step];
+      if (step >= kFirstGraph) least_excess = std::min(least_excess, errors[step] - allowed);
+    }
+    EXPECT_LE(least_excess, 0) << "gradient of " << name << " in its best step, of size "
+                               << sizes[0];
+  }
 }
 
 using Candidate = std::pair<std::string, int>;  // An implementation, and one of its variants.
@@ -126,26 +173,34 @@ using Setting = std::pair<std::string, Bounds>;  // The engine's name first.
 
 class RandomNetTest : public ScratchTest, public testing::WithParamInterface<Setting> {
  protected:
-  void Check(uint32_t seed, const Bounds& bounds) {
+  void Check(uint32_t seed, const Bounds& bounds, bool forces_kernels) {
     const std::string text = RandomNet(seed);
     SCOPED_TRACE(Str("net ", seed, " in ", bounds.precision));
     const Results wanted = [&] {
       const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
       return doppio::Run(text, seed);
     }();
+    std::map<bool, Results> rounded;  // By whether the plan is fused, which saves roundings.
     const auto check = [&](const std::string& how, PlanOptions options) {
       SCOPED_TRACE(how);
       options.poison = true;
       options.eager = seed % 3 != 1;
+      if (bounds.rounds() && !rounded.contains(options.fuse)) {
+        const UseEngine oracle(RoundingEngine(bounds.precision), "fp32", {.fuse = options.fuse});
+        rounded[options.fuse] = doppio::Run(text, seed);
+      }
       const UseEngine engine(GetParam().first, bounds.precision, options);
-      ExpectAgreement(doppio::Run(text, seed), wanted, bounds);
+      const Results got = doppio::Run(text, seed);
+      ExpectAgreement(got, wanted, bounds);
+      if (bounds.rounds()) ExpectSameRounding(got, rounded.at(options.fuse), wanted, bounds);
     };
 
     // Each candidate that accepts an op of this net, and has not been forced often enough yet.
     std::map<Candidate, PlanOptions> due;
     const auto check_and_look = [&](const std::string& how, const PlanOptions& options) {
       PlanOptions looking = options;
-      looking.on_select = [&](const Task& task) { FindDue(*task.op, options, due); };
+      if (forces_kernels)
+        looking.on_select = [&](const Task& task) { FindDue(*task.op, options, due); };
       check(how, looking);
     };
     check_and_look("with every pass", {});
@@ -156,7 +211,7 @@ class RandomNetTest : public ScratchTest, public testing::WithParamInterface<Set
     PlanOptions fewer;
     fewer.*kPasses[seed % kPasses.size()] = false;
     // Without the layout pass there are no narrow types.
-    if (fewer.layout || bounds.precision == kFp32.precision)
+    if (fewer.layout || !bounds.rounds())
       check_and_look(Str("without pass ", seed % kPasses.size()), fewer);
 
     for (auto& [candidate, options] : due) {
@@ -186,11 +241,18 @@ class RandomNetTest : public ScratchTest, public testing::WithParamInterface<Set
   std::map<Candidate, int> forced_;  // In how many nets.
 };
 
+TEST_P(RandomNetTest, ChosenKernelsAgreeWithTheOracle) {
+  const auto& [engine, bounds] = GetParam();
+  if (const std::string reason = WhyUnusable(engine); !reason.empty()) GTEST_SKIP() << reason;
+  if (!NeedsGpu(engine)) GTEST_SKIP() << "the next test includes this one";
+  for (int seed = 0; seed < NetCount(); ++seed) Check(seed, bounds, false);
+}
+
 TEST_P(RandomNetTest, EveryKernelAgreesWithTheOracle) {
   const auto& [engine, bounds] = GetParam();
   if (const std::string reason = WhyUnusable(engine); !reason.empty()) GTEST_SKIP() << reason;
-  for (int seed = 0; seed < NetCount() && !HasFailure(); ++seed) Check(seed, bounds);
-  if (HasFailure() || (NeedsGpu(engine) && !GpuPacksConvolutions())) return;
+  for (int seed = 0; seed < NetCount() && !HasFailure(); ++seed) Check(seed, bounds, true);
+  if (HasFailure() || (NeedsGpu(engine) && !GpuIsHopper())) return;
   for (const auto& [candidate, count] : forced_) {
     if (candidate.first.ends_with("AllReduce")) continue;      // See ranks_test.cpp.
     if (candidate == Candidate("cuda tma conv", 0)) continue;  // Picks another, in large nets.

@@ -351,6 +351,16 @@ class Writer {
 
 }  // namespace
 
+void GiveStatistics(Net& net, uint32_t seed) {
+  std::mt19937 random(seed);
+  for (const auto& layer : net.layers()) {
+    if (layer->layer_param().type() != "BatchNorm") continue;
+    Randomize(*layer->blobs()[0], random);
+    Randomize(*layer->blobs()[1], random, 1, 3);
+    Set(*layer->blobs()[2], {2});
+  }
+}
+
 std::string RandomNet(uint32_t seed) { return Writer(seed).Write(); }
 
 }  // namespace doppio
