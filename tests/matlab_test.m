@@ -52,6 +52,23 @@ fail('net.forward({zeros(3)})', 'has size \[3 3 1 1\], but the blob has \[28 28 
 blob = linear.blobs('y');
 clear linear;
 assert(blob.get_data(), single([11; 14]));
+
+% A JPEG whose top left corner is white, with each EXIF orientation.
+imwrite(uint8(255 * kron([1, 0, 0; 0, 0, 0], ones(8))), 'plain.jpg');
+file = fopen('plain.jpg');
+bytes = fread(file)';
+fclose(file);
+corners = [1, 1; 24, 1; 24, 16; 1, 16; 1, 1; 16, 1; 16, 24; 1, 24];
+for orientation = 1:8
+  exif = [255, 225, 0, 34, double('Exif'), 0, 0, double('MM'), 0, 42, 0, 0, 0, 8, 0, 1, ...
+          1, 18, 0, 3, 0, 0, 0, 1, 0, orientation, 0, 0, 0, 0, 0, 0];
+  file = fopen('turned.jpg', 'w');
+  fwrite(file, [bytes(1:2), exif, bytes(3:end)]);
+  fclose(file);
+  turned = caffe.io.load_image('turned.jpg');
+  assert(size(turned), circshift([24, 16], orientation > 4));
+  assert(turned(corners(orientation, 1), corners(orientation, 2)) > 0);
+end
 caffe.reset_all();
 fail('net.reshape()', 'no longer exists');
 disp('matcaffe passed');

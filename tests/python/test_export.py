@@ -124,6 +124,7 @@ CASES = [
     case("SoftmaxWithLoss", "loss", "ignore_label: 1", X, PIXEL_LABELS, tops=2),
     case("SoftmaxWithLoss", "loss", "normalize: false", X, PIXEL_LABELS),
     case("Accuracy", "accuracy", "top_k: 2 ignore_label: 0", np.round(X), PIXEL_LABELS),
+    case("Accuracy", "", "", X[:, :1], PIXEL_LABELS),
     case("SigmoidCrossEntropyLoss", "", "", X, Y > 0),
     case("EuclideanLoss", "", "", X, Y),
     case("SmoothL1Loss", "smooth_l1_loss", "sigma: 2", X, Y, POSITIVE, Y),

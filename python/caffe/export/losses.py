@@ -64,10 +64,13 @@ def accuracy(g: Graph, layer: Layer) -> str:
     p = layer.param.accuracy_param
     layer.require(len(layer.top_shapes) == 1, "it has a second top")
     scores, labels, counted = _classes(g, layer, p.axis, p)
-    picked = g.GatherElements(scores, labels, axis=1)
+    # A label that is no class is a miss.
+    classes = g.Min(g.Max(labels, np.array(0)), np.array(layer.shape[p.axis] - 1))
+    picked = g.GatherElements(scores, classes, axis=1)
     is_later = g.Greater(np.arange(layer.shape[p.axis])[:, None], labels)
     beats = g.Or(g.Greater(scores, picked), g.And(g.Equal(scores, picked), is_later))
     hits = g.floats(g.Less(g.ReduceSum(g.floats(beats), [1]), float(p.top_k)))
+    hits = g.Mul(hits, g.floats(g.Equal(labels, classes)))
     return g.Div(g.total(g.Mul(hits, counted)), g.Max(g.total(counted), 1.0))
 
 
