@@ -63,9 +63,10 @@ const std::shared_ptr<std::byte>& Storage::Write(Device* device, bool keeps_cont
 }
 
 void Storage::BeginChange(Device* copy_on) {
-  if (const std::shared_ptr<Saved> saved = saved_.lock())
-    saved->copy = shadow_ ? shadow_ : Clone(copy_on);
-  saved_.reset();
+  if (saved_.use_count() > 1) {
+    saved_->copy = shadow_ ? shadow_ : Clone(copy_on);
+    saved_.reset();
+  }
   shadow_.reset();
   version_ = NewVersion();
 }
@@ -188,8 +189,8 @@ Snapshot::Snapshot(std::shared_ptr<Storage> storage, Device* device)
     return;
   }
   if (watches_host_ && !storage_->shadow_) storage_->NoticeWrites();
-  saved_ = storage_->saved_.lock();
-  if (!saved_) storage_->saved_ = saved_ = std::make_shared<Storage::Saved>();
+  if (!storage_->saved_) storage_->saved_ = std::make_shared<Storage::Saved>();
+  saved_ = storage_->saved_;
 }
 
 bool Snapshot::IsUntouched() const {

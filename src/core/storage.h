@@ -65,7 +65,7 @@ class Storage {
   std::recursive_mutex mutex_;
   MirroredMemory memory_;
   std::atomic<uint64_t> version_;
-  std::weak_ptr<Saved> saved_;
+  std::shared_ptr<Saved> saved_;  // Shared with the Snapshots of the present contents.
   std::shared_ptr<Storage> spare_;  // The last clone, to be used again once it is free.
 
   std::weak_ptr<void> host_lease_, gpu_lease_;

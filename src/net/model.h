@@ -133,6 +133,7 @@ struct Model {
   int own_learnables =
       0;  // As in Caffe, a solver updates only these first ones, and none assigned.
   std::map<std::string, int> shared_params;
+  mutable std::map<std::tuple<int, int, Blob::Part>, std::vector<int>> computed_blobs;  // A cache.
   bool has_solver = false;
   mutable bool has_unchecked_weights = false;  // Loaded since WarnOfMissingWeights() last ran.
   std::shared_ptr<Storage> clock = std::make_shared<Storage>(sizeof(Clock));

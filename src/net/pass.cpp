@@ -11,9 +11,7 @@ std::vector<int> Sorted(std::vector<int> blobs) {
   return blobs;
 }
 
-}  // namespace
-
-std::vector<int> ComputedBlobs(const Model& model, LayerRange range, Blob::Part part) {
+std::vector<int> FindComputedBlobs(const Model& model, LayerRange range, Blob::Part part) {
   std::vector<int> blobs;
   for (int index = range.begin; index < range.end; ++index) {
     const Node& node = model.nodes[index];
@@ -28,6 +26,14 @@ std::vector<int> ComputedBlobs(const Model& model, LayerRange range, Blob::Part 
     }
   }
   return Sorted(std::move(blobs));
+}
+
+}  // namespace
+
+const std::vector<int>& ComputedBlobs(const Model& model, LayerRange range, Blob::Part part) {
+  const auto [found, is_new] = model.computed_blobs.try_emplace({range.begin, range.end, part});
+  if (is_new) found->second = FindComputedBlobs(model, range, part);
+  return found->second;
 }
 
 // Besides the pinned blobs, those that other layers or the next pass will read.

@@ -84,7 +84,7 @@ struct Pass {
 };
 
 // The blobs whose data or diff the built-in layers of a range compute.
-std::vector<int> ComputedBlobs(const Model& model, LayerRange range, Blob::Part part);
+const std::vector<int>& ComputedBlobs(const Model& model, LayerRange range, Blob::Part part);
 // Those of them that a fused pass has to store.
 std::vector<int> ExportedBlobs(const Model& model, LayerRange range, Blob::Part part);
 std::vector<int> SeedBlobs(const Model& model, LayerRange range);

@@ -21,6 +21,7 @@ void Record::Remember(const std::shared_ptr<Storage>& slot, Snapshots& snapshots
 
 void Record::RememberParams(bool after_update) {
   params_.reserve(forward_->footprint->learnables.size());
+  steps_.reserve(after_update ? params_.capacity() : 0);
   for (const int index : forward_->footprint->learnables) {
     const Learnable& learnable = model_.learnables[index];
     Remember(learnable.blob->storage(Blob::kData), params_);
