@@ -121,7 +121,9 @@ void SetLayerBlobs(const Held<Net>& self, int layer, const vector<Held<Blob>>& h
 
 Held<Net> HoldNet(shared_ptr<Net> net, shared_ptr<void> solver) {
   const void* state_lock = caffe::NetCall::StateLockOf(*net);
-  return {std::move(solver), std::move(net), state_lock};
+  Held<Net> held{std::move(solver), std::move(net), state_lock};
+  ShareStateLockWithLayers(held);
+  return held;
 }
 
 void BindNet(nb::module_& module) {

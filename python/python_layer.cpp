@@ -21,6 +21,12 @@ class PythonLayer : public caffe::Layer<float> {
 
   const nb::object& self() const { return self_; }
 
+  void UseStateLock(const void* state_lock) const {
+    for (const nb::object& blobs : {bottom_, top_, nb::object(self_.attr("blobs"))}) {
+      for (const nb::handle blob : blobs) nb::cast<Held<Blob>&>(blob).state_lock = state_lock;
+    }
+  }
+
   void LayerSetUp(const Blobs& bottom, const Blobs& top) override {
     const WithGil gil;
     bottom_ = Borrow(bottom);
@@ -78,6 +84,13 @@ shared_ptr<caffe::Layer<float>> NewPythonLayer(const caffe::LayerParameter& para
   const nb::object is_built_in = nb::module_::import_("caffe.layer").attr("is_built_in");
   if (nb::cast<bool>(is_built_in(param.python_param().module()))) return nullptr;
   return std::make_shared<PythonLayer>(param);
+}
+
+void ShareStateLockWithLayers(const Held<Net>& net) {
+  for (const auto& layer : net.Get().layers()) {
+    if (const auto* python = dynamic_cast<const PythonLayer*>(layer.get()))
+      python->UseStateLock(net.state_lock);
+  }
 }
 
 const nb::object* PythonObjectOf(const caffe::Layer<float>& layer) {

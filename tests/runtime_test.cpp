@@ -147,9 +147,10 @@ TEST(PlanCache, IsBoundedByBytes) {
   struct Entry {
     size_t size;
     size_t bytes() const { return size; }
+    static size_t layers() { return 2; }
   };
-  for (const auto& [bytes, kept] : {std::pair(1 << 10, 100), {1 << 20, 16}, {1 << 30, 4}}) {
-    PlanCache<Entry> cache;
+  for (const auto& [bytes, kept] : {std::pair(1 << 10, 100), {1 << 20, 16}, {1 << 30, 15}}) {
+    PlanCache<Entry> cache(6);  // Five passes over six layers take 15 plans.
     for (int key = 0; key < 100; ++key)
       cache.Add({key}, std::make_shared<Entry>(Entry{size_t(bytes)}));
     EXPECT_NE(cache.Find({100 - kept}), nullptr);

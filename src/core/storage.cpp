@@ -26,6 +26,8 @@ Storage::Storage(size_t bytes) : memory_(bytes), version_(NewVersion()) {}
 
 uint64_t Storage::version() {
   FollowGpuLease();
+  if (is_lease_unchecked_) NoticeWrites();
+  is_version_known_ = true;
   return version_;
 }
 
@@ -52,6 +54,12 @@ void* Storage::Modify(Device* device) { return Write(device, true).get(); }
 
 void* Storage::Overwrite(Device* device) { return Write(device, false).get(); }
 
+void* Storage::Overwrite(Device* device, size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  const bool is_blank = !memory_.IsCurrent(nullptr) && memory_.CurrentGpu() == nullptr;
+  return Write(device, is_blank && bytes < memory_.bytes()).get();
+}
+
 const std::shared_ptr<std::byte>& Storage::Write(Device* device, bool keeps_contents) {
   const std::lock_guard lock(mutex_);
   FollowGpuLease();
@@ -69,6 +77,8 @@ void Storage::BeginChange(Device* copy_on) {
   }
   shadow_.reset();
   version_ = NewVersion();
+  is_version_known_.store(false, std::memory_order_relaxed);
+  is_lease_unchecked_.store(false, std::memory_order_relaxed);
 }
 
 void Storage::Assign(const void* from, size_t bytes, Device* device) {
@@ -117,6 +127,13 @@ void Storage::Reset(MirroredMemory::Filler fill) {
 
 std::shared_ptr<void> Storage::Lease(Device* device) {
   const std::lock_guard lock(mutex_);
+  // Most who ask for weights only read them. Comparing later is cheaper than packing them again.
+  if (device == nullptr && is_version_known_ && saved_.use_count() > 1 && exposed_gpu_ == nullptr &&
+      memory_.IsCurrent(nullptr) && memory_.CurrentGpu() == nullptr) {
+    if (!shadow_) shadow_ = Clone(nullptr);
+    is_host_exposed_ = is_lease_unchecked_ = true;
+    return Lend(memory_.Read(nullptr), host_lease_);
+  }
   std::shared_ptr<void> lease =
       Lend(Write(device, true), device != nullptr ? gpu_lease_ : host_lease_);
   if (device != nullptr) {
@@ -150,6 +167,7 @@ void Storage::NoticeWrites() {
   const std::lock_guard lock(mutex_);
   if (!memory_.IsCurrent(nullptr)) return;
   if (shadow_ && !HostEquals(*shadow_)) Modify(nullptr);
+  is_lease_unchecked_ = false;
   is_host_exposed_ = !host_lease_.expired();
   if (!is_host_exposed_) shadow_.reset();
   if (is_host_exposed_ && !shadow_) shadow_ = Clone(nullptr);
@@ -188,14 +206,15 @@ Snapshot::Snapshot(std::shared_ptr<Storage> storage, Device* device)
     saved_ = std::make_shared<Storage::Saved>(Storage::Saved{storage_->Clone(gpu)});
     return;
   }
-  if (watches_host_ && !storage_->shadow_) storage_->NoticeWrites();
+  if (storage_->is_lease_unchecked_ || (watches_host_ && !storage_->shadow_))
+    storage_->NoticeWrites();
   if (!storage_->saved_) storage_->saved_ = std::make_shared<Storage::Saved>();
   saved_ = storage_->saved_;
 }
 
 bool Snapshot::IsUntouched() const {
   const std::lock_guard lock(storage_->mutex_);
-  if (watches_host_ && !saved_->copy) storage_->NoticeWrites();
+  if ((watches_host_ || storage_->is_lease_unchecked_) && !saved_->copy) storage_->NoticeWrites();
   return !saved_->copy;
 }
 

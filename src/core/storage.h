@@ -14,7 +14,7 @@ class Storage {
   explicit Storage(size_t bytes = 0);
 
   size_t bytes() const { return memory_.bytes(); }
-  // Rises with every access that may write. No two storages ever have the same.
+  // Rises with every write, and most accesses that may write. No two storages ever have the same.
   uint64_t version();
 
   // Growing loses the contents. Pointers stay valid until then.
@@ -24,6 +24,8 @@ class Storage {
   void* Modify(Device* device);
   // For a caller that writes every byte that matters.
   void* Overwrite(Device* device);
+  // The same for its first `bytes`. If nothing has been written yet, the rest still reads as zero.
+  void* Overwrite(Device* device, size_t bytes);
   // Reserves `bytes` and overwrites them from host memory.
   void Assign(const void* from, size_t bytes, Device* device);
   // Takes the first `bytes` of another's contents, on the device where they are.
@@ -65,7 +67,7 @@ class Storage {
   std::recursive_mutex mutex_;
   MirroredMemory memory_;
   std::atomic<uint64_t> version_;
-  std::shared_ptr<Saved> saved_;  // Shared with the Snapshots of the present contents.
+  std::shared_ptr<Saved> saved_;    // Shared with the Snapshots of the present contents.
   std::shared_ptr<Storage> spare_;  // The last clone, to be used again once it is free.
 
   std::weak_ptr<void> host_lease_, gpu_lease_;
@@ -74,6 +76,8 @@ class Storage {
   std::atomic<bool> is_host_exposed_ = false;
   std::atomic<Device*> exposed_gpu_ = nullptr;
   bool was_gpu_leased_ = false;
+  // Whether version() has given the present one, and whether a lease since has not raised it.
+  std::atomic<bool> is_version_known_ = false, is_lease_unchecked_ = false;
   std::shared_ptr<Storage> shadow_;  // The host's contents before any write that is not yet known.
 };
 

@@ -165,8 +165,8 @@ std::vector<LayerType> ShapeLayers() {
   return {
       {"Split", {1, 1}, {1, kMany}, LowerSplit, {}, kSplit},
       {"Silence", {1, kMany}, {0, 0}, LowerSilence},
-      {"Concat", {1, kMany}, {1, 1}, LowerConcat},
-      {"Slice", {1, 1}, {1, kMany}, LowerSlice},
+      {"Concat", {1, kMany}, {1, 1}, LowerConcat, {}, {.shares_bottom = true}},
+      {"Slice", {1, 1}, {1, kMany}, LowerSlice, {}, {.shares_bottom = true}},
       {"Flatten", {1, 1}, {1, 1}, LowerFlatten, {}, {.shares_bottom = true}},
       {"Reshape", {1, 1}, {1, 1}, LowerReshape, {}, {.shares_bottom = true}},
       {"Crop", {2, 2}, {1, 1}, LowerCrop},

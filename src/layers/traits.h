@@ -16,7 +16,7 @@ struct LayerTraits {
   const char* deploy_form = nullptr;
 
   bool reads_on_host = false;   // It uses FeedFrom(), so the layers before it must have finished.
-  bool shares_bottom = false;   // As in Caffe, its tops show whatever is written to its bottom.
+  bool shares_bottom = false;   // As in Caffe, a top that is its whole bottom shows writes to that.
   bool reads_database = false;  // Its records come from an LMDB or a LevelDB.
   bool reads_memory = false;    // Its records come from the program, through a MemoryDataLayer.
 

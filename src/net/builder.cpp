@@ -118,12 +118,16 @@ class Lowering::Builder final : public LayerBuilder {
 
   Value NextParam(const char* name, const Shape& shape, const caffe::FillerParameter& filler,
                   bool is_statistic) {
-    if (setting_up_) model_.AddParam(index_, name, shape, filler, is_statistic);
+    if (setting_up_) {
+      model_.AddParam(index_, name, shape, filler, is_statistic);
+      node_.param_shapes.push_back(shape);
+    }
     const int number = params_++;
     Value value = lowering_.ParamValue(node_.learnables[number]);
     const Shape actual = ShapeOf(*node_.params[number]);
-    Require(replaying ? value->count() == shape.Count() : actual == shape,
-            "its bottoms now call for ", name, " of shape ", shape, ", but it has ", actual,
+    const bool may_fit = replaying || actual == shape || node_.param_shapes[number] == shape;
+    Require(may_fit && value->count() == shape.Count(), "its bottoms now call for ", name,
+            " of shape ", shape, ", but it has ", actual,
             "; keep the input's size as it was when the net was made");
     lowering_.AddProbe({index_, false, Str("param blob ", number, " data")}, value);
     return Reshaped(graph, value, shape);
@@ -149,7 +153,7 @@ Value Lowering::BottomValue(int index, int bottom) {
     node.saved_bottoms.resize(node.bottoms.size());
     const std::shared_ptr<Storage>& saved = node.saved_bottoms[bottom].storage;
     footprint_.arrays[&saved] = {value->shape};
-    if (!node.type->shares_bottom) Store(value, saved);
+    if (!node.IsView()) Store(value, saved);
   }
   return value;
 }

@@ -14,7 +14,7 @@ float ValueOf(const Probe& probe) { return *static_cast<const float*>(probe.valu
 const Clock& Network::ReadClock() {
   if (!PeekClock().failed()) return PeekClock();
   const Fault fault = std::exchange(ModifyClock().fault, {});
-  history_.UndoNoSteps();
+  history_.ForgetSteps();
   if (fault.kind == Fault::kBadIndex)
     Fail(model_.nodes[fault.layer].place, DescribeBadIndex(fault));
   Fail(FirstNotFinite(fault.pass), "the loss is ", fault.value,

@@ -17,7 +17,7 @@ History::History(Model& model, Runner& runner)
       runner_(runner),
       forwards_(model.nodes.size()),
       backwards_(model.nodes.size()) {
-  pending_.fill(std::vector<bool>(model.blobs.size()));
+  pending_.fill(std::vector<std::optional<size_t>>(model.blobs.size()));
 }
 
 void History::Forget(LayerRange range, Blob::Part part) {
@@ -26,18 +26,28 @@ void History::Forget(LayerRange range, Blob::Part part) {
       backwards_[node].reset();
     } else if (const auto state = std::exchange(forwards_[node], nullptr)) {
       state->arena.reset();
+      if (state->opened) continue;  // Else the program has stopped opening its passes.
+      for (StoredArray& saved : model_.nodes[node].saved_bottoms) {
+        if (saved.storage->bytes() > 0) saved = {};
+      }
     }
   }
 }
 
 void History::MarkPending(const Pass& pass, Blob::Part part) {
-  for (const int blob : ComputedBlobs(model_, pass.range, part)) pending_[part][blob] = true;
-  for (const int blob : pass.exports[part]) pending_[part][blob] = false;
+  for (const int blob : ComputedBlobs(model_, pass.range, part))
+    pending_[part][blob] = model_.StorageOf(blob, part)->bytes();
+  for (const int blob : pass.exports[part]) pending_[part][blob].reset();
+}
+
+// As in Caffe, a blob that has outgrown its memory starts again from zeros.
+bool History::IsPending(int blob, Blob::Part part) const {
+  return pending_[part][blob] == model_.StorageOf(blob, part)->bytes();
 }
 
 // Only a backward pass asks what has changed.
-void History::Watch(ForwardState& state, int blob) const {
-  if (pending_[Blob::kData][blob] || !model_.ComputesGradients(state.record.range())) return;
+void History::Remember(ForwardState& state, int blob) const {
+  if (IsPending(blob, Blob::kData) || !model_.ComputesGradients(state.record.range())) return;
   state.blobs.insert_or_assign(
       blob, Snapshot(model_.StorageOf(blob, Blob::kData), state.record.forward().context.device()));
 }
@@ -48,7 +58,7 @@ void History::NoteForward(const std::shared_ptr<ForwardState>& state) {
   std::fill(forwards_.begin() + range.begin, forwards_.begin() + range.end, state);
   MarkPending(compiled.pass, Blob::kData);
   for (const auto& [blob, shape] : compiled.footprint->blobs)
-    Watch(*state, model_.blobs[blob].base);
+    Remember(*state, model_.blobs[blob].base);
 }
 
 void History::NoteBackward(const Pass& pass, const std::shared_ptr<Record>& record) {
@@ -56,7 +66,7 @@ void History::NoteBackward(const Pass& pass, const std::shared_ptr<Record>& reco
   MarkPending(pass, Blob::kDiff);
 }
 
-std::function<void()> History::ExcuseWorkInPlace(LayerRange range) {
+std::function<void()> History::IgnoreInPlaceWrites(LayerRange range) {
   std::set<std::pair<std::shared_ptr<ForwardState>, int>> excused;
   for (int node = range.begin; node < range.end && range.begin > 0; ++node) {
     for (const int blob : model_.nodes[node].tops) {
@@ -73,7 +83,7 @@ std::function<void()> History::ExcuseWorkInPlace(LayerRange range) {
   }
   for (const auto& [state, blob] : excused) state->blobs.erase(blob);
   return [this, excused = std::move(excused)] {
-    for (const auto& [state, blob] : excused) Watch(*state, blob);
+    for (const auto& [state, blob] : excused) Remember(*state, blob);
   };
 }
 
@@ -92,7 +102,7 @@ void History::AroundUpdate(const std::function<void()>& update) {
   for (Record* record : released) record->RememberParams(/*after_update=*/true);
 }
 
-void History::UndoNoSteps() {
+void History::ForgetSteps() {
   for (Record* record : Records()) record->ForgetSteps();
 }
 
@@ -114,7 +124,7 @@ Record* History::RecordOf(int blob, Blob::Part part) const {
 }
 
 void History::Store(int blob, Blob::Part part) {
-  if (!pending_[part][blob]) return;
+  if (!IsPending(blob, part)) return;
   Record* record = RecordOf(blob, part);
   Require(record != nullptr, "the ", part == Blob::kData ? "data" : "diff", " of blob ",
           Quoted(model_.blobs[blob].name),
@@ -124,21 +134,25 @@ void History::Store(int blob, Blob::Part part) {
   blobs = record->replays++ < kSingleReplays ? std::vector{blob}
                                              : ComputedBlobs(model_, pass.range, part);
   std::erase_if(
-      blobs, [&](int other) { return !pending_[part][other] || RecordOf(other, part) != record; });
+      blobs, [&](int other) { return !IsPending(other, part) || RecordOf(other, part) != record; });
   Context context = record->forward().context;
   context.threads = ThreadCount();
   Run(*runner_.Compile(pass, context), *record, /*will_repeat=*/false);
   for (const int stored : blobs) {
-    pending_[part][stored] = false;
-    if (part == Blob::kData) Watch(*forwards_[model_.blobs[stored].last_writer], stored);
+    pending_[part][stored].reset();
+    if (part == Blob::kData) Remember(*forwards_[model_.blobs[stored].last_writer], stored);
   }
 }
 
 void History::OpenAll() {
+  for (int node = 0; node < std::ssize(forwards_); ++node) {
+    if (forwards_[node] && !forwards_[node]->record.CanBeReplayed()) forwards_[node].reset();
+    if (backwards_[node] && !backwards_[node]->CanBeReplayed()) backwards_[node].reset();
+  }
   for (Record* record : Records()) record->replays = kSingleReplays;
   for (const Blob::Part part : {Blob::kData, Blob::kDiff}) {
     for (int blob = 0; blob < std::ssize(model_.blobs); ++blob) {
-      if (pending_[part][blob] && RecordOf(blob, part) != nullptr) Store(blob, part);
+      if (IsPending(blob, part) && RecordOf(blob, part) != nullptr) Store(blob, part);
     }
   }
   for (const auto& state : forwards_) {
@@ -147,7 +161,7 @@ void History::OpenAll() {
 }
 
 bool History::HasChanged(const ForwardState& state, int blob) const {
-  if (pending_[Blob::kData][blob]) return false;
+  if (IsPending(blob, Blob::kData)) return false;
   const auto then = state.blobs.find(blob);
   return then == state.blobs.end() || !then->second.Matches(*model_.StorageOf(blob, Blob::kData));
 }
@@ -196,6 +210,9 @@ std::vector<int> History::ChangedBlobs(int node) const {
 }
 
 void History::Run(CompiledPass& replay, const Record& record, bool will_repeat) {
+  Require(replay.pass.probes() || record.CanBeReplayed(),
+          "the last update was huge or not finite, so the blobs from before it cannot be computed "
+          "again; to keep a blob, read it once before the solver's step");
   replay.executor.Run(record.StoragesFor(replay, replay_clock_), *runner_.FreeArena(will_repeat),
                       Stage::kBackward);
 }

@@ -33,15 +33,15 @@ class History {
 
   // A layer that works in place is no change to the earlier layers of its blob. Call the result
   // after the range has run.
-  std::function<void()> ExcuseWorkInPlace(LayerRange range);
+  std::function<void()> IgnoreInPlaceWrites(LayerRange range);
   // Runs an update of the parameters, without a copy of the old ones.
   void AroundUpdate(const std::function<void()>& update);
   // After a fault, which has stopped the last update.
-  void UndoNoSteps();
+  void ForgetSteps();
   // The records are to take the parameters as they are, since those may now be others.
   void ForgetParams();
 
-  bool IsPending(int blob, Blob::Part part) const { return pending_[part][blob]; }
+  bool IsPending(int blob, Blob::Part part) const;
   // Computes a pending blob by a replay. Fails if it has been lost.
   void Store(int blob, Blob::Part part);
   // Stores all that are not lost, and opens every pass.
@@ -63,14 +63,15 @@ class History {
   Record* RecordOf(int blob, Blob::Part part) const;
   std::vector<Record*> Records() const;
   void MarkPending(const Pass& pass, Blob::Part part);
-  void Watch(ForwardState& state, int blob) const;
+  void Remember(ForwardState& state, int blob) const;
   bool HasChanged(const ForwardState& state, int blob) const;
 
   Model& model_;
   Runner& runner_;
   std::vector<std::shared_ptr<ForwardState>> forwards_;  // By node.
   std::vector<std::shared_ptr<Record>> backwards_;       // Null where nothing is pending.
-  std::array<std::vector<bool>, 2> pending_;             // By part and blob.
+  // By part and blob: the size that its storage had when a pass left it pending.
+  std::array<std::vector<std::optional<size_t>>, 2> pending_;
   Storage replay_clock_{sizeof(Clock)};
 };
 

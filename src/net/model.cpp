@@ -7,6 +7,11 @@
 
 namespace doppio {
 
+bool Node::IsView() const {
+  return !is_opaque() && type->shares_bottom && bottoms.size() == 1 &&
+         (tops.size() == 1 || type->role == LayerRole::kSplit);
+}
+
 bool Node::IsFixed(int bottom) const {
   if (is_opaque()) return false;
   const auto count = static_cast<int>(bottoms.size());

@@ -41,6 +41,7 @@ struct Node {
   std::vector<bool> flows;          // Whether each bottom gets a gradient from this layer.
   std::vector<int> learnables;      // For each of the layer's blobs, in Model::learnables.
   std::vector<std::shared_ptr<Blob>> params;  // The layer's blobs, when those were last looked at.
+  std::vector<Shape> param_shapes;         // As they were set up. A program may reshape the blobs.
   std::vector<StoredArray> saved_bottoms;  // As its last forward pass had them, once that is open.
 
   bool runs_backward = false;
@@ -57,6 +58,7 @@ struct Node {
   const caffe::LayerParameter& param() const { return layer->layer_param(); }
   bool is_opaque() const { return type == nullptr; }
   bool IsFixed(int bottom) const;  // See LayerType::fixed_bottoms.
+  bool IsView() const;             // See Views.
   bool HasAssignedParams() const { return layer->blobs() != params; }
   void SetFeeds(const Batch& batch, Device* device);
 
@@ -130,8 +132,8 @@ struct Model {
   std::vector<NamedBlob> blobs;
   std::vector<int> inputs, outputs;
   std::deque<Learnable> learnables;
-  int own_learnables =
-      0;  // As in Caffe, a solver updates only these first ones, and none assigned.
+  // As in Caffe, a solver updates only these first ones, and none that a program has assigned.
+  int own_learnables = 0;
   std::map<std::string, int> shared_params;
   mutable std::map<std::tuple<int, int, Blob::Part>, std::vector<int>> computed_blobs;  // A cache.
   bool has_solver = false;

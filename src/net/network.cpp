@@ -130,7 +130,7 @@ void Network::Pin(int blob, Blob::Part part) {
     Pin(named.base, part);
   } else {
     history_.Store(blob, part);
-    if (part == Blob::kData) views_.Watch(blob);
+    if (part == Blob::kData) views_.Remember(blob);
     if (part == Blob::kDiff) FillLossWeight(blob);
   }
   is_pinned = true;
@@ -158,14 +158,27 @@ void Network::FollowAssignedParams() {
   runner_.ClearCache();
   for (int index = 0; index < all().end; ++index)
     model_.nodes[index].Guard([&] { model_.TakeAssignedParams(index); });
+  // Another solver's blob now has two writers of its diff, so that solver must store its steps.
+  for (size_t index = model_.own_learnables; index < model_.learnables.size(); ++index)
+    model_.learnables[index].blob->cpu_diff();
 }
 
+// All leases of a storage are detached together. So while the program holds a plain view too, which
+// must go on following the blob, a result is not detached, and among threads it is a copy.
 std::shared_ptr<void> Network::LendResult(int blob, Blob::Part part) {
-  const std::shared_ptr<void> lease = model_.blobs[blob].blob->lease(part);
-  Result& result = results_[{blob, part}];
-  std::shared_ptr<void> lent = result.lease.lock();
-  if (lent != lease) lent = {std::make_shared<std::shared_ptr<void>>(lease), lease.get()};
-  result = {model_.StorageOf(blob, part), lent};
+  Blob& source = *model_.blobs[blob].blob;
+  const std::shared_ptr<float> lease = source.lease(part);
+  std::shared_ptr<void> lent = results_[{blob, part}].lease.lock();
+  const bool is_lent = lent == lease;
+  if (lease.use_count() > (is_lent ? 2 : 1) && !(is_lent && has_several_callers_)) {
+    results_.erase({blob, part});
+    if (!has_several_callers_) return lease;
+    const auto copy =
+        std::make_shared<std::vector<float>>(lease.get(), lease.get() + source.count());
+    return {copy, copy->data()};
+  }
+  if (!is_lent) lent = {std::make_shared<std::shared_ptr<void>>(lease), lease.get()};
+  results_[{blob, part}] = {model_.StorageOf(blob, part), lent};
   return lent;
 }
 
@@ -174,7 +187,10 @@ void Network::BeginCall(LayerRange range) {
           range.begin, " to ", range.end - 1, " are not a range of the net's ", all().end,
           " layers");
   FollowAssignedParams();
-  if (std::exchange(last_caller_, std::this_thread::get_id()) == std::this_thread::get_id()) return;
+  static std::atomic<int64_t> threads = 0;
+  thread_local const int64_t caller = ++threads;  // A std::thread::id may be used again.
+  if (last_caller_ == caller) return;
+  if (std::exchange(last_caller_, caller) != 0) has_several_callers_ = true;
   for (const auto& [key, result] : std::exchange(results_, {})) {
     const std::shared_ptr<Storage> storage = result.storage.lock();
     if (storage && !result.lease.expired()) storage->DetachLeases();

@@ -6,8 +6,6 @@
 // pass is opened, and goes backward layer by layer on the current blobs and weights, as Caffe does.
 #pragma once
 
-#include <thread>
-
 #include "caffe/util/benchmark.hpp"
 #include "caffe/util/locks.hpp"
 #include "net/history.h"
@@ -60,6 +58,7 @@ class Network {
   void Update(const Optimizer& optimizer);
   // Whether the parameters' diffs have been used, so that SGD too must now store its steps there.
   bool diffs_watched() const { return diffs_watched_; }
+  void WatchDiffs();
 
   // The forward passes that have been started. Random numbers follow from this.
   int64_t passes() const { return passes_; }
@@ -95,7 +94,6 @@ class Network {
   void SetUpOpaque(int index);
   void SetShapes(const Footprint& footprint, LayerRange range);
   void FillLossWeight(int blob);
-  void WatchDiffs();
 
   // In passes.cpp.
   int EndOfPlan(int begin, int end) const;
@@ -119,7 +117,8 @@ class Network {
   History history_{model_, runner_};
   const void* state_lock_ = this;
   std::vector<std::shared_ptr<Blob>> own_params_;
-  std::thread::id last_caller_;
+  int64_t last_caller_ = 0;
+  bool has_several_callers_ = false;
   std::map<std::pair<int, Blob::Part>, Result> results_;
   SeedWatch seed_watch_;
   int64_t passes_ = 0;

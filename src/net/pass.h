@@ -87,6 +87,7 @@ struct Pass {
 const std::vector<int>& ComputedBlobs(const Model& model, LayerRange range, Blob::Part part);
 // Those of them that a fused pass has to store.
 std::vector<int> ExportedBlobs(const Model& model, LayerRange range, Blob::Part part);
+// The blobs whose diffs come from outside the range: from later layers, or from the program.
 std::vector<int> SeedBlobs(const Model& model, LayerRange range);
 
 }  // namespace doppio

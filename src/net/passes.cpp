@@ -83,7 +83,7 @@ void Network::RunForward(LayerRange whole, Pass::Mode mode, const Optimizer* opt
 // With the opaque layer that it may start with. Unless `with_backward`, a backward stage waits.
 void Network::RunPlan(Pass pass, bool with_backward) {
   const LayerRange range = pass.range;
-  const std::function<void()> watch_again = history_.ExcuseWorkInPlace(range);
+  const std::function<void()> remember_again = history_.IgnoreInPlaceWrites(range);
   if (const Node& first = model_.nodes[range.begin]; first.is_opaque()) {
     const UserCode user_code;
     first.Guard([&] { first.layer->Forward(first.bottom_blobs, first.top_blobs); });
@@ -111,8 +111,8 @@ void Network::RunPlan(Pass pass, bool with_backward) {
   if (pass.goes_backward() && !with_backward) state->arena = arena;
   history_.NoteForward(state);
   if (with_backward) history_.NoteBackward(pass, {state, &state->record});
-  watch_again();
-  views_.Watch(range, context.device());
+  remember_again();
+  views_.Remember(range, context.device());
   RunSinks(*compiled);
 }
 

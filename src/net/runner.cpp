@@ -33,7 +33,7 @@ std::shared_ptr<CompiledPass> Runner::Compile(const Pass& pass, const Context& c
 }
 
 // All that a plan depends on: the pass, the context, and the shapes of what it reads.
-PlanCache<CompiledPass>::Key Runner::KeyOf(const Pass& pass, const Context& context) const {
+Runner::Cache::Key Runner::KeyOf(const Pass& pass, const Context& context) const {
   const LayerRange range = pass.range;
   std::vector<int64_t> key;
   key.reserve(32 + 8 * (range.end - range.begin));

@@ -7,7 +7,7 @@ Views::Views(Model& model) : model_(model) {
     NamedBlob& named = model.blobs[blob];
     const Node& node = model.nodes[named.first_writer];
     named.base = blob;
-    if (!node.is_opaque() && node.type->shares_bottom) {
+    if (node.IsView()) {
       const int base = model.blobs[node.bottoms[0]].base;
       if (named.last_writer == named.first_writer) {
         named.base = base;
@@ -31,14 +31,14 @@ void Views::Share(LayerRange range) const {
 }
 
 // A program cannot write to a blob without pinning it.
-void Views::Watch(LayerRange range, Device* device) {
+void Views::Remember(LayerRange range, Device* device) {
   for (Copy& copy : copies_) {
     if (range.contains(copy.node) && model_.blobs[copy.base].pinned[Blob::kData])
       copy.bottom.emplace(model_.StorageOf(copy.base, Blob::kData), device);
   }
 }
 
-void Views::Watch(int base) {
+void Views::Remember(int base) {
   for (Copy& copy : copies_) {
     if (copy.base == base) copy.bottom.emplace(model_.StorageOf(base, Blob::kData), nullptr);
   }

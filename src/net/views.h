@@ -1,4 +1,5 @@
-// The tops of Split, Flatten and Reshape, which in Caffe are their bottom's memory.
+// The tops that in Caffe are their bottom's memory: of Split, Flatten and Reshape, and of a Concat
+// or Slice that has one part.
 #pragma once
 
 #include <optional>
@@ -18,8 +19,8 @@ class Views {
   void Share(LayerRange range) const;
 
   // Starts to watch the bottoms of the copies that these layers have made, or of this blob's.
-  void Watch(LayerRange range, Device* device);
-  void Watch(int base);
+  void Remember(LayerRange range, Device* device);
+  void Remember(int base);
   // Before a pass that starts beyond a copy's layer, and reads it.
   void FollowWrites(LayerRange range);
 

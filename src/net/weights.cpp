@@ -127,8 +127,8 @@ void RefuseWeights(const Model& model, const caffe::NetParameter& weights,
        "; layers are matched by name");
 }
 
-void ShareWeights(Model& model, const Model& source) {
-  std::map<int, const Blob*> sources;  // By learnable.
+std::map<int, const Blob*> MatchWeights(const Model& model, const Model& source) {
+  std::map<int, const Blob*> sources;
   for (const auto& [theirs, ours] : MatchLayers(NamesIn(source), model)) {
     const Node& node = model.nodes[ours];
     const auto& from = source.nodes[theirs].layer->blobs();
@@ -143,6 +143,11 @@ void ShareWeights(Model& model, const Model& source) {
       sources[node.learnables[i]] = from[i].get();
     }
   }
+  return sources;
+}
+
+void ShareWeights(Model& model, const Model& source) {
+  const std::map<int, const Blob*> sources = MatchWeights(model, source);
   for (const Node& node : model.nodes) {
     for (size_t i = 0; i < node.learnables.size(); ++i) {
       const auto found = sources.find(node.learnables[i]);

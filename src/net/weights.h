@@ -12,6 +12,9 @@ int LoadWeights(Model& model, const caffe::NetParameter& weights, const std::str
 [[noreturn]] void RefuseWeights(const Model& model, const caffe::NetParameter& weights,
                                 const std::string& file);
 
+// For each of the model's learnables, the source's blob, if it has one. Fails if they differ in
+// shape.
+std::map<int, const Blob*> MatchWeights(const Model& model, const Model& source);
 void ShareWeights(Model& model, const Model& source);
 
 // HDF5 files hold a shared blob under its owner alone.

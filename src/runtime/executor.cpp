@@ -112,7 +112,7 @@ void Executor::Locate(Stage first, Stage last, const Constants::Memory& constant
       Storage& storage = *storages_[i];
       void* address = !writes ? const_cast<void*>(storage.Read(device))
                       : reads ? storage.Modify(device)
-                              : storage.Overwrite(device);
+                              : storage.Overwrite(device, binding.bytes);
       moved |= std::exchange(bindings_[i].address, address) != address;
     }
   }

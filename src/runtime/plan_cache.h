@@ -8,11 +8,13 @@
 
 namespace doppio {
 
-// An Entry has bytes(). Those that were used longest ago go first.
+// An Entry has bytes() and layers(). Those that were used longest ago go first.
 template <class Entry>
 class PlanCache {
  public:
   using Key = std::vector<int64_t>;
+
+  explicit PlanCache(size_t net_layers) : net_layers_(net_layers) {}
 
   // Null if there is none.
   std::shared_ptr<Entry> Find(const Key& key) {
@@ -22,13 +24,16 @@ class PlanCache {
     return found->second->second;
   }
 
-  // Whatever their size, it keeps the few plans that one loop of passes may need.
+  // Whatever their size, it keeps the plans for the few passes of one loop, which with hooks or
+  // Python layers are many short ones.
   void Add(Key key, std::shared_ptr<Entry> entry) {
-    constexpr size_t kMostBytes = 16 << 20, kLeastEntries = 4;
+    constexpr size_t kMostBytes = 16 << 20, kLeastPasses = 5;
+    layers_ += entry->layers();
     bytes_ += entry->bytes();
     const auto place = index_.try_emplace(std::move(key)).first;
     place->second = entries_.emplace(entries_.begin(), &place->first, std::move(entry));
-    for (; bytes_ > kMostBytes && entries_.size() > kLeastEntries; entries_.pop_back()) {
+    for (; bytes_ > kMostBytes && layers_ > kLeastPasses * net_layers_; entries_.pop_back()) {
+      layers_ -= entries_.back().second->layers();
       bytes_ -= entries_.back().second->bytes();
       index_.erase(index_.find(*entries_.back().first));
     }
@@ -39,7 +44,7 @@ class PlanCache {
 
   Entries entries_;  // The latest first.
   std::map<Key, typename Entries::iterator> index_;
-  size_t bytes_ = 0;
+  size_t net_layers_, layers_ = 0, bytes_ = 0;
 };
 
 }  // namespace doppio

@@ -173,6 +173,7 @@ void Trainer::KeepIfBest(double score) {
 }
 
 void Trainer::Snapshot() {
+  FinishIterations();
   caffe::SolverState state;
   SaveProgress(net->network(), *state.add_progress(), group() != nullptr ? group()->size : 1);
   const auto lock = LockPrefix();
@@ -222,6 +223,8 @@ void Trainer::Rescue(int start, std::chrono::steady_clock::time_point start_time
 
 void Trainer::Restore(const std::string& state_file) {
   const caffe::SolverState state = ReadSolverState(state_file);
+  FinishIterations();
+  if (has_started_) network().WatchDiffs();  // Else SGD's steps would be the restored histories.
   WithPlace(state_file + ": ", [&] {
     CheckHistories(state, param().type(), optimizer_);
     const auto is_negative = [](const caffe::NetProgress& progress) {

@@ -32,7 +32,8 @@ Trainer::Trainer(SolverDefinition definition)
     LOG(INFO) << "Creating test net (#" << test_nets.size() << ")";
     test_nets.push_back(std::make_shared<Net>(std::move(test)));
     test_nets.back()->network().ShareStateLock(network());
-    test_nets.back()->ShareTrainedLayersWith(net.get());
+    // As in Caffe, it keeps its own weights until its first test. A misfit should not wait so long.
+    MatchWeights(test_nets.back()->network().model(), model());
   }
   for (int k = 0; k < optimizer_.rule.histories(); ++k) {
     for (const Blob* weights : net->learnable_params())
@@ -103,6 +104,7 @@ void Trainer::Solve() {
 }
 
 void Trainer::PrepareSteps() {
+  FinishIterations();
   network().BeginCall({});
   network().FollowSeed();
   if (!std::exchange(has_started_, true)) WarnOfMissingWeights(model(), has_weights_);
@@ -148,14 +150,15 @@ void Trainer::RunUntil(int end) {
   Network& network = net->network();
   network.FollowAssignedParams();
   network.FollowSeed();
-  const int64_t first_pass = own_passes_ = collected_ = network.passes();
-  SetRates(first_pass + param().iter_size() - 1, end - iteration_);
+  finished_passes_ = own_passes_ = collected_ = network.passes();
+  SetRates(own_passes_ + param().iter_size() - 1, end - iteration_);
   pass_losses_.clear();
   std::exception_ptr failure;
   int next = iteration_;
   try {
     do {
       RunIteration();
+      ++unfinished_;
       Report({++next});
       HearRequest();
     } while (next < end && !stop_requested_ && !snapshot_requested_ &&
@@ -163,19 +166,13 @@ void Trainer::RunUntil(int end) {
   } catch (...) {
     failure = std::current_exception();
   }
-  CollectLosses();
-  const int size = param().iter_size();
-  int64_t passes = 0;
-  for (; passes + size <= std::ssize(pass_losses_) && iteration_ < next; passes += size) {
-    const auto first = pass_losses_.begin() + passes;
-    FinishIteration(std::accumulate(first, first + size, 0.0) / size);
-  }
+  FinishIterations();
   diverged_ = network.PeekClock().fault.kind == Fault::kNotFinite;
   try {
     network.ReadClock();
     if (failure) std::rethrow_exception(failure);
   } catch (...) {
-    network.SetPasses(first_pass + passes);
+    network.SetPasses(finished_passes_);
     throw;
   }
 }
@@ -261,6 +258,19 @@ void Trainer::CollectLosses() {
   const Clock& clock = network().PeekClock();
   const int64_t good = clock.failed() ? std::min(clock.fault.pass, own_passes_) : own_passes_;
   for (; collected_ < good; ++collected_) pass_losses_.push_back(clock.LossOf(collected_));
+}
+
+// Those that a fault has stopped are dropped.
+void Trainer::FinishIterations() {
+  if (unfinished_ == 0) return;
+  CollectLosses();
+  const int size = param().iter_size();
+  const int count = std::min<int>(std::exchange(unfinished_, 0), std::ssize(pass_losses_) / size);
+  const std::vector<float> losses = std::exchange(pass_losses_, {});
+  for (auto first = losses.begin(); first < losses.begin() + int64_t{count} * size; first += size) {
+    finished_passes_ += size;
+    FinishIteration(std::accumulate(first, first + size, 0.0) / size);
+  }
 }
 
 void Trainer::FinishIteration(std::optional<double> loss) {

@@ -30,7 +30,7 @@ class Trainer {
   void Restore(const std::string& state_file);
 
   const caffe::SolverParameter& param() const { return definition_.param; }
-  int iteration() const { return iteration_; }
+  int iteration() const { return iteration_ + unfinished_; }
 
   std::shared_ptr<Net> net;
   std::vector<std::shared_ptr<Net>> test_nets;
@@ -55,6 +55,8 @@ class Trainer {
   void RunUntil(int end);
   void RunIteration();
   void CollectLosses();
+  // Counts and logs those that have run. An action that uses the solver comes before this.
+  void FinishIterations();
   void FinishIteration(std::optional<double> loss);
   void HearRequest();
   void Agree();
@@ -93,8 +95,10 @@ class Trainer {
   uint64_t best_checksum_ = 0;  // Of the weights that had that score.
   std::shared_ptr<const void> prefix_lock_;
 
-  // The net's passes up to the last of the solver's own, and those whose losses have been read.
-  int64_t own_passes_ = 0, collected_ = 0;
+  // The net's passes up to the last of the solver's own, those whose losses have been read, and
+  // those of finished iterations.
+  int64_t own_passes_ = 0, collected_ = 0, finished_passes_ = 0;
+  int unfinished_ = 0;
   std::vector<float> pass_losses_;    // Of iterations that have run but are not finished.
   std::deque<double> recent_losses_;  // The last average_loss.
   int displayed_iteration_ = 0;

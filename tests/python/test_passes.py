@@ -229,3 +229,61 @@ def test_the_visualisation_toolbox_projects_a_diff_back():
     net.forward(x=[[1, -1], [1, -1]])
     assert net.backward_from_layer("y", [[1], [-1]])["x"].tolist() == [[2, 0], [-2, 0]]
     assert net.deconv_from_layer("y", [[1], [-1]])["x"].tolist() == [[2, 2], [0, 0]]
+
+
+def test_a_blob_that_has_grown_starts_from_zeros():
+    net = make_net()
+    net.forward(x=X)
+    net.backward(y=[[1], [1]])
+    net.blobs["x"].reshape(50, 2)
+    net.reshape()
+    net.blobs["h"].data[0] = 3
+    assert net.forward(start="square")["y"].ravel().tolist() == [9] + [0] * 49
+    assert not net.blobs["h"].diff.any()
+
+
+@pytest.mark.parametrize("kind", ["Concat", "Slice"])
+def test_a_layer_of_one_part_shows_its_bottom(kind):
+    net = make_net(INPUT + layer(kind, "x", "whole") + twice_the_sum("whole", "y"))
+    net.forward(x=X)
+    net.blobs["x"].data[...] = 1
+    assert net.forward(start="y")["y"].tolist() == [[4], [4]]
+
+
+def test_weights_may_be_read_written_and_reshaped_between_passes():
+    net = make_net()
+    weights = net.params["fc"][0]
+    for value in (2, 2, 1, 1, 3):
+        assert net.forward(x=X)["y"][0] == (3 * weights.data[0, 0]) ** 2
+        net.forward(x=X)
+        weights.data[...] = value
+    assert net.blobs["h"].data.tolist() == [[3], [7]]  # The last pass had weights of 1.
+    weights.reshape(1, 1, 1, 2)
+    assert net.forward(x=X)["y"].tolist() == [[81], [441]]
+
+
+def test_a_huge_update_loses_the_blobs_that_were_not_kept():
+    solver = caffe.get_solver(solver_file(fields="base_lr: 1e8"))
+    solver.step(1)
+    with pytest.raises(caffe.Error, match="read it once before"):
+        solver.net.blobs["h"].data.sum()
+
+
+def test_a_test_net_has_its_own_weights_until_it_is_tested():
+    fields = "base_lr: 0.01 test_iter: 1 test_interval: 2 test_initialization: false"
+    solver = caffe.get_solver(solver_file(fields=fields))
+    trained, tested = (net.params["fc"][0] for net in (solver.net, solver.test_nets[0]))
+    tested.data[...] = 7
+    solver.step(1)
+    assert_allclose(trained.data, 2 - 0.01 * 16)
+    assert tested.data.tolist() == [[7, 7]]
+    solver.step(2)
+    assert tested.data.tolist() == trained.data.tolist()
+
+
+def test_restoring_leaves_the_diffs_alone():
+    solver = caffe.get_solver(solver_file(fields="base_lr: 0.01"))
+    solver.snapshot()
+    solver.step(1)
+    solver.restore("run_iter_0.solverstate")
+    assert_allclose(solver.net.params["fc"][0].diff, 0.01 * 16)

@@ -1,10 +1,12 @@
 """Threads, forks and the end of the process."""
 
 import multiprocessing
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,3 +160,40 @@ sys.exit(7)"""
             [sys.executable, "-c", script], capture_output=True, timeout=PATIENCE, check=False
         )
         assert ended.returncode == 7, ended.stderr
+
+
+def test_a_view_follows_its_blob_whichever_thread_calls():
+    net = make_net()
+    view = net.blobs["y"].data
+    first = net.forward(x=X)["y"]
+    assert first.tolist() == [[36], [196]]
+    second = on_another_thread(lambda: net.forward(x=X / 2)["y"])
+    assert view.tolist() == [[9], [49]]
+    net.forward(x=0 * X)
+    assert (view.tolist(), second.tolist()) == ([[0], [0]], [[9], [49]])
+
+
+def test_threads_that_follow_each_other_keep_their_results():
+    net = make_net()
+    results = [on_another_thread(lambda k=k: net.forward(x=k * X)["y"]) for k in range(4)]
+    assert [result[0, 0] for result in results] == [0, 36, 144, 324]
+
+
+def test_a_signal_handler_sees_the_iterations_that_have_run():
+    parameter = (
+        'layer { name: "y" type: "Parameter" top: "y" parameter_param { shape { dim: 1 } } }'
+    )
+    solver = caffe.get_solver(solver_file(parameter + LOSS, "base_lr: 1"))
+
+    def save_and_stop(*_):
+        solver.snapshot()
+        raise TimeoutError(solver.iter, -solver.net.params["y"][0].data[0])
+
+    previous = signal.signal(signal.SIGVTALRM, save_and_stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+    with pytest.raises(TimeoutError) as stop:
+        solver.step(10**7)
+    signal.signal(signal.SIGVTALRM, previous)
+    iteration, updates = stop.value.args
+    assert iteration == updates == solver.iter
+    assert Path(f"run_iter_{iteration}.solverstate").exists()
