@@ -292,6 +292,20 @@ const Case kCases[] = {
      ConvText("x", "a", 24, k1x1) + LayerText("Sigmoid", "a", "b") +
          ConvText("b", "c", 24, k3x3 + " group: 24") +
          LayerText("Swish", "c", "y", "swish_param { beta: 0.5 }")},
+    {"Perceptron",
+     {260, 72},
+     Dense("x", "a", 136) + Relu("a") + Dense("a", "b", 40) +
+         LayerText("Power", "b", "c", "power_param { scale: 0.03125 }") + Dense("c", "d", 24) +
+         LayerText("TanH", "d", "y"),
+     "cuda conv"},
+    {"SlopesBeforeProduct",
+     {9, 8, 3, 5},
+     ConvText("x", "a", 20, k3x3) + LayerText("PReLU", "a", "p") + Dense("p", "y", 16),
+     "cuda chain"},
+    {"LargeGlobalAverage",
+     {3, 20, 39, 41},
+     PoolText("x", "y", "pool: AVE global_pooling: true"),
+     "cuda global average"},
     {"Capped", {3, 8, 13, 14}, ConvText("x", "a", 24, k3x3) + LayerText("ReLU6", "a", "y")},
     {"Gated",
      {7, 16, 19, 17},

@@ -9,10 +9,10 @@
 namespace doppio::cuda {
 namespace {
 
-ConvTiles TilesFor(Precision precision, const ChannelStats& stats) {
-  if (precision == Precision::kBf16) return Bf16ConvTiles(stats);
-  if (precision == Precision::kFp16) return Fp16ConvTiles(stats);
-  return precision == Precision::kTf32 ? Tf32ConvTiles(stats) : ExactConvTiles(stats);
+ConvTiles TilesFor(Precision precision, unsigned features) {
+  if (precision == Precision::kBf16) return Bf16ConvTiles(features);
+  if (precision == Precision::kFp16) return Fp16ConvTiles(features);
+  return precision == Precision::kTf32 ? Tf32ConvTiles(features) : ExactConvTiles(features);
 }
 
 // The taps that meet real pixels, rather than the zeros between them, at outputs of one phase.
@@ -101,9 +101,9 @@ Implementations ConvKernels(Precision precision) {
     if (op.NeedsPatches()) return std::nullopt;
     // What feeds a label stays float in a 16-bit plan.
     const Precision own = op.x->type == NarrowType(precision) ? precision : Precision::kFp32;
-    return MakeConv(op, TilesFor(own, op.stats), variant);
+    return MakeConv(op, TilesFor(own, FeaturesOf(op.epilogue, op.stats)), variant);
   };
-  const auto variants = 1 + static_cast<int>(TilesFor(precision, {}).size());
+  const auto variants = 1 + static_cast<int>(TilesFor(precision, 0).size());
   return {ImplementStaged<PackedConv>("cuda conv", make, variants)};
 }
 

@@ -213,20 +213,20 @@ __global__ void __launch_bounds__(2 * kRows, 2)
 }
 
 template <class T, int kRows, int kColumns, int kStages, bool kExact = false>
-ConvTile TileOf(const ChannelStats& stats) {
-  return WithFeatures(stats, [](auto features) {
-    return ConvTile{ConvKernel<T, kExact, features(), kRows, kColumns, kStages>, kRows, kColumns,
+ConvTile TileOf(unsigned features) {
+  return WithFeatures(features, [](auto compiled) {
+    return ConvTile{ConvKernel<T, kExact, compiled(), kRows, kColumns, kStages>, kRows, kColumns,
                     kStages * ConvLoader<T, kRows, kColumns, kStages>::kStageBytes +
-                        TileEpilogue<T, features(), kColumns, kRows / 16>::kSharedBytes};
+                        TileEpilogue<T, compiled(), kColumns, kRows / 16>::kSharedBytes};
   });
 }
 
 // At least two blocks of each tile fit in a Hopper multiprocessor, so that one multiplies while
 // another stores.
 template <class T>
-ConvTiles ConvTilesOf(const ChannelStats& stats) {
-  return {TileOf<T, 128, 32, 4>(stats), TileOf<T, 128, 64, 4>(stats), TileOf<T, 128, 96, 3>(stats),
-          TileOf<T, 128, 128, 3>(stats)};
+ConvTiles ConvTilesOf(unsigned features) {
+  return {TileOf<T, 128, 32, 4>(features), TileOf<T, 128, 64, 4>(features),
+          TileOf<T, 128, 96, 3>(features), TileOf<T, 128, 128, 3>(features)};
 }
 
 }  // namespace doppio::cuda

@@ -2,6 +2,6 @@
 
 namespace doppio::cuda {
 
-ConvTiles Bf16ConvTiles(const ChannelStats& stats) { return ConvTilesOf<__nv_bfloat16>(stats); }
+ConvTiles Bf16ConvTiles(unsigned features) { return ConvTilesOf<__nv_bfloat16>(features); }
 
 }  // namespace doppio::cuda

@@ -2,6 +2,6 @@
 
 namespace doppio::cuda {
 
-ConvTiles Fp16ConvTiles(const ChannelStats& stats) { return ConvTilesOf<__half>(stats); }
+ConvTiles Fp16ConvTiles(unsigned features) { return ConvTilesOf<__half>(features); }
 
 }  // namespace doppio::cuda

@@ -2,8 +2,8 @@
 
 namespace doppio::cuda {
 
-ConvTiles ExactConvTiles(const ChannelStats& stats) {
-  return {TileOf<float, 64, 32, 4, true>(stats), TileOf<float, 128, 64, 3, true>(stats)};
+ConvTiles ExactConvTiles(unsigned features) {
+  return {TileOf<float, 64, 32, 4, true>(features), TileOf<float, 128, 64, 3, true>(features)};
 }
 
 }  // namespace doppio::cuda

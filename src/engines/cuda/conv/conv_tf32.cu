@@ -2,6 +2,6 @@
 
 namespace doppio::cuda {
 
-ConvTiles Tf32ConvTiles(const ChannelStats& stats) { return ConvTilesOf<float>(stats); }
+ConvTiles Tf32ConvTiles(unsigned features) { return ConvTilesOf<float>(features); }
 
 }  // namespace doppio::cuda

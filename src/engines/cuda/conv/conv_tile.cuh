@@ -108,7 +108,8 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
   static constexpr int V = kLanes<T>;
   using Base = EpilogueWriter<T, V, kFeatures>;
   static constexpr int kSharedBytes =
-      (Base::kTableRows + (kFeatures == kWithoutStats ? 0 : 2 * kWarps)) * kColumns * sizeof(float);
+      (Base::kTableRows + ((kFeatures & (kMoments | kGradients)) == 0 ? 0 : 2 * kWarps)) *
+      kColumns * sizeof(float);
 
   // For channels [first, end). The warps must synchronise before they finish anything.
   __device__ TileEpilogue(const EpilogueParams& view, void* shared, int first, int end, int thread)
@@ -251,16 +252,18 @@ using ConvTiles = std::vector<ConvTile>;
 // Returns visit(features), where the argument is the epilogue's features as a compile-time
 // constant.
 template <class Visit>
-auto WithFeatures(const ChannelStats& stats, const Visit& visit) {
-  if (stats.moments) return visit(std::integral_constant<unsigned, kWithMoments>{});
-  if (stats.gradients) return visit(std::integral_constant<unsigned, kWithGradients>{});
+auto WithFeatures(unsigned features, const Visit& visit) {
+  if ((features & kFunctor) != 0) return visit(std::integral_constant<unsigned, kWithFunctor>{});
+  if ((features & kMoments) != 0) return visit(std::integral_constant<unsigned, kWithMoments>{});
+  if ((features & kGradients) != 0)
+    return visit(std::integral_constant<unsigned, kWithGradients>{});
   return visit(std::integral_constant<unsigned, kWithoutStats>{});
 }
 
 // Each is in a file of its own, so that they compile in parallel.
-ConvTiles ExactConvTiles(const ChannelStats& stats);
-ConvTiles Tf32ConvTiles(const ChannelStats& stats);
-ConvTiles Bf16ConvTiles(const ChannelStats& stats);
-ConvTiles Fp16ConvTiles(const ChannelStats& stats);
+ConvTiles ExactConvTiles(unsigned features);
+ConvTiles Tf32ConvTiles(unsigned features);
+ConvTiles Bf16ConvTiles(unsigned features);
+ConvTiles Fp16ConvTiles(unsigned features);
 
 }  // namespace doppio::cuda

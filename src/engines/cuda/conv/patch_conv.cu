@@ -93,7 +93,7 @@ __device__ void Multiply(const PatchProblem& p, std::byte* shared, const float4*
 
 constexpr int kMostThreads = 512;
 
-template <class T, int kRows, int kColumns>
+template <class T, int kRows, int kColumns, unsigned kFeatures>
 __global__ void __launch_bounds__(kMostThreads, 1)
     PatchConvKernel(const __grid_constant__ PatchProblem p,
                     const __grid_constant__ PatchOutput out) {
@@ -115,8 +115,8 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   };
   if (!p.reads_early) start();
   LoadFilters<kColumns>(p, out.view.channels, shared, bias);
-  PatchWriter<T, kColumns> writer(out, patches, shared + p.results_start,
-                                  reinterpret_cast<float*>(bias + kColumns / 2));
+  PatchWriter<T, kColumns, kFeatures> writer(out, patches, shared + p.results_start,
+                                             reinterpret_cast<float*>(bias + kColumns / 2));
   if (p.reads_early) start();
 #pragma unroll 1
   for (int left = patches.count - blockIdx.x; left > 0; left -= gridDim.x) {
@@ -139,13 +139,16 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
 struct Choice {
   void (*kernel)(PatchProblem, PatchOutput);
+  void (*functor_kernel)(PatchProblem, PatchOutput);
   int rows, columns, warps;  // Each warp has `rows` results.
 };
 
 template <class T, int kRows, int kColumns>
 void AddChoices(std::vector<Choice>& choices) {
   for (int warps = 4; warps * kWarp <= kMostThreads; warps *= 2)
-    choices.push_back({PatchConvKernel<T, kRows, kColumns>, kRows, kColumns, warps});
+    choices.push_back({PatchConvKernel<T, kRows, kColumns, kPatchFeatures>,
+                       PatchConvKernel<T, kRows, kColumns, kResidual | kFunctor>, kRows, kColumns,
+                       warps});
 }
 
 // The first needs the least memory.
@@ -215,11 +218,12 @@ PatchOutput OutputOf(const PackedConv& op, const Patches& patches, const Choice&
 std::optional<Kernel> MakePatchConv(const PackedConv& op, const Choice& choice) {
   const std::optional<PatchProblem> problem = Arrange(op, choice);
   if (!problem) return std::nullopt;
+  const auto kernel = op.epilogue.functor.empty() ? choice.kernel : choice.functor_kernel;
   const int threads = choice.warps * kWarp;
   const int shared_bytes = problem->patch_start + problem->patches.x.bytes();
   const auto columns = static_cast<int>(CeilDiv(op.y->channels(), choice.columns));
-  const int row_blocks = std::clamp(ResidentBlocks(choice.kernel, threads, shared_bytes) / columns,
-                                    1, problem->patches.count);
+  const int row_blocks = std::clamp(ResidentBlocks(kernel, threads, shared_bytes) / columns, 1,
+                                    problem->patches.count);
   const auto run = [=, &op](const KernelContext& context) {
     PatchProblem p = *problem;
     p.patches.x.data = DataOf<std::byte>(op.x);
@@ -229,8 +233,7 @@ std::optional<Kernel> MakePatchConv(const PackedConv& op, const Choice& choice) 
     const Depthwise next = op.depthwise.value_or(Depthwise{});
     p.reads_early = ReadsEarly(op.x, {op.w, op.epilogue.bias, next.w, next.epilogue.bias});
     const PatchOutput out = OutputOf(op, p.patches, choice, context.scratch);
-    Launch(choice.kernel, {dim3(row_blocks, columns), dim3(threads), shared_bytes}, context, p,
-           out);
+    Launch(kernel, {dim3(row_blocks, columns), dim3(threads), shared_bytes}, context, p, out);
     ReduceStats(context, op.stats, out.view, row_blocks);
   };
   return Kernel{run, StatsBytes(op.stats, op.y, row_blocks)};

@@ -22,13 +22,14 @@ struct PatchOutput {
   const float* depthwise;
 };
 
-constexpr unsigned kPatchFeatures = kResidual | kGate | kMoments | kFunctor;
+constexpr unsigned kPatchFeatures = kResidual | kGate | kMoments;
 
-template <class T, int kColumns>
-class PatchWriter : public EpilogueWriter<T, kLanes<T>, kPatchFeatures> {
+// With a functor there is no next op.
+template <class T, int kColumns, unsigned kFeatures = kPatchFeatures>
+class PatchWriter : public EpilogueWriter<T, kLanes<T>, kFeatures> {
  public:
   static constexpr int V = kLanes<T>, kPitch = kColumns * sizeof(T) + kVectorBytes;
-  using Base = EpilogueWriter<T, V, kPatchFeatures>;
+  using Base = EpilogueWriter<T, V, kFeatures>;
   static constexpr int kSide = 3, kTaps = kSide * kSide;  // Of a depthwise layer.
   static constexpr int kTableRows = kTaps + 1;  // Depthwise filters by tap, and their bias.
   static_assert(kTableRows >= Base::kTableRows);
@@ -68,7 +69,7 @@ class PatchWriter : public EpilogueWriter<T, kLanes<T>, kPatchFeatures> {
 
   __device__ void Write(Pixel tile) {
     if (out_.view.y.present()) WriteResults(patches_.FirstResult(tile));
-    if (out_.next_op == NextOp::kNone) return;
+    if ((kFeatures & kFunctor) != 0 || out_.next_op == NextOp::kNone) return;
     const Pixel corner = patches_.FirstOutput(tile);
     if (out_.next_op == NextOp::kDepthwise) {
       patches_.next_down.stride == 1 ? WriteDepthwise<1>(corner) : WriteDepthwise<2>(corner);

@@ -8,9 +8,9 @@
 namespace doppio::cuda {
 namespace {
 
-TmaTiles TilesFor(DType type, const ChannelStats& stats) {
-  if (type == DType::kFloat) return Tf32TmaTiles(stats);
-  return type == DType::kHalf ? Fp16TmaTiles(stats) : Bf16TmaTiles(stats);
+TmaTiles TilesFor(DType type, unsigned features) {
+  if (type == DType::kFloat) return Tf32TmaTiles(features);
+  return type == DType::kHalf ? Fp16TmaTiles(features) : Bf16TmaTiles(features);
 }
 
 // What a patch of x holds: the pixels of one tap; or, with their halo, those of all the taps for a
@@ -166,7 +166,7 @@ bool HasTma(Precision precision) { return precision != Precision::kFp32 && Targe
 std::optional<Kernel> Make(const PackedConv& op, Precision precision, int variant) {
   if (op.x->type != NarrowType(precision) || op.is_thin || (op.NeedsPatches() && !PoolsSquares(op)))
     return std::nullopt;
-  const TmaTiles tiles = TilesFor(op.x->type, op.stats);
+  const TmaTiles tiles = TilesFor(op.x->type, FeaturesOf(op.epilogue, op.stats));
   if (variant-- == 0) return Guess(op, tiles);
   return MakeTmaConv(op, tiles[variant / kPatchings], static_cast<Patching>(variant % kPatchings));
 }
@@ -183,7 +183,7 @@ bool TmaConvFusesPooling(const PackedConv& op, Precision precision) {
 Implementations TmaConvKernels(Precision precision) {
   if (!HasTma(precision)) return {};
   const auto make = [=](const PackedConv& op, int variant) { return Make(op, precision, variant); };
-  const auto tiles = static_cast<int>(TilesFor(NarrowType(precision), {}).size());
+  const auto tiles = static_cast<int>(TilesFor(NarrowType(precision), 0).size());
   return {ImplementStaged<PackedConv>("cuda tma conv", make, 1 + kPatchings * tiles)};
 }
 

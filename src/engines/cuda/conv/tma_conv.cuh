@@ -164,8 +164,10 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
     if (threadIdx.x == kConsumers) FillRings<T, kRows>(p, view, place, patches, filters);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    const TileEpilogue<T, kFeatures, kColumns, kConsumers / kWarp, kParts, 16> epilogue(
-        view, barriers + 2 * RingShape::kBarrierBytes, place.first, place.end, threadIdx.x);
+    const TileEpilogue<T, kFeatures, kColumns, kConsumers / kWarp, kParts,
+                       kFeatures == kWithFunctor ? 8 : 16>
+        epilogue(view, barriers + 2 * RingShape::kBarrierBytes, place.first, place.end,
+                 threadIdx.x);
     BarrierSync(kConsumersBarrier, kConsumers);
     const int stride = conv.row_blocks * kRows, warp_row = threadIdx.x % kWarpgroup / kWarp * 16;
     for (int turn = warpgroup; place.row_block * kRows + turn * stride < conv.pixels; turn += 2) {
@@ -200,10 +202,10 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
 }
 
 template <class T, int kRows, int kColumns>
-TmaTile TmaTileOf(const ChannelStats& stats) {
-  TmaTile tile = WithFeatures(stats, [](auto features) {
-    return TmaTile{TmaConvKernel<T, features(), kRows, kColumns>, kRows, kColumns,
-                   TileEpilogue<T, features(), kColumns, 2 * kWarpgroup / kWarp>::kSharedBytes};
+TmaTile TmaTileOf(unsigned features) {
+  TmaTile tile = WithFeatures(features, [](auto compiled) {
+    return TmaTile{TmaConvKernel<T, compiled(), kRows, kColumns>, kRows, kColumns,
+                   TileEpilogue<T, compiled(), kColumns, 2 * kWarpgroup / kWarp>::kSharedBytes};
   });
   if constexpr (kColumns % 64 == 0)
     tile.pooling_kernel = TmaConvKernel<T, kBias, kRows, kColumns, true>;
@@ -211,9 +213,10 @@ TmaTile TmaTileOf(const ChannelStats& stats) {
 }
 
 template <class T>
-TmaTiles TmaTilesOf(const ChannelStats& stats) {
-  return {TmaTileOf<T, 256, 32>(stats), TmaTileOf<T, 128, 64>(stats), TmaTileOf<T, 256, 64>(stats),
-          TmaTileOf<T, 128, 96>(stats), TmaTileOf<T, 128, 128>(stats)};
+TmaTiles TmaTilesOf(unsigned features) {
+  return {TmaTileOf<T, 256, 32>(features), TmaTileOf<T, 128, 64>(features),
+          TmaTileOf<T, 256, 64>(features), TmaTileOf<T, 128, 96>(features),
+          TmaTileOf<T, 128, 128>(features)};
 }
 
 }  // namespace doppio::cuda

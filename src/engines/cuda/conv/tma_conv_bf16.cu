@@ -2,6 +2,6 @@
 
 namespace doppio::cuda {
 
-TmaTiles Bf16TmaTiles(const ChannelStats& stats) { return TmaTilesOf<__nv_bfloat16>(stats); }
+TmaTiles Bf16TmaTiles(unsigned features) { return TmaTilesOf<__nv_bfloat16>(features); }
 
 }  // namespace doppio::cuda

@@ -2,6 +2,6 @@
 
 namespace doppio::cuda {
 
-TmaTiles Fp16TmaTiles(const ChannelStats& stats) { return TmaTilesOf<__half>(stats); }
+TmaTiles Fp16TmaTiles(unsigned features) { return TmaTilesOf<__half>(features); }
 
 }  // namespace doppio::cuda

@@ -2,6 +2,6 @@
 
 namespace doppio::cuda {
 
-TmaTiles Tf32TmaTiles(const ChannelStats& stats) { return TmaTilesOf<float>(stats); }
+TmaTiles Tf32TmaTiles(unsigned features) { return TmaTilesOf<float>(features); }
 
 }  // namespace doppio::cuda

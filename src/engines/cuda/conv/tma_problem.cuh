@@ -37,8 +37,8 @@ struct TmaTile {
 using TmaTiles = std::vector<TmaTile>;
 
 // Each is in a file of its own, so that they compile in parallel.
-TmaTiles Tf32TmaTiles(const ChannelStats& stats);
-TmaTiles Bf16TmaTiles(const ChannelStats& stats);
-TmaTiles Fp16TmaTiles(const ChannelStats& stats);
+TmaTiles Tf32TmaTiles(unsigned features);
+TmaTiles Bf16TmaTiles(unsigned features);
+TmaTiles Fp16TmaTiles(unsigned features);
 
 }  // namespace doppio::cuda

@@ -245,7 +245,11 @@ class Interpreter {
     };
     bool is_long = true;
     f.Visit([&]<class F>(const F& functor) {
-      if constexpr (!kIsLong<F>) {
+      if constexpr (std::is_same_v<F, fn::TanH> && sizeof(T) == 2) {
+        // One instruction, whose relative error of 2^-11 is no more than a 16-bit result's.
+        Each<kRows, V>([&](int r, int i) { asm("tanh.approx.f32 %0, %0;" : "+f"(x[r][i])); });
+        is_long = false;
+      } else if constexpr (!kIsLong<F>) {
         apply(fn::kArity<F>,
               [&](float a, float b, float c) { return fn::Apply(functor, a, b, c); });
         is_long = false;
@@ -375,6 +379,16 @@ ChainParams ParamsOf(const ChainProgram& program) {
   return p;
 }
 
+// For a Map or Reduce that has joined no other op.
+template <class T>
+std::optional<Kernel> MakeAlone(const Op& op, int /*variant*/) {
+  if (op.As<T>() == nullptr) return std::nullopt;
+  const std::optional<MapChain> chain = ChainOf({&op}, [](Value /*value*/) { return true; });
+  return chain ? MakeChain(*chain) : std::nullopt;
+}
+
+}  // namespace
+
 std::optional<Kernel> MakeChain(const MapChain& chain) {
   const std::optional<ChainProgram> program = CompileChain(chain);
   if (!program) return std::nullopt;
@@ -401,16 +415,6 @@ std::optional<Kernel> MakeChain(const MapChain& chain) {
   return Kernel{run, sizeof(float) * program->sums.size() * grid.blocks.x * channels,
                 program->inputs.empty() ? nullptr : program->inputs[0]};
 }
-
-// For a Map or Reduce that has joined no other op.
-template <class T>
-std::optional<Kernel> MakeAlone(const Op& op, int /*variant*/) {
-  if (op.As<T>() == nullptr) return std::nullopt;
-  const std::optional<MapChain> chain = ChainOf({&op}, [](Value /*value*/) { return true; });
-  return chain ? MakeChain(*chain) : std::nullopt;
-}
-
-}  // namespace
 
 Implementations ChainKernels() {
   return {ImplementStaged<MapChain>("cuda chain", MakeChain),

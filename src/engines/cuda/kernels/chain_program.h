@@ -61,5 +61,6 @@ struct ChainProgram {
 
 // Nothing if the chain's images lack vectors or differ in type, or if it is too long.
 std::optional<ChainProgram> CompileChain(const MapChain& chain);
+std::optional<Kernel> MakeChain(const MapChain& chain);
 
 }  // namespace doppio::cuda

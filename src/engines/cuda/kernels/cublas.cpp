@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "engines/cuda/kernels.h"
+#include "engines/cuda/kernels/pad_matrix.h"
 #include "engines/plain/backend.h"
 #include "ops/matmul.h"
 
@@ -104,45 +105,48 @@ class Product {
 
 constexpr int kAlgorithms = 4;
 
-// An operand as cuBLAS reads it. Its kernels for tensor cores need every row aligned to 16 bytes,
-// and the others are several times slower. So other operands are first copied to scratch memory.
-struct AlignedMatrix {
-  Value original;
-  Tensor copy;
+// An operand as cuBLAS reads it: the matrix itself, or a larger copy in scratch memory.
+struct PaddedMatrix {
+  Value matrix;
+  Shape shape;
 
-  AlignedMatrix(Value matrix, bool aligns)
-      : original(matrix), copy{matrix->shape, {matrix->shape[1], 1}, matrix->type} {
-    if (aligns) copy.strides[0] = RoundUp(pitch(), VectorLanes(matrix->type));
+  // With `aligns`, its rows become whole vectors.
+  PaddedMatrix(Value matrix, int64_t rows, int64_t columns, bool transposed, bool aligns)
+      : matrix(matrix), shape(transposed ? Shape{columns, rows} : Shape{rows, columns}) {
+    if (aligns) shape[1] = RoundUp(shape[1], VectorLanes(matrix->type));
   }
 
-  int64_t pitch() const { return copy.strides[0]; }
-  bool is_copied() const { return pitch() != original->shape[1]; }
+  int64_t pitch() const { return shape[1]; }
   int64_t scratch_bytes() const {
-    return is_copied() ? copy.shape[0] * pitch() * SizeOf(copy.type) : 0;
+    return shape != matrix->shape ? shape.Count() * SizeOf(matrix->type) : 0;
   }
 
   const void* Prepare(const KernelContext& context, std::byte* scratch) const {
-    if (!is_copied()) return original->data;
-    Tensor placed = copy;
-    placed.data = scratch;
-    CopyTensor(context, original, &placed);
+    if (shape == matrix->shape) return matrix->data;
+    PadMatrix(context, matrix, shape, scratch);
     return scratch;
   }
 };
 
-// A result with an epilogue or with unaligned rows goes through scratch memory, as floats.
+// cuBLAS's kernels for tensor cores need rows of whole vectors, and its others are several times
+// slower. So the columns and the depth are padded with zeros where they are the length of a row. A
+// result that is padded, or has an epilogue, goes through scratch memory as floats.
 std::optional<Kernel> MakeMatMul(const MatMul& op, int variant, Precision precision) {
   constexpr uint64_t kMostWorkspace = 32 << 20;  // What NVIDIA advises for Hopper.
   if (op.y->count() == 0 || op.depth() == 0) return std::nullopt;
-  const int64_t rows = op.y->shape[0], columns = op.y->shape[1];
+  const int64_t rows = op.y->shape[0];
   const bool aligns = precision != Precision::kFp32;
-  const AlignedMatrix a(op.a, aligns), b(op.b, aligns);
-  const bool direct = op.epilogue.empty() && !AlignedMatrix(op.y, aligns).is_copied() &&
+  const int lanes = aligns ? VectorLanes(op.a->type) : 1;
+  const int64_t columns = RoundUp(op.y->shape[1], lanes);
+  const int64_t depth = RoundUp(op.depth(), op.transpose_a && !op.transpose_b ? 1 : lanes);
+  const PaddedMatrix a(op.a, rows, depth, op.transpose_a, aligns);
+  const PaddedMatrix b(op.b, depth, columns, op.transpose_b, aligns);
+  const bool direct = op.epilogue.empty() && columns == op.y->shape[1] &&
                       (op.y->type == DType::kFloat || op.y->type == op.a->type);
-  const int64_t pitch = direct ? columns : RoundUp(columns, VectorLanes(op.a->type));
+  const int64_t pitch = direct ? columns : RoundUp(columns, VectorLanes(DType::kFloat));
   const GemmProblem problem{rows,
                             columns,
-                            op.depth(),
+                            depth,
                             {nullptr, a.pitch(), op.transpose_a},
                             {nullptr, b.pitch(), op.transpose_b},
                             {nullptr, pitch}};

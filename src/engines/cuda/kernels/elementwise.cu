@@ -122,7 +122,7 @@ std::optional<Kernel> MakeTurn(const Copy& op) {
     return from->IsDense(Layout::kPlain) && to->IsChannelsLast();
   };
   if (op.x->shape != op.y->shape || !IsFloating(op.x) || !IsFloating(op.y) ||
-      Min(op.x->channels(), op.x->pixels()) < kSide / 2 ||
+      Min(op.x->channels(), op.x->pixels()) < kSide / 8 ||
       !(turns(op.x, op.y) || turns(op.y, op.x)))
     return std::nullopt;
   const Plane squares(CeilDiv(op.x->channels(), kSide), CeilDiv(op.x->pixels(), kSide));

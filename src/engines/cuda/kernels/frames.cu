@@ -34,47 +34,57 @@ struct FramesProblem {
     item_stride = from_frames * frame_stride * (is_plain ? source->channels() : 1);
   }
 
-  // Adds kRun channels from c on, of another frame at the same pixel, unless there is no such.
-  template <class T, int kRun>
-  __device__ void Add(Pixel at, int frame, int c, float* v) const {
-    if (static_cast<unsigned>(frame) >= from_frames) return;
-    const int64_t offset = at.item * item_stride + frame * frame_stride + at.across * pixel_stride +
-                           c * channel_stride;
-    if constexpr (kRun == 1) {
-      v[0] += from.Get(offset);
-    } else {
-      const auto packet = Packet<T>::Load(static_cast<const T*>(from.data) + offset);
-      Each<kRun, 1>([&](int i, int) { v[i] += packet[i]; });
-    }
+  // Where channel 0 of a pixel is, in a frame that need not exist.
+  template <class From>
+  __device__ const From* Locate(Pixel at, int frame) const {
+    return static_cast<const From*>(from.data) + at.item * item_stride + frame * frame_stride +
+           at.across * pixel_stride;
+  }
+  __device__ bool Has(int frame) const { return static_cast<unsigned>(frame) < from_frames; }
+};
+
+// The elements that are read at once: a vector, or just one.
+template <class T, int kRun>
+struct alignas(kRun * sizeof(T)) Run {
+  T of[kRun];
+
+  __device__ static Run LoadOrZero(const T* address, bool is_there) {
+    return is_there ? *reinterpret_cast<const Run*>(address) : Run{};
   }
 };
 
-template <class T, int kRun>
+template <class From, class T, int kRun>
 __global__ void __launch_bounds__(kLoopThreads)
     StackKernel(const __grid_constant__ EpilogueParams view,
                 const __grid_constant__ FramesProblem p) {
   constexpr int V = kLanes<T>, kRuns = V / kRun;
   const ChannelLoop<T, V, 0> loop(view);
-  int shift[kRuns], channel[kRuns];  // From a window's place to its tap's frame, and x's channel.
+  int shift[kRuns];       // From a window's place to the frame of each run's tap.
+  int64_t offset[kRuns];  // The same in elements, and on to the run's channel.
   Each<kRuns, 1>([&](int k, int) {
     const int c = loop.channel + k, block = c / p.group_channels;
+    const int channel = block / p.axis.kernel * p.group_channels + c % p.group_channels;
     shift[k] = block % p.axis.kernel * p.axis.dilation - p.axis.pad;
-    channel[k] = block / p.axis.kernel * p.group_channels + c % p.group_channels;
+    offset[k] = shift[k] * p.frame_stride + channel * p.channel_stride;
     if (c >= view.channels) shift[k] = INT32_MIN;
   });
-  struct Values {
-    float of[V];
+  struct Runs {
+    Run<From, kRun> of[kRuns];
   };
   const auto fetch = [&](int row) {
     const Pixel at = p.frames.At(row);
-    Values v = {};
+    const int frame = at.down * p.axis.stride;
+    const From* x = p.Locate<From>(at, frame);
+    Runs runs;
     Each<kRuns, 1>([&](int k, int) {
-      p.Add<T, kRun>(at, at.down * p.axis.stride + shift[k], channel[k], v.of + k);
+      runs.of[k] = Run<From, kRun>::LoadOrZero(x + offset[k], p.Has(frame + shift[k]));
     });
-    return v;
+    return runs;
   };
-  loop.template Stream<kRun == 1 ? 2 : 4>(p.rows, fetch, [&](int row, const Values& v) {
-    Packet<T>::Of(v.of).Store(view.y.At<T>(row, loop.channel));
+  loop.template Stream<4>(p.rows, fetch, [&](int row, const Runs& runs) {
+    float v[V];
+    Each<kRuns, kRun>([&](int k, int i) { v[k + i] = runs.of[k].of[i]; });
+    Packet<T>::Of(v).Store(view.y.At<T>(row, loop.channel));
   });
 }
 
@@ -96,8 +106,10 @@ __global__ void __launch_bounds__(kLoopThreads)
     for (int tap = 0; tap < p.axis.kernel; ++tap) {
       int frame = at.down + p.axis.pad - tap * p.axis.dilation;
       if (frame < 0 || p.stride.Split(frame) != 0) frame = -1;
+      const T* dy = p.Locate<T>(at, frame) + tap * p.group_channels;
       Each<kRuns, 1>([&](int k, int) {
-        p.Add<T, kRun>(at, frame, channel[k] + tap * p.group_channels, v + k);
+        const auto run = Run<T, kRun>::LoadOrZero(dy + channel[k], p.Has(frame));
+        Each<kRun, 1>([&](int i, int) { v[k + i] += static_cast<float>(run.of[i]); });
       });
     }
     Packet<T>::Of(v).Store(view.y.At<T>(row, loop.channel));
@@ -110,7 +122,9 @@ Kernel MakeFrames(const FrameWindow& window, Value source, Value result, bool st
                              source->type == result->type &&
                              HasVectors(source, Access::kRead, lanes);
   const auto kernel = WithType(result->type, [&]<class T>(T) {
-    if (stacks) return moves_vectors ? StackKernel<T, kLanes<T>> : StackKernel<T, 1>;
+    if (stacks && moves_vectors) return StackKernel<T, T, kLanes<T>>;
+    if (stacks)
+      return source->type == DType::kFloat ? StackKernel<float, T, 1> : StackKernel<T, T, 1>;
     return moves_vectors ? StackGradKernel<T, kLanes<T>> : StackGradKernel<T, 1>;
   });
   const Grid grid = ChannelLoopGrid(kernel, RowsOf(result), VectorsOf(result), 2);

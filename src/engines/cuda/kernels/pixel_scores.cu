@@ -87,14 +87,17 @@ class Scores {
     ForEach([&](int /*c*/, float score) { largest = Max(largest, score); });
     for (int distance = blockDim.x / 2; distance > 0; distance /= 2)
       largest = Max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-    ForEach([&](int /*c*/, float score) { sum += Exp(score - largest); });
+    ForEach([&](int /*c*/, float score) { sum += Power(score - largest); });
     const float inverse = 1 / SumAcross(sum, blockDim.x);
-    return [=](float score) { return Exp(score - largest) * inverse; };
+    return [=](float score) { return Power(score - largest) * inverse; };
   }
 
   const bool is_real;
 
  private:
+  // e^x. The GPU's quicker form errs by far less than a 16-bit score does.
+  __device__ static float Power(float x) { return sizeof(T) == 2 ? __expf(x) : Exp(x); }
+
   template <class Pointee>
   __device__ Pointee* Address(const ImageView& image, int c) const {
     return reinterpret_cast<Pointee*>(static_cast<T*>(image.elements.data) + image.Offset(At(c)));

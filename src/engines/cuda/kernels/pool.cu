@@ -2,6 +2,7 @@
 // visits pixel after pixel. Gradients gather from the windows that cover a pixel rather than
 // scatter, so they need no atomics and repeat exactly. Windows over more axes arrive as 2-D ones,
 // from rewrites/frames.cpp.
+#include "engines/cuda/kernels/chain_program.h"
 #include "engines/cuda/primitives/pool.cuh"
 #include "engines/cuda/primitives/staging.h"
 
@@ -158,6 +159,15 @@ std::optional<Kernel> MakeGlobalAverage(const Pool& op) {
   if (!IsVectorPool(op, op.x->type) || op.method != PoolMethod::kAverage || !op.epilogue.empty() ||
       op.y->pixels() != 1 || !is_whole(0) || !is_whole(1))
     return std::nullopt;
+  constexpr int64_t kLargePlane = 512;  // From here on, several blocks should share an item.
+  if (op.x->pixels() >= kLargePlane) {
+    const Function mean{fn::Identity{}, 1 / static_cast<float>(op.x->pixels())};
+    const MapChain chain{
+        op.x->shape,
+        {{.kind = MapChain::Step::kLoad, .tensor = op.x},
+         {.kind = MapChain::Step::kSum, .x = {0, -1, -1}, .f = mean, .tensor = op.y}}};
+    if (std::optional<Kernel> kernel = MakeChain(chain)) return kernel;
+  }
   const auto kernel = WithType(op.x->type, []<class T>(T) { return GlobalAverageKernel<T>; });
   // With few items, narrow blocks fill more of the GPU.
   const bool are_few = op.x->items() * VectorsOf(op.x) < kLoopVectors * TargetDevice().processors;

@@ -17,13 +17,14 @@ enum Feature : unsigned {
   kGradients = 16,  // With g and x as in NormalizeSums: the sums of g and g * (x - mean).
   kRectifies = 32,  // The activation's slope is 0,
   kLeaks = 64,      // or is neither 0 nor 1. Every kernel handles these two.
-  kFunctor = 128,   // PReLU, ReLU6, Sigmoid or Swish. It never comes with stats.
+  kFunctor = 128,   // PReLU, ReLU6, Sigmoid, Swish or TanH. It never comes with stats.
   kImageInputs = kResidual | kGate | kGradients,
-  // What a convolution may have with each kind of stats.
-  kWithoutStats = kBias | kResidual | kGate | kFunctor,
+  // The sets that convolutions are compiled for.
+  kWithoutStats = kBias | kResidual | kGate,
+  kWithFunctor = kBias | kResidual | kFunctor,
   kWithMoments = kBias | kMoments,
-  kWithGradients = kBias | kResidual | kGate | kGradients,
-  kAllFeatures = kWithoutStats | kMoments | kGradients,
+  kWithGradients = kWithoutStats | kGradients,
+  kAllFeatures = kWithGradients | kMoments | kFunctor,
 };
 
 inline unsigned FeaturesOf(const Epilogue& epilogue, const ChannelStats& stats = {}) {
@@ -34,7 +35,7 @@ inline unsigned FeaturesOf(const Epilogue& epilogue, const ChannelStats& stats =
 
 // An EpilogueFunctor, as a kernel's argument.
 struct FunctorParams {
-  enum Kind { kPRelu, kRelu6, kSigmoid, kSwish };
+  enum Kind { kPRelu, kRelu6, kSigmoid, kSwish, kTanH };
   Kind kind = kPRelu;
   float setting;  // ReLU6's slope, or Swish's beta.
   const float* slopes;
@@ -49,6 +50,7 @@ struct FunctorParams {
     if (functor.f.Is<fn::Relu6>()) kind = kRelu6;
     if (functor.f.Is<fn::Sigmoid>()) kind = kSigmoid;
     if (functor.f.Is<fn::Swish>()) kind = kSwish;
+    if (functor.f.Is<fn::TanH>()) kind = kTanH;
   }
 };
 
@@ -281,7 +283,7 @@ class EpilogueWriter {
     });
   }
 
-  // Sigmoid and Swish share their code, since every convolution kernel holds it for each value.
+  // Sigmoid and Swish share their code, since a kernel holds a copy of it for each value.
   template <int R, int B>
   __device__ void ApplyFunctor(float (&v)[R * B][V], const Place<R, B>& place) const {
     const FunctorParams& f = view_.functor;
@@ -295,6 +297,9 @@ class EpilogueWriter {
       });
     } else if (f.kind == FunctorParams::kRelu6) {
       Each<R * B, V>([&](int n, int i) { v[n][i] = fn::Relu6{f.setting}.Value(v[n][i]); });
+    } else if (f.kind == FunctorParams::kTanH) {
+      // Its relative error is 2^-11, as is that of tf32's rounding. So it is never used in fp32.
+      Each<R * B, V>([&](int n, int i) { asm("tanh.approx.f32 %0, %0;" : "+f"(v[n][i])); });
     } else {
       const bool is_swish = f.kind == FunctorParams::kSwish;
       const float beta = is_swish ? f.setting : 1;

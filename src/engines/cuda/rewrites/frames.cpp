@@ -1,8 +1,9 @@
-// Restates windows over three or more axes as 2-D ones, for which there are tuned kernels.
+// Restates ops on videos and on matrices as ops on 2-D images, for which there are tuned kernels.
 //
 // A channels-last video [N, C, D, H, W] has the same bytes as its batch of frames [N * D, C, H, W],
 // and as the 2-D image [N, C, D, H * W]. So a pooling is one within the frames and then one across
-// them. A convolution is a 2-D one of frames that are stacked as channels.
+// them. A convolution is a 2-D one of frames that are stacked as channels. A matrix is likewise
+// a batch of images of one pixel, and its product by some weights a 1 x 1 convolution.
 #include <algorithm>
 
 #include "engines/cuda/image_ops.h"
@@ -10,6 +11,7 @@
 #include "ops/build.h"
 #include "ops/elementwise.h"
 #include "ops/gradients.h"
+#include "ops/matmul.h"
 #include "ops/shapes.h"
 
 namespace doppio::cuda {
@@ -120,6 +122,29 @@ void RestateConv(Graph& graph, Op& op, Conv conv) {
   ReplaceRegrouped(graph, op, conv, AsFrames(y));
 }
 
+// A hidden layer of a perceptron takes a few microseconds in any kernel. So it matters more that
+// the convolutions stay in the CUDA graph and have epilogues than that cuBLAS's products are
+// faster.
+void RestateProduct(Graph& graph, Op& op, const MatMul& product, bool eager) {
+  constexpr int64_t kLeastRows = 256, kMostDepth = 2048, kMostMultiplies = int64_t{1} << 32;
+  constexpr int kWholeVectors = 8;
+  const int64_t rows = product.y->shape[0], columns = product.y->shape[1], depth = product.depth();
+  const auto is_next_layer = [](const Op* reader) {
+    return IsAny<Map, Moments, Normalize, MatMul>(*reader);
+  };
+  const bool is_hidden = !product.y->storage && !product.y->readers.empty() &&
+                         std::ranges::all_of(product.y->readers, is_next_layer);
+  const bool suits = (eager || rows >= kLeastRows) && depth <= kMostDepth &&
+                     rows * columns * depth <= kMostMultiplies && rows * columns * depth > 0 &&
+                     (columns | depth) % kWholeVectors == 0;
+  if (product.transpose_a || !product.transpose_b || !is_hidden || !suits) return;
+  const Conv conv{.x = Regrouped(graph, product.a, {rows, depth, 1, 1}),
+                  .w = Reshaped(graph, product.b, {columns, depth, 1, 1}),
+                  .y = product.y,
+                  .epilogue = product.epilogue};
+  ReplaceRegrouped(graph, op, conv, {rows, columns, 1, 1});
+}
+
 // BatchNorm and activations are the same in any grouping. In that of the op before them, they can
 // be fused with it.
 
@@ -151,11 +176,13 @@ void FollowGrouping(Graph& graph, Op& op, Map map) {
 
 }  // namespace
 
-void RestateAsFrames(Graph& graph, bool convolutions) {
+void RestateAsImages(Graph& graph, bool convolutions, bool products, bool eager) {
   graph.ForEach([&](Op& op) {
     graph.InsertBefore(op);
     if (const auto* pool = op.As<Pool>()) SplitPool(graph, op, *pool);
     if (const auto* conv = op.As<Conv>(); conv && convolutions) RestateConv(graph, op, *conv);
+    if (const auto* product = op.As<MatMul>(); product && products)
+      RestateProduct(graph, op, *product, eager);
     if (const auto* moments = op.As<Moments>()) FollowGrouping(graph, op, *moments);
     if (const auto* normalize = op.As<Normalize>()) FollowGrouping(graph, op, *normalize);
     if (const auto* map = op.As<Map>()) FollowGrouping(graph, op, *map);

@@ -10,9 +10,11 @@ namespace doppio::cuda {
 namespace {
 
 // Whether a Map is one of the activations that primitives/epilogue.cuh has code for.
-bool IsEpilogueFunctor(const Map& map) {
+bool IsEpilogueFunctor(const Map& map, Precision precision) {
   if (map.y->storage || map.x[0]->shape != map.y->shape || map.x[0]->type != map.y->type)
     return false;
+  if (map.f.Is<fn::TanH>())
+    return precision != Precision::kFp32 && map.y->type == NarrowType(precision);
   if (!map.f.Is<fn::PRelu>())
     return map.f.Is<fn::Relu6>() || map.f.Is<fn::Sigmoid>() || map.f.Is<fn::Swish>();
   Value slopes = map.x[1];
@@ -36,11 +38,11 @@ const T* Extensible(const Op& op, Value x) {
 
 // The convolution stores the activation's argument too, if the backward pass needs that.
 template <class T>
-void FuseFunctor(Graph& graph, Op& op, const Map& map) {
+void FuseFunctor(Graph& graph, Op& op, const Map& map, Precision precision) {
   Value x = map.x[0];
   const T* conv = Extensible<T>(op, x);
   const auto can_wait = [&](const Op* reader) { return reader == &op || reader->stage > op.stage; };
-  if (conv == nullptr || !conv->epilogue.functor.empty() || !IsEpilogueFunctor(map) ||
+  if (conv == nullptr || !conv->epilogue.functor.empty() || !IsEpilogueFunctor(map, precision) ||
       !std::ranges::all_of(x->readers, can_wait))
     return;
   T fused = *conv;
@@ -82,9 +84,11 @@ void DeferBias(Graph& graph, Op& op, MatMul product, bool eager) {
 
 }  // namespace
 
-void FuseActivations(Graph& graph, bool eager) {
-  graph.ForEach(FuseFunctor<PackedConv>);
-  graph.ForEach(FuseFunctor<Depthwise>);
+void FuseActivations(Graph& graph, Precision precision, bool eager) {
+  graph.ForEach<Map>([&](Op& op, const Map& map) {
+    FuseFunctor<PackedConv>(graph, op, map, precision);
+    FuseFunctor<Depthwise>(graph, op, map, precision);
+  });
   graph.ForEach(FuseResidual);
   graph.ForEach<MatMul>(
       [&](Op& op, const MatMul& product) { DeferBias(graph, op, product, eager); });

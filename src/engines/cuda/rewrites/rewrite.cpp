@@ -242,6 +242,33 @@ void PadPitches(Graph& graph) {
   }
 }
 
+// An element-wise op is far slower on images in both layouts, as are an activation and the gradient
+// that comes from an InnerProduct after it. So the plain ones are first made channels-last.
+void MatchLayouts(Graph& graph) {
+  std::unordered_map<Value, Value> copies;
+  graph.ForEach([&](Op& op) {
+    const auto is_image = [](const Operand& operand) {
+      return operand.access == Access::kRead && !operand.value()->IsDense(Layout::kPlain);
+    };
+    const auto image = std::ranges::find_if(op.operands(), is_image);
+    if (!IsAny<Map, Reduce>(op) || image == op.operands().end()) return;
+    for (const Operand& operand : op.operands()) {
+      Value x = operand.value();
+      if (operand.access != Access::kRead || x->shape != image->value()->shape || x->storage ||
+          x->IsChannelsLast())
+        continue;
+      Value& copy = copies[x];
+      if (copy == nullptr) {
+        copy = graph.NewTensor(x->shape, x->type);
+        copy->strides = DenseStrides(x->shape, Layout::kChannelsLast);
+        graph.InsertBefore(op);
+        graph.Add(Copy{x, copy});
+      }
+      Graph::SetOperand(op, operand.slot, copy);
+    }
+  });
+}
+
 // The forward pass has reported any bad label, so the gradient need not wait for the clock's Tick.
 void DetachLossGradients(Graph& graph) {
   graph.ForEach<SoftmaxLossGrad>([&](Op& op, SoftmaxLossGrad grad) {
@@ -274,7 +301,9 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
   const bool has_convolutions = target.device.version >= 80;
   // These give the engine's own kernels work that cuDNN would not take, or would be slow at.
   const bool restates = has_convolutions && (eager || !target.prefers_cudnn);
-  if (moment == Engine::Moment::kBeforeBackward) RestateAsFrames(graph, restates);
+  const bool has_tensor_cores = target.device.wgmma && target.precision != Precision::kFp32;
+  if (moment == Engine::Moment::kBeforeBackward)
+    RestateAsImages(graph, restates, has_tensor_cores, eager);
   if (moment == Engine::Moment::kBeforeBackward && restates && (eager || target.device.wgmma)) {
     FoldBatchNorms(graph, target.precision, eager);
   }
@@ -293,9 +322,10 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
         [](Op& /*op*/, const PackedConv& conv) { conv.w->type = conv.y->type; });
     MergePacks(graph);
     RegroupByViews(graph);
+    MatchLayouts(graph);
     PadPitches(graph);
     FuseWindows(graph, target.precision);
-    FuseActivations(graph, eager);
+    FuseActivations(graph, target.precision, eager);
     FuseChains(graph, [](const MapChain& chain) { return CompileChain(chain).has_value(); });
     DetachLossGradients(graph);
   }

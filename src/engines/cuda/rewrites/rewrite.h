@@ -32,8 +32,9 @@ Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows);
 // The rewrites follow in the order in which they run. Those before the layout pass may leave an op
 // ahead of the ops that make its inputs; RewriteForGpu restores the order after them.
 
-// Restates poolings over three or more axes as 2-D ones, and perhaps 3-D convolutions too.
-void RestateAsFrames(Graph& graph, bool convolutions);
+// Restates poolings over three or more axes as 2-D ones. If asked, it also makes 2-D convolutions
+// of 3-D ones, and of a perceptron's products.
+void RestateAsImages(Graph& graph, bool convolutions, bool products, bool eager);
 void DifferentiateFrames(const Op& op, Gradients& gradients);
 
 // Puts FoldBatchNorm in place of a 1 x 1 convolution's BatchNorm, where that saves time.
@@ -69,8 +70,8 @@ void RegroupByViews(Graph& graph);
 // layer's weight gradient.
 void FuseWindows(Graph& graph, Precision precision);
 
-// Moves PReLU, ReLU6, Sigmoid and Swish, and a sum after them, into the convolution before. Moves a
-// large product's bias the other way, to be chained with the activation after it.
-void FuseActivations(Graph& graph, bool eager);
+// Moves PReLU, ReLU6, Sigmoid, Swish and TanH, and a sum after them, into the convolution before.
+// Moves a large product's bias the other way, to be chained with the activation after it.
+void FuseActivations(Graph& graph, Precision precision, bool eager);
 
 }  // namespace doppio::cuda

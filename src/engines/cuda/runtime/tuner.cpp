@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "engines/cuda/kernels.h"
+#include "engines/cuda/runtime/graph.h"
 #include "ops/conv.h"
 #include "ops/matmul.h"
 
@@ -153,6 +154,8 @@ std::optional<Task> Tuner::Select(const Op& op, bool may_time) {
 std::optional<Tuner::Choice> Tuner::Time(const Op& op) const {
   // In milliseconds. No library beats this, and asking one takes long.
   constexpr double kUnbeatable = 0.005;
+  // What a library's call adds by cutting the CUDA graph in two (see schedule.h), on an H100.
+  constexpr double kGraphCut = 0.005;
   std::optional<Bench> bench;
   std::optional<Choice> fastest;
   double best = std::numeric_limits<double>::infinity();
@@ -162,7 +165,9 @@ std::optional<Tuner::Choice> Tuner::Time(const Op& op) const {
       const std::optional<Kernel> kernel = candidates_[index].make(op, variant);
       if (!kernel) continue;
       if (!bench) bench.emplace(op);
-      const double time = bench->Milliseconds(*kernel, best);
+      const int64_t calls = LibraryCalls();
+      double time = bench->Milliseconds(*kernel, best);
+      if (LibraryCalls() > calls) time += kGraphCut;
       if (time >= best) continue;
       best = time;
       fastest = {index, variant};
