@@ -15,8 +15,8 @@ PyObject* SleepIfEnded(const std::function<PyObject*()>& call) {
   struct Sleeper {
     bool has_returned = false;
     ~Sleeper() {
-      for (const bool sleeps = !has_returned; sleeps;)
-        std::this_thread::sleep_for(std::chrono::hours(1));
+      if (has_returned) return;
+      for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
     }
   } sleeper;
   PyObject* result = call();
