@@ -8,7 +8,6 @@ solver_file, deploy_file, image_file = sys.argv[1:]
 solver = caffe.get_solver(solver_file)
 solver.step(solver.param.max_iter)
 solver.net.save("lenet.caffemodel")
-solver.test_nets[0].share_with(solver.net)
 print("accuracy", solver.test_nets[0].forward()["accuracy"])
 
 classifier = caffe.Classifier(

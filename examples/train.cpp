@@ -16,7 +16,6 @@ int main(int argc, char** argv) try {
   while (solver->iter() < param.max_iter()) {
     solver->Step(std::min(100, param.max_iter() - solver->iter()));
     for (const shared_ptr<Net<float>>& test : solver->test_nets()) {
-      test->ShareTrainedLayersWith(solver->net().get());
       test->Forward();
       for (const int output : test->output_blob_indices()) {
         std::cout << "iteration " << solver->iter() << ": " << test->blob_names()[output] << " "

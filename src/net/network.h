@@ -18,6 +18,7 @@ class Network {
   // Each is called with a layer's index. Any of them makes every layer a plan of its own.
   using Hooks = std::vector<std::function<void(int)>>;
   Hooks before_forward, after_forward, before_backward, after_backward;
+  std::function<void()> before_first_forward;
 
   explicit Network(NetDefinition definition, caffe::Layer<float>* standalone = nullptr);
   ~Network();

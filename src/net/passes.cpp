@@ -42,6 +42,7 @@ void Network::PinPending(const std::vector<int>& blobs, Blob::Part part) {
 // Forward
 
 void Network::Forward(LayerRange range) {
+  if (before_first_forward) std::exchange(before_first_forward, nullptr)();
   FollowSeed();
   RunForward(range, expects_backward_ ? Pass::kForwardBackward : Pass::kForward);
 }

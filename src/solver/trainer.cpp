@@ -11,6 +11,27 @@
 #include "solver/setup.h"
 
 namespace doppio {
+namespace {
+
+std::vector<uint64_t> WeightVersions(const Model& model) {
+  std::vector<uint64_t> versions;
+  for (const Learnable& learnable : model.learnables)
+    versions.push_back(learnable.blob->storage(Blob::kData)->version());
+  return versions;
+}
+
+// As in Caffe, a program may give a test net weights of its own, which last until its first test.
+// If it runs the net without having done so, it means the trained ones.
+void ShareUnlessGivenWeights(Trainer::Net& test, std::shared_ptr<Trainer::Net> trained) {
+  const Model& model = test.network().model();
+  MatchWeights(model, trained->network().model());
+  test.network().before_first_forward = [&test, &model, trained = std::move(trained),
+                                         versions = WeightVersions(model)] {
+    if (WeightVersions(model) == versions) test.ShareTrainedLayersWith(trained.get());
+  };
+}
+
+}  // namespace
 
 Trainer::Trainer(SolverDefinition definition)
     : definition_(std::move(definition)), rates_(definition_) {
@@ -32,8 +53,6 @@ Trainer::Trainer(SolverDefinition definition)
     LOG(INFO) << "Creating test net (#" << test_nets.size() << ")";
     test_nets.push_back(std::make_shared<Net>(std::move(test)));
     test_nets.back()->network().ShareStateLock(network());
-    // As in Caffe, it keeps its own weights until its first test. A misfit should not wait so long.
-    MatchWeights(test_nets.back()->network().model(), model());
   }
   for (int k = 0; k < optimizer_.rule.histories(); ++k) {
     for (const Blob* weights : net->learnable_params())
@@ -45,6 +64,7 @@ Trainer::Trainer(SolverDefinition definition)
   for (const std::string& list : param().weights()) {
     for (const std::string& file : caffe::SplitList(list)) LoadWeights(file);
   }
+  for (const auto& test : test_nets) ShareUnlessGivenWeights(*test, net);
 }
 
 void Trainer::LoadWeights(const std::string& file) {

@@ -277,8 +277,16 @@ def test_a_test_net_has_its_own_weights_until_it_is_tested():
     solver.step(1)
     assert_allclose(trained.data, 2 - 0.01 * 16)
     assert tested.data.tolist() == [[7, 7]]
+    assert solver.test_nets[0].forward()["loss"] == 2 * 14**2
     solver.step(2)
     assert tested.data.tolist() == trained.data.tolist()
+
+
+def test_a_test_net_that_was_given_no_weights_runs_with_the_trained_ones():
+    fields = "base_lr: 0.01 test_iter: 1 test_interval: 2 test_initialization: false"
+    solver = caffe.get_solver(solver_file(fields=fields))
+    solver.step(1)
+    assert_allclose(solver.test_nets[0].forward()["loss"], 2 * (2 * 1.84) ** 2, rtol=1e-6)
 
 
 def test_restoring_leaves_the_diffs_alone():
