@@ -43,9 +43,6 @@ std::string ForkAdvice(const std::string& name) {
   const auto is_among = [&](std::string_view names) {
     return names.find(" " + name + " ") != std::string_view::npos;
   };
-  if (is_among(" annotated_data_param multibox_loss_param detection_evaluate_param emit_constraint"
-               " distort_param expand_param noise_param eval_type ap_version "))
-    return Str("; ", kNoSsdTraining);
   if (is_among(" torch_pooling lambda bn_stats_batch_size random_resize_param"
                " random_aspect_ratio_param bgr2rgb img_rand_resize_lower img_rand_resize_upper"
                " rand_resize_ratio_lower rand_resize_ratio_upper "))

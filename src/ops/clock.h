@@ -60,13 +60,14 @@ struct IndexRule {
   int layer = 0;  // Who is named if it is out of range.
   bool has_ignored = false;
   int ignored = 0;
+  int background = -1;  // A class that no box may have.
 
   // The index in [0, bound), or -1 if it is ignored or, with a fault, out of range.
   DOPPIO_INLINE int Read(float value, int bound, Clock& clock) const {
     const bool is_int = value > -0x1p31F && value < 0x1p31F;
     const int index = is_int ? static_cast<int>(value) : -1;
     if (is_int && has_ignored && index == ignored) return -1;
-    if (index >= 0 && index < bound) return index;
+    if (index >= 0 && index < bound && index != background) return index;
     clock.Report(Fault::kBadIndex, layer, value, bound);
     return -1;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engines/plain/products.h"
+#include "ops/maths.h"
 #include "ops/regions.h"
 
 namespace doppio::plain {
@@ -52,25 +53,16 @@ struct Bins {
   }
 
  private:
-  // A product that is rounded before it is added to.
-  DOPPIO_INLINE static float Times(float a, float b) {
-#ifdef __CUDA_ARCH__
-    return __fmul_rn(a, b);
-#else
-    const volatile float product = a * b;
-    return product;
-#endif
-  }
-
   DOPPIO_INLINE Interval Cut(float first, float last, int bin, int bins, int size) const {
     const auto clamp = [size](float at) {
       return static_cast<int>(fminf(fmaxf(at, 0), static_cast<float>(size)));
     };
     const auto i = static_cast<float>(bin), count = static_cast<float>(bins);
     if (rule.is_positional) {
-      const float start = Times(roundf(first), rule.scale);
-      const float step = fmaxf(Times(roundf(last) + 1, rule.scale) - start, 0.1F) / count;
-      return {clamp(floorf(start + Times(i, step))), clamp(ceilf(start + Times(i + 1, step)))};
+      const float start = RoundedProduct(roundf(first), rule.scale);
+      const float step = fmaxf(RoundedProduct(roundf(last) + 1, rule.scale) - start, 0.1F) / count;
+      return {clamp(floorf(start + RoundedProduct(i, step))),
+              clamp(ceilf(start + RoundedProduct(i + 1, step)))};
     }
     const float start = roundf(first * rule.scale);
     const float step = fmaxf(roundf(last * rule.scale) - start + 1, 1) / count;
