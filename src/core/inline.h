@@ -32,4 +32,14 @@ DOPPIO_INLINE constexpr auto RoundUp(A a, B multiple) {
   return CeilDiv(a, multiple) * multiple;
 }
 
+// a * b, rounded before anything is added to it. A GPU or an Arm would fuse the two steps.
+DOPPIO_INLINE float RoundedProduct(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  const volatile float product = a * b;
+  return product;
+#endif
+}
+
 }  // namespace doppio

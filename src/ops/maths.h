@@ -18,16 +18,6 @@ DOPPIO_INLINE To BitCast(const From& from) {
   return to;
 }
 
-// a * b, rounded before anything is added to it. A GPU or an Arm would fuse the two steps.
-DOPPIO_INLINE float RoundedProduct(float a, float b) {
-#ifdef __CUDA_ARCH__
-  return __fmul_rn(a, b);
-#else
-  const volatile float product = a * b;
-  return product;
-#endif
-}
-
 // ln 2 in two parts; the first has few enough bits that its integer multiples are exact.
 constexpr float kLn2High = 0.693359375F;
 constexpr float kLn2Low = -2.12194440e-4F;

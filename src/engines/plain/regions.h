@@ -2,7 +2,6 @@
 #pragma once
 
 #include "engines/plain/products.h"
-#include "ops/maths.h"
 #include "ops/regions.h"
 
 namespace doppio::plain {
