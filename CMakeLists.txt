@@ -37,7 +37,7 @@ else()
   list(FILTER sources EXCLUDE REGEX "_windows\\.cpp$")
 endif()
 find_sources(kernels src/engines/plain/*.cpp src/engines/cpu/*.cpp src/engines/cpu/*/*.cpp
-             src/data/pixels.cpp)
+             src/data/pixels.cpp src/data/stretch.cpp)
 if(NOT SANITIZE AND NOT MSVC)
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 endif()
@@ -47,7 +47,7 @@ target_include_directories(caffe PUBLIC include src)
 target_include_directories(caffe SYSTEM PUBLIC ${generated})
 target_link_libraries(caffe
   PUBLIC protobuf::libprotobuf glog::glog gflags Threads::Threads PkgConfig::OpenBLAS
-  PRIVATE PkgConfig::Highway PkgConfig::JPEG ${CMAKE_DL_LIBS})
+  PRIVATE PkgConfig::Highway PkgConfig::JPEG PkgConfig::PNG ${CMAKE_DL_LIBS})
 set(module_type MODULE)
 if(WIN32)
   target_sources(caffe INTERFACE ${PROJECT_SOURCE_DIR}/cmake/windows.rc)

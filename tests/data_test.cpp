@@ -10,6 +10,7 @@
 #include "caffe/util/db.hpp"
 #include "caffe/util/io.hpp"
 #include "core/error.h"
+#include "data/images.h"
 #include "data/source.h"
 #include "formats/hdf5.h"
 #include "scratch.h"
@@ -397,6 +398,32 @@ TEST_F(DataTest, AmbiguousListsAreRefused) {
     Save("list", text);
     EXPECT_THAT(ErrorOf([] { caffe::ReadImageList("list", ""); }), HasSubstr(advice));
   }
+}
+
+// Of a PNG that Pillow wrote, given in hexadecimal after its signature.
+std::vector<float> ClassesIn(const std::string& digits) {
+  std::string file = "\x89PNG\r\n\x1A\n";
+  for (size_t i = 0; i < digits.size(); i += 2)
+    file += static_cast<char>(std::stoi(digits.substr(i, 2), nullptr, 16));
+  const Pixels mask = DecodeMask(file);
+  const auto* classes = reinterpret_cast<const float*>(mask.data);
+  return {classes, classes + mask.width};
+}
+
+TEST_F(DataTest, AMaskHasItsIndicesAndNotItsColours) {
+  constexpr const char* kPaletteOfTwoBits =
+      "0000000d4948445200000003000000010203000000668efc270000000c504c54450909098000000080000708"
+      "094ce18cbc0000000174524e530040e6d8660000000a49444154789c63900100001e001de6b04b5600000000"
+      "49454e44ae426082";
+  constexpr const char* kSixteenBits =
+      "0000000d49484452000000030000000110000000006e1b972b0000000f49444154789c63606067d4f9ff1f00"
+      "03af0233448561840000000049454e44ae426082";
+  constexpr const char* kColour =
+      "0000000d4948445200000001000000010802000000907753de0000000c49444154789c636064620600000e00"
+      "07d76fe4780000000049454e44ae426082";
+  EXPECT_THAT(ClassesIn(kPaletteOfTwoBits), ElementsAre(0, 1, 3));
+  EXPECT_THAT(ClassesIn(kSixteenBits), ElementsAre(7, 300, 65535));
+  EXPECT_THAT(ErrorOf([&] { ClassesIn(kColour); }), HasSubstr("it has colours"));
 }
 
 #ifdef USE_OPENCV

@@ -1,12 +1,13 @@
 // What an image file holds besides its pixels.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "data/pixels.h"
 
 namespace doppio {
+
+constexpr std::string_view kPngSignature = "\x89PNG\r\n\x1A\n";
 
 // Some programs put this before the EXIF data of a PNG or WebP file too, as all must in a JPEG.
 constexpr std::string_view kExifPrefix("Exif\0\0", 6);
@@ -19,9 +20,5 @@ int OrientationIn(std::string_view exif);
 
 // A view of an image that was stored in this orientation, the right way up.
 Pixels Turned(Pixels image, int orientation);
-
-// A PNG without the chunks that have no effect on its pixels, whose flaws libpng would write to
-// stderr. Empty if it has none of them, or is no PNG.
-std::string WithoutPngExtras(std::string_view file, bool wants_grey);
 
 }  // namespace doppio

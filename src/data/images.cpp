@@ -37,10 +37,9 @@ bool IsCutJpeg(std::string_view file) {
 }
 
 // Loads the module at the first call.
-const Codecs& ImageCodecs() {
-  static const Codecs* const kCodecs = LoadOptional<const Codecs*()>(
-      "doppio_opencv", "DoppioCodecs", "an image that is not a JPEG, or is to be stretched,",
-      "USE_OPENCV")();
+const Codecs& ImageCodecs(const std::string& task) {
+  static const Codecs* const kCodecs =
+      LoadOptional<const Codecs*()>("doppio_opencv", "DoppioCodecs", task, "USE_OPENCV")();
   return *kCodecs;
 }
 
@@ -49,6 +48,12 @@ std::string FormatOf(const std::string& name) {
   std::string format = name.substr(name.rfind('.') + 1);
   std::ranges::transform(format, format.begin(), [](unsigned char c) { return std::tolower(c); });
   return format == "jpeg" ? "jpg" : format;
+}
+
+std::string Encode(const Pixels& image, const std::string& format) {
+  if (format == "jpg") return EncodeJpeg(image);
+  if (format == "png") return EncodePng(image);
+  return ImageCodecs(Str("choose png or jpg; encoding as ", Quoted(format))).Encode(image, format);
 }
 
 void StoreFile(std::string file, caffe::Datum& datum) {
@@ -99,7 +104,7 @@ void DecoderWarnings::Report(std::string_view file, const std::string& message) 
   if (const std::lock_guard lock(mutex); !seen.insert(hash).second) return;
   const std::string text = Str("the image is used, but may be damaged (", message, ")");
   if (current_warnings != nullptr) return current_warnings->receiver_(text);
-  LOG(WARNING) << "A JPEG: " << text;
+  LOG(WARNING) << "An image: " << text;
 }
 
 Picture::Picture(std::string_view file, int channels) { Open(file, channels); }
@@ -127,24 +132,46 @@ Picture::Picture(DatumView view, int channels) {
 
 void Picture::Open(std::string_view file, int channels) {
   Require(!file.empty(), "the image file is empty");
+  if (file.starts_with("\xFF\xD8\xFF")) return OpenJpeg(file, channels);
+  constexpr const char* kTask = "it is damaged, or neither JPEG nor PNG; any other format";
   orientation_ = OrientationIn(FindExif(file));
-  if (OpenJpeg(file, channels)) return;
-  const std::string plain = WithoutPngExtras(file, channels == 1);
-  pixels_ = Turned(ImageCodecs().Decode(plain.empty() ? file : plain, channels), orientation_);
+  pixels_ = Turned(file.starts_with(kPngSignature) ? DecodePng(file, channels)
+                                                   : ImageCodecs(kTask).Decode(file, channels),
+                   orientation_);
 }
 
 Pixels Picture::Part(Box box, int shrink) const {
   return jpeg_.empty() ? pixels_.Crop(box) : DecodeJpeg(box, shrink);
 }
 
-Pixels Stretched(const Pixels& image, ImageSize size) {
-  if (std::min(size.height, size.width) <= 0 || size == ImageSize{image.height, image.width})
-    return image;
-  Require(Shape{image.channels, size.height, size.width}.Count() <= kMaxCount, "the new size ",
-          size.height, " x ", size.width, " is too large for a blob");
-  Pixels result = Pixels::New(image.channels, size);
-  ImageCodecs().Stretch(image.Interleaved(), result);
-  return result;
+Pixels DecodeMask(std::string_view file) {
+  const Pixels stored = file.starts_with(kPngSignature)
+                            ? Turned(DecodePngIndices(file), OrientationIn(FindExif(file)))
+                            : Picture(file, 0).Whole();
+  Require(stored.channels <= 2, "it has colours, where a mask has class numbers; save it as a PNG ",
+          "that is grey or has a palette");
+  const auto classes = std::make_shared<std::vector<float>>();
+  for (int y = 0; y < stored.height; ++y) {
+    for (int x = 0; x < stored.width; ++x) {
+      const int first = *stored.At(0, y, x);
+      classes->push_back(
+          static_cast<float>(stored.channels == 2 ? first << 8 | *stored.At(1, y, x) : first));
+    }
+  }
+  Pixels mask = Pixels::Planes(1, {stored.height, stored.width}, classes->data(), sizeof(float));
+  mask.owner = classes;
+  return mask;
+}
+
+ImageSize ClaimedSize(uint32_t height, uint32_t width) {
+  Require(uint64_t{height} * width <= 1 << 30, "the image is damaged or too large: it claims ",
+          height, " x ", width, " pixels");
+  return {static_cast<int>(height), static_cast<int>(width)};
+}
+
+void RefuseDeepImage(size_t bits, double least, double most) {
+  Fail("its ", bits, "-bit values run from ", least, " to ", most, ", and would be lost in bytes; ",
+       "scale them to 0..255, or store them as floats in HDF5 or in Datums");
 }
 
 // As in Caffe, a JPEG that is cut short is used, with grey for its missing part.
@@ -220,9 +247,8 @@ bool ReadImageToDatum(const std::string& path, int label, int height, int width,
   if (encoding.empty()) {
     doppio::StorePlanes(*image, *datum);
   } else {
-    doppio::StoreFile(
-        image ? doppio::ImageCodecs().Encode(image->Interleaved(), format) : std::move(file),
-        *datum);
+    if (image) file = doppio::Encode(image->Interleaved(), format);
+    doppio::StoreFile(std::move(file), *datum);
   }
   datum->set_label(label);
   return true;

@@ -42,8 +42,8 @@ class Picture {
 
  private:
   void Open(std::string_view file, int channels);
-  // In jpeg.cpp. The first is false for what it must leave to OpenCV.
-  bool OpenJpeg(std::string_view file, int channels);
+  // In jpeg.cpp.
+  void OpenJpeg(std::string_view file, int channels);
   Pixels DecodeJpeg(Box box, int shrink) const;
 
   Pixels pixels_;  // For a JPEG, only the shape.
@@ -78,8 +78,26 @@ class Codecs {
   // It leaves EXIF to the caller, but for a TIFF's own tag.
   virtual Pixels Decode(std::string_view file, int channels) const = 0;
   virtual std::string Encode(const Pixels& image, const std::string& format) const = 0;
-  virtual void Stretch(const Pixels& image, const Pixels& to) const = 0;
 };
+
+// The class of each pixel of a segmentation's mask, as a plane of floats. In a PNG that is the
+// index into its palette, or else the grey value as stored, of 1 to 16 bits. Colour images are
+// refused.
+Pixels DecodeMask(std::string_view file);
+
+// In png.cpp and jpeg.cpp. The encoders take Interleaved() pixels of 1 or 3 channels.
+Pixels DecodePng(std::string_view file, int channels);
+Pixels DecodePngIndices(std::string_view file);  // 16 bits are two channels, the high byte first.
+std::string EncodePng(const Pixels& image);
+std::string EncodeJpeg(const Pixels& image);
+
+// The size in a file's header. Fails if no picture is so large.
+ImageSize ClaimedSize(uint32_t height, uint32_t width);
+
+// An image of 16 bits or floats that would have fewer levels than this in bytes is as good as
+// black.
+constexpr int kLeastLevels = 16;
+[[noreturn]] void RefuseDeepImage(size_t bits, double least, double most);
 
 // Caffe's way of resizing: bilinear, with no antialiasing.
 Pixels Stretched(const Pixels& image, ImageSize size);

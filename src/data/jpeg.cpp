@@ -53,26 +53,79 @@ int OrientationOf(const Decompressor& jpeg) {
   return 1;
 }
 
+// The file has each ink inverted, as Adobe's programs store it.
+Pixels FromCmyk(const Pixels& inks, int channels) {
+  Pixels image = Pixels::New(channels, {inks.height, inks.width});
+  uint8_t* to = image.data;
+  for (const uint8_t* ink = inks.data; ink < inks.At(0, inks.height); ink += 4) {
+    const auto light = [ink](int i) { return ink[3] - ((255 - ink[i]) * ink[3] >> 8); };
+    if (channels == 1) *to++ = (4899 * light(0) + 9617 * light(1) + 1868 * light(2) + 8192) >> 14;
+    for (int i = 2; channels == 3 && i >= 0; --i) *to++ = light(i);
+  }
+  return image;
+}
+
+// It writes to `file`. jpeg_mem_dest would lose its memory after an error.
+struct Compressor : jpeg_compress_struct {
+  Compressor() : jpeg_compress_struct{} {
+    err = jpeg_std_error(&errors);
+    errors.error_exit = [](j_common_ptr self) { Fail("cannot encode a JPEG: ", MessageOf(self)); };
+    jpeg_create_compress(this);
+    dest = &destination;
+    destination.init_destination = [](j_compress_ptr self) { Grow(self); };
+    destination.empty_output_buffer = Grow;
+    destination.term_destination = [](j_compress_ptr) {};
+  }
+  Compressor(const Compressor&) = delete;
+  Compressor& operator=(const Compressor&) = delete;
+  ~Compressor() { jpeg_destroy_compress(this); }
+
+  static boolean Grow(j_compress_ptr self) {
+    std::string& file = static_cast<Compressor*>(self)->file;
+    const size_t used = file.size();
+    file.resize(2 * used + 4096);
+    self->dest->next_output_byte = reinterpret_cast<JOCTET*>(&file[used]);
+    self->dest->free_in_buffer = file.size() - used;
+    return TRUE;
+  }
+
+  std::string file;
+  jpeg_error_mgr errors{};
+  jpeg_destination_mgr destination{};
+};
+
 }  // namespace
 
-bool Picture::OpenJpeg(std::string_view file, int channels) {
-  constexpr int64_t kMostPixels = 1 << 30;
-  if (!file.starts_with("\xFF\xD8\xFF")) return false;
+std::string EncodeJpeg(const Pixels& image) {
+  Compressor jpeg;
+  jpeg.image_height = image.height;
+  jpeg.image_width = image.width;
+  jpeg.input_components = image.channels;
+  jpeg.in_color_space = image.channels == 1 ? JCS_GRAYSCALE : JCS_EXT_BGR;
+  jpeg_set_defaults(&jpeg);
+  jpeg_set_quality(&jpeg, 95, TRUE);  // As OpenCV does for Caffe.
+  jpeg_start_compress(&jpeg, TRUE);
+  for (int row = 0; row < image.height; ++row) {
+    JSAMPROW line = image.At(0, row);
+    jpeg_write_scanlines(&jpeg, &line, 1);
+  }
+  jpeg_finish_compress(&jpeg);
+  return jpeg.file.substr(0, jpeg.file.size() - jpeg.destination.free_in_buffer);
+}
+
+void Picture::OpenJpeg(std::string_view file, int channels) {
   const Decompressor jpeg(file);
   orientation_ = OrientationOf(jpeg);
-  if (jpeg.num_components != 1 && jpeg.num_components != 3) return false;  // CMYK
-  pixels_ = {channels > 0 ? channels : jpeg.num_components, static_cast<int>(jpeg.image_height),
-             static_cast<int>(jpeg.image_width)};
-  Require(int64_t{pixels_.height} * pixels_.width <= kMostPixels, "the image is damaged or too ",
-          "large: it claims ", pixels_.height, " x ", pixels_.width, " pixels");
+  const auto [height, width] = ClaimedSize(jpeg.image_height, jpeg.image_width);
+  pixels_ = {channels > 0 ? channels : jpeg.num_components == 1 ? 1 : 3, height, width};
   if (orientation_ > 4) std::swap(pixels_.height, pixels_.width);
   jpeg_ = file;
-  return true;
 }
 
 Pixels Picture::DecodeJpeg(Box box, int shrink) const {
   Decompressor jpeg(jpeg_);
-  jpeg.out_color_space = channels() == 1 ? JCS_GRAYSCALE : JCS_EXT_BGR;
+  const bool is_cmyk = jpeg.num_components == 4;
+  jpeg.out_color_space = is_cmyk ? JCS_CMYK : channels() == 1 ? JCS_GRAYSCALE : JCS_EXT_BGR;
   jpeg.scale_denom = shrink;
   jpeg_start_decompress(&jpeg);
   JDIMENSION top = 0, left = 0, height = jpeg.output_height, width = jpeg.output_width;
@@ -87,7 +140,7 @@ Pixels Picture::DecodeJpeg(Box box, int shrink) const {
     top = jpeg_skip_scanlines(&jpeg, box.top);
   }
   const Pixels decoded =
-      Pixels::New(channels(), {static_cast<int>(height), static_cast<int>(width)});
+      Pixels::New(jpeg.output_components, {static_cast<int>(height), static_cast<int>(width)});
   for (int row = 0; row < decoded.height; ++row) {
     JSAMPROW line = decoded.At(0, row);
     Require(jpeg_read_scanlines(&jpeg, &line, 1) == 1, "it is damaged: the JPEG lacks rows");
@@ -100,7 +153,7 @@ Pixels Picture::DecodeJpeg(Box box, int shrink) const {
   }
   box.top -= static_cast<int>(top);
   box.left -= static_cast<int>(left);
-  return Turned(decoded, orientation_).Crop(box);
+  return Turned(is_cmyk ? FromCmyk(decoded, channels()) : decoded, orientation_).Crop(box);
 }
 
 }  // namespace doppio

@@ -7,7 +7,7 @@ mkdir -p "$1/root"
 root=$(realpath "$1/root")
 packages=(libstdc++-12-dev libprotobuf-dev libopenblas-dev libhwy-dev libgoogle-glog-dev
   libgflags-dev zlib1g-dev libjpeg-dev libgmock-dev liblmdb-dev libleveldb-dev libhdf5-dev
-  libopencv-imgcodecs-dev)
+  libpng-dev libopencv-imgcodecs-dev)
 
 if [ "$(cat "$root/packages" 2>/dev/null)" != "${packages[*]}" ]; then
   echo "Unpacking Debian's arm64 packages in $root"

@@ -33,6 +33,7 @@ protobuf() {
 highway() { build -DHWY_ENABLE_{CONTRIB,EXAMPLES,TESTS}=0; }
 googletest() { build; }
 libjpeg-turbo() { build -DENABLE_SHARED=0 -DWITH_{SIMD,TURBOJPEG}=0 -DCMAKE_C_FLAGS="$lean"; }
+libpng1.6() { build -DPNG_{STATIC,TESTS,EXECUTABLES}=0 -DCMAKE_C_FLAGS="$lean"; }
 lmdb() {
   make -C libraries/liblmdb CC=$host-gcc-posix AR=$host-ar W=-w liblmdb.a
   cp libraries/liblmdb/liblmdb.a "$prefix/lib"
@@ -46,7 +47,7 @@ openblas() {
 }
 
 cd "$prefix/src"
-for package in gflags google-glog highway libjpeg-turbo lmdb googletest protobuf openblas; do
+for package in gflags google-glog highway libjpeg-turbo libpng1.6 lmdb googletest protobuf openblas; do
   [ ! -e $package.done ] || continue
   echo "Building $package for Windows; the log is $PWD/$package.log"
   [ -d "$prefix/apt" ] || private_apt "$prefix/apt" deb-src amd64 update

@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import io
 import os
 import struct
 import subprocess
@@ -17,9 +18,10 @@ from test_images import picture, planes, read
 
 import caffe
 
-needs_opencv = pytest.mark.skipif(
-    not (BUILD / "lib/libdoppio_opencv.so").exists(), reason="needs OpenCV"
-)
+
+def skip_without_codec(file):
+    if not file.endswith((".jpg", ".png")) and not (BUILD / "lib/libdoppio_opencv.so").exists():
+        pytest.skip("needs OpenCV")
 
 
 def read_record(file):
@@ -42,10 +44,10 @@ def log_of(tool, *words):
     ).stderr
 
 
-@needs_opencv
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("file", ["a.jpg", "cmyk.jpg", "a.png", "a.webp", "a.tif"])
 def test_every_reader_turns_every_format_as_its_exif_says(file, orientation):
+    skip_without_codec(file)
     exif, image = Image.Exif(), picture(40, 30).convert("CMYK" if "cmyk" in file else "RGB")
     exif[0x112] = orientation
     image.save(file, exif=exif, lossless=True)
@@ -63,7 +65,6 @@ def test_every_reader_turns_every_format_as_its_exif_says(file, orientation):
 RAMP = np.arange(256).reshape(16, 16)
 
 
-@needs_opencv
 @pytest.mark.parametrize(
     ("file", "values", "wanted"),
     [
@@ -81,6 +82,7 @@ RAMP = np.arange(256).reshape(16, 16)
     ],
 )
 def test_deep_images_keep_their_values_or_are_scaled_or_refused(file, values, wanted):
+    skip_without_codec(file)
     Image.fromarray(values).save(file)
     if isinstance(wanted, str):
         with pytest.raises(caffe.Error, match=f"{file}: its .*{wanted}"):
@@ -102,7 +104,6 @@ def save_deep_png(file, pixels, extra=b""):
     Path(file).write_bytes(b"\x89PNG\r\n\x1a\n" + header + extra + body)
 
 
-@needs_opencv
 def test_deep_colours_of_small_values_are_not_black():
     pixels = np.dstack([RAMP, RAMP // 2, RAMP // 3])
     save_deep_png("a.png", pixels)
@@ -111,12 +112,61 @@ def test_deep_colours_of_small_values_are_not_black():
         caffe.io.load_image("a.png")
 
 
-@needs_opencv
 def test_flaws_in_the_extras_of_a_png_draw_no_message(capfd):
     flaws = chunk(b"iCCP", b"bad\0\0" + zlib.compress(bytes(200))) + chunk(b"tIME", b"?")
     save_deep_png("a.png", np.dstack([RAMP * 257] * 3), flaws)
     np.testing.assert_array_equal(read("a.png")["x"][0], [RAMP] * 3)
     assert "libpng" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("damage", ["cut", "changed", "header"])
+def test_a_damaged_png_is_an_error_and_nothing_else(damage, capfd):
+    picture().save("a.png")
+    sound = Path("a.png").read_bytes()
+    at = 20 if damage == "header" else len(sound) // 2
+    Path("a.png").write_bytes(sound[:at] + (b"" if damage == "cut" else b"??" + sound[at + 2 :]))
+    with pytest.raises(caffe.Error, match=r"a.png: it is damaged \(PNG: "):
+        read("a.png")
+    assert "libpng" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA"])
+def test_a_png_of_any_kind_has_the_colours_that_pillow_gives(mode):
+    picture(37, 21).convert(mode).save("a.png")
+    np.testing.assert_array_equal(read("a.png")["x"][0], planes(Image.open("a.png")))
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize("encoding", ["png", "jpg"])
+def test_records_are_encoded_as_pillow_would(encoding, mode):
+    lmdb = pytest.importorskip("lmdb")
+    source, wanted = ("a.jpg", "b.png") if encoding == "png" else ("a.png", "b.jpg")
+    picture().convert(mode).save(source)
+    Image.open(source).save(wanted, quality=95)
+    Path("list").write_text(f"{source} 0\n")
+    log_of(
+        "convert_imageset", f"--encode_type={encoding}", f"--gray={mode == 'L'}", "", "list", "db"
+    )
+    with lmdb.open("db") as db, db.begin() as records:
+        (record,) = records.cursor().iternext(keys=False)
+    got = Image.open(io.BytesIO(caffe.proto.caffe_pb2.Datum.FromString(record).data))
+    assert got.format == Image.open(wanted).format
+    np.testing.assert_array_equal(got, Image.open(wanted))
+
+
+def test_stretching_gives_the_bytes_of_opencv():
+    cv2 = pytest.importorskip("cv2")
+    random = np.random.default_rng(0)
+    Path("list").write_text("a.png 0\n")
+    for height, width, *new in [(64, 32, 32, 16), (1, 1, 5, 3), *random.integers(1, 90, (40, 4))]:
+        pixels = random.integers(256, size=(height, width, 3), dtype=np.uint8)
+        Image.fromarray(pixels[..., ::-1]).save("a.png")
+        Path("net").write_text(
+            "layer { type: 'ImageData' top: ['x', 'y'] image_data_param { source: 'list' "
+            f"new_height: {new[0]} new_width: {new[1]} }} }}"
+        )
+        got = caffe.Net("net", caffe.TEST).forward()["x"][0].transpose(1, 2, 0)
+        np.testing.assert_array_equal(got, cv2.resize(pixels, new[::-1]))
 
 
 def test_load_image_keeps_floats():
@@ -175,7 +225,6 @@ def test_a_crop_is_a_window_of_the_whole_jpeg_at_any_sampling_and_scale(sampling
         assert abs(windows - crop).max((3, 4, 5)).min() <= 1
 
 
-@needs_opencv
 @pytest.mark.parametrize("damage", [b"\xff\xd3", bytes(400)], ids=["marker", "zeros"])
 def test_a_corrupt_jpeg_is_named_once(damage):
     picture().save("good.jpg")

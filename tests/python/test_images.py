@@ -84,7 +84,6 @@ def test_resize_is_that_of_pillow(size, resize, resized, corner, tolerance, kind
     assert abs(errors.mean()) < tolerance / 6
 
 
-@pytest.mark.skipif(not (BUILD / "lib/libdoppio_opencv.so").exists(), reason="needs OpenCV")
 @pytest.mark.parametrize("orientation", [1, 3])
 def test_an_encoded_database_keeps_a_jpeg_as_it_is_unless_it_must_be_turned(orientation):
     exif = Image.Exif()

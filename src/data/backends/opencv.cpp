@@ -25,7 +25,6 @@ cv::Mat DecodeAs(std::string_view file, int flags) {
 // Bytes from `deep`, the file's image in 16 bits or floats. Values that fit a byte are kept, such
 // as the class numbers of a mask. Full-range ones are scaled, as in Caffe. Others would be lost.
 cv::Mat ToBytes(std::string_view file, cv::Mat deep, int channels) {
-  constexpr double kLeastLevels = 16;  // With fewer, a picture is as good as black.
   if (deep.channels() == 4) cv::cvtColor(deep, deep, cv::COLOR_BGRA2BGR);
   if (channels == 0) channels = deep.channels();
   double least = 0, most = 0;
@@ -38,10 +37,8 @@ cv::Mat ToBytes(std::string_view file, cv::Mat deep, int channels) {
   deep.convertTo(bytes, CV_8U);
   bytes.convertTo(back, deep.depth());
   const bool fits = cv::checkRange(deep) && least >= 0 && most <= 255;
-  Require(fits && (most >= kLeastLevels || cv::norm(back, deep, cv::NORM_INF) == 0), "its ",
-          8 * deep.elemSize1(), "-bit values run from ", least, " to ", most,
-          ", and would be lost in bytes; scale them to 0..255, or store them as floats in HDF5 "
-          "or in Datums");
+  if (!fits || (most < kLeastLevels && cv::norm(back, deep, cv::NORM_INF) != 0))
+    RefuseDeepImage(8 * deep.elemSize1(), least, most);
   if (bytes.channels() != channels)
     cv::cvtColor(bytes, bytes, channels == 1 ? cv::COLOR_BGR2GRAY : cv::COLOR_GRAY2BGR);
   return bytes;
@@ -78,12 +75,6 @@ class OpenCv final : public Codecs {
     return {file.begin(), file.end()};
   } catch (const cv::Exception& error) {
     Fail("cannot encode an image as ", Quoted(format), " (", error.err, "); choose png or jpg");
-  }
-
-  void Stretch(const Pixels& image, const Pixels& to) const override try {
-    cv::resize(MatOf(image), MatOf(to), {to.width, to.height});
-  } catch (const cv::Exception& error) {
-    Fail("cannot resize the image (", error.err, ")");
   }
 };
 
