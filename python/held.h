@@ -76,6 +76,7 @@ Held<Net> HoldNet(shared_ptr<Net> net, shared_ptr<void> solver = nullptr);
 
 void BindBlob(nb::module_& module);
 void BindNet(nb::module_& module);
+void BindPredictor(nb::module_& module);
 void BindSolver(nb::module_& module);
 
 }  // namespace doppio::python

@@ -81,5 +81,6 @@ NB_MODULE(_caffe, module) {      // NOLINT(performance-unnecessary-value-param)
       .def_prop_ro("name", [](const caffe::LayerParameter& param) { return param.name(); });
   BindBlob(module);
   BindNet(module);
+  BindPredictor(module);
   BindSolver(module);
 }

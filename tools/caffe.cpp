@@ -32,7 +32,7 @@ DEFINE_string(plugin, "", "Shared libraries with layers of your own, separated b
 DEFINE_string(phase, "TRAIN",
               "TRAIN or TEST, for time; and for summary, where the default is TEST.");
 DEFINE_string(shape, "", "For summary and classify: the size of one input, as C,H,W.");
-DEFINE_string(draw, "", "For summary, an .svg file. For classify, a folder for images with boxes.");
+DEFINE_string(draw, "", "For summary, an .svg file. For classify, a folder for marked images.");
 DEFINE_int32(level, 0, "The net's level.");
 DEFINE_string(stage, "", "The net's stages, separated by commas.");
 DEFINE_int32(iterations, 50, "Passes to run, for test and time.");
@@ -53,7 +53,7 @@ constexpr const char* kUsage =
     "  time           time a net's passes: --model [--iterations] [--phase]\n"
     "  device_query   show a GPU's properties: --gpu\n"
     "  doctor         check this build on this machine, and time its engines: [--gpu]\n"
-    "  classify       name the classes, or find the boxes, in images: --model --weights IMAGES\n"
+    "  classify       find the classes, boxes or masks of images: --model --weights IMAGES\n"
     "  summary        list a net's shapes, parameters and work: --model [--plan] [--draw]\n"
     "  export         write a net as ONNX: --model --weights --output\n"
     "  zoo            fetch a pretrained model: list | get NAME\n"

@@ -24,6 +24,7 @@ from ._caffe import (
 )
 from .layer import BlobVec, Layer
 from .net import Net, deploy
+from .predictor import Finding, Prediction, Predictor
 from .solver import (
     NCCL,
     AdaDeltaSolver,
@@ -70,10 +71,13 @@ __all__ = [
     "Classifier",
     "Detector",
     "Error",
+    "Finding",
     "Layer",
     "NesterovSolver",
     "Net",
     "NetSpec",
+    "Prediction",
+    "Predictor",
     "RMSPropSolver",
     "SGDSolver",
     "Solver",

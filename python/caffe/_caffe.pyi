@@ -109,6 +109,31 @@ class NativeNet:
     def set_input_arrays(self, data: NDArray[np.float32], labels: NDArray[np.float32]) -> None: ...
     def add_hook(self, moment: int, hook: Callable[[int], None], /) -> None: ...
 
+class PredictorOptions:
+    level: int
+    stages: list[str]
+    shape: list[int]
+    blob: str
+    arrays: list[str]
+    labels: str
+    top: int
+    threshold: float
+    keep_going: bool
+    mean_file: str
+    mean: list[float]
+    scale: float
+    rgb: bool
+    crop: bool
+    gpu: int
+    precision: str
+
+class NativePredictor:
+    def __init__(self, model: str, weights: str, options: PredictorOptions, /) -> None: ...
+    def task(self) -> int: ...
+    def names(self) -> list[bytes]: ...
+    def batch_size(self) -> int: ...
+    def predict(self, pictures: list[Any], rgb: bool, /) -> list[tuple[Any, ...]]: ...
+
 class NativeSolver:
     def __init__(self, file: str, type: str, /) -> None: ...
     def net(self) -> NativeNet: ...

@@ -8,10 +8,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import TEST, io
 from .net import Array, Net, Path
+from .preprocessing import Preprocessing, input_layer
 
 
 class ImageNetwork(Net):
-    """A trained net whose first input takes images through a Transformer."""
+    """A trained net whose first input takes images through a Transformer.
+
+    Given no mean, scales or swap, it takes those of the file's Input layer, if that has any.
+    """
 
     def __init__(
         self,
@@ -30,6 +34,16 @@ class ImageNetwork(Net):
         self.crop_dims = np.array(shape[2:])
         self.transformer = io.Transformer({name: shape})
         self.transformer.set_transpose(name, (2, 0, 1))
+        self._preprocessing = None
+        layer = input_layer(self)
+        settings = "transform_param", "data_param", "image_data_param"
+        is_told = any(x is not None for x in (mean, input_scale, raw_scale, channel_swap))
+        if not is_told and any(map(layer.HasField, settings)):
+            self._preprocessing = steps = Preprocessing(layer, shape[1:])
+            raw_scale = 255
+            channel_swap = (2, 1, 0) if shape[1] == 3 and not steps.rgb else None
+            self.transformer.mean[name] = steps.mean
+            self.transformer.input_scale[name] = steps.scale
         if mean is not None:
             self.transformer.set_mean(name, mean)
         if input_scale is not None:
@@ -46,7 +60,10 @@ class ImageNetwork(Net):
 
 
 class Classifier(ImageNetwork):
-    """Resizes each image to `image_dims`, and classifies crops of the input's size."""
+    """Resizes each image to `image_dims`, and classifies crops of the input's size.
+
+    Without `image_dims`, a file whose preprocessing is applied also says how to resize.
+    """
 
     def __init__(
         self,
@@ -60,10 +77,16 @@ class Classifier(ImageNetwork):
     ) -> None:
         super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
         self.image_dims = self.crop_dims.tolist() if image_dims is None else image_dims
+        self._default_dims = list(self.image_dims) if image_dims is None else None
+
+    def _before_crop(self, image: NDArray[Any]) -> Array:
+        if self._preprocessing and list(self.image_dims) == self._default_dims:
+            return self._preprocessing.before_crop(image)
+        return io.resize_image(image, self.image_dims)
 
     def predict(self, inputs: Sequence[NDArray[Any]], oversample: bool = True) -> Array:
         """Scores H x W x C images: by the mean of ten crops, or else by the centre."""
-        images = [io.resize_image(image, self.image_dims) for image in inputs]
+        images = [self._before_crop(image) for image in inputs]
         crops = io.oversample(images, self.crop_dims.tolist())
         if not oversample:
             return self._score(crops[4::10])

@@ -207,7 +207,7 @@ class Transformer:
         self.channel_swap: dict[str, Sequence[int]] = {}
         self.raw_scale: dict[str, float] = {}
         self.mean: dict[str, NDArray[Any]] = {}
-        self.input_scale: dict[str, float] = {}
+        self.input_scale: dict[str, float | NDArray[Any]] = {}
 
     def _shape(self, name: str) -> tuple[int, ...]:
         if name not in self.inputs:

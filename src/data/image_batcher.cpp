@@ -230,9 +230,7 @@ void ImageBatcher::Put(const caffe::Datum& datum, const Picture& picture, int64_
 
   const RandomWords words = ItemWords(seed, position);
   const auto offset = [&](int64_t room, uint32_t word) {
-    if (training_) return static_cast<int>(Below(word, room + 1));
-    // Caffe rounds the centre down, and torchvision, whose resize this is, to even.
-    return static_cast<int>(room / 2 + (param_.resize() > 0 && room % 4 == 3 ? 1 : 0));
+    return static_cast<int>(training_ ? Below(word, room + 1) : room / 2);
   };
   const int top = offset(whole[1] - cropped.height, words.word[0]);
   const int left = offset(whole[2] - cropped.width, words.word[1]);

@@ -30,15 +30,16 @@ class ImageBatcher {
   Shape ShapeFor(const Picture& first) const;
   // Uses all cores if that pays. Of several bad items, the first is named.
   void Fill(int64_t number, const Order& order, const Items& items, Batch& batch) const;
-
- private:
-  ImageSize Resized(ImageSize size) const;
-  ImageSize Cropped(ImageSize size) const;
+  // One item of a batch whose arrays have their shapes. The Datum gives only the labels.
   void Put(const caffe::Datum& datum, const Picture& picture, int64_t item, int64_t position,
            uint64_t seed, Batch& batch) const;
+  ImageSize Resized(ImageSize size) const;
+  void Warp(const Picture& picture, BoxOf<double> box, const Pixels& to) const;
+
+ private:
+  ImageSize Cropped(ImageSize size) const;
   void Crop(const Picture& picture, Box window, const Pixels& to) const;
   BoxOf<double> RandomBox(ImageSize size, int64_t position, uint64_t seed) const;
-  void Warp(const Picture& picture, BoxOf<double> box, const Pixels& to) const;
 
   caffe::TransformationParameter param_;  // Less what does not apply in this phase.
   bool training_;

@@ -27,6 +27,7 @@ class Picture {
   Picture(std::string_view file, int channels);
   // Fails unless the Datum is a file, or has values that fill its shape.
   Picture(DatumView view, int channels);
+  explicit Picture(Pixels pixels) : pixels_(std::move(pixels)) {}
 
   int channels() const { return pixels_.channels; }
   ImageSize size() const { return {pixels_.height, pixels_.width}; }

@@ -107,6 +107,16 @@ void ResampleClamped(const Pixels& from, const Filter& down, const Filter& acros
   }
 }
 
+// Three channels that lie side by side, to their planes.
+void SplitRow(const uint8_t* __restrict from, int64_t count, uint8_t* __restrict a,
+              uint8_t* __restrict b, uint8_t* __restrict c) {
+  for (int64_t i = 0; i < count; ++i) {
+    a[i] = from[3 * i];
+    b[i] = from[3 * i + 1];
+    c[i] = from[3 * i + 2];
+  }
+}
+
 }  // namespace
 
 Pixels Pixels::Planes(int channels, ImageSize size, const void* data, int value_bytes) {
@@ -140,6 +150,11 @@ Pixels Pixels::Interleaved() const {
 void Pixels::CopyTo(const Pixels& to) const {
   const int64_t from_step = column_step, to_step = to.column_step, count = width;
   const bool has_runs = from_step == value_bytes && to_step == value_bytes;
+  if (channels == 3 && channel_step == 1 && from_step == 3 && to_step == 1) {
+    for (int row = 0; row < height; ++row)
+      SplitRow(At(0, row), count, to.At(0, row), to.At(1, row), to.At(2, row));
+    return;
+  }
   const int64_t run = count * value_bytes;
   const int rows = has_runs && row_step == run && to.row_step == run ? height : 1;  // In one run.
   for (int channel = 0; channel < channels; ++channel) {

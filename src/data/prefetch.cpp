@@ -18,21 +18,6 @@
 namespace doppio {
 namespace {
 
-// The arrays move to locked memory the first time, and are filled there from then on.
-void StartUpload(Batch& batch, Device* device) {
-  if (batch.device != device) batch.uploader = device != nullptr ? device->NewUploader() : nullptr;
-  batch.device = device;
-  if (device == nullptr) return;
-  std::vector<HostArray> locked;
-  std::vector<std::span<const std::byte>> arrays;
-  for (HostArray& array : batch) {
-    locked.push_back({array.shape, array.type, {std::move(array.bytes), batch.uploader->memory()}});
-    arrays.emplace_back(locked.back().bytes);
-  }
-  batch.swap(locked);
-  batch.uploader->StartUpload(arrays);
-}
-
 // A thread that keeps a queue of the next batches.
 class BatchQueue {
  public:
@@ -163,6 +148,20 @@ class Prefetcher final : public Source {
 };
 
 }  // namespace
+
+void StartUpload(Batch& batch, Device* device) {
+  if (batch.device != device) batch.uploader = device != nullptr ? device->NewUploader() : nullptr;
+  batch.device = device;
+  if (device == nullptr) return;
+  std::vector<HostArray> locked;
+  std::vector<std::span<const std::byte>> arrays;
+  for (HostArray& array : batch) {
+    locked.push_back({array.shape, array.type, {std::move(array.bytes), batch.uploader->memory()}});
+    arrays.emplace_back(locked.back().bytes);
+  }
+  batch.swap(locked);
+  batch.uploader->StartUpload(arrays);
+}
 
 std::unique_ptr<Source> Prefetch(std::unique_ptr<Reader> reader, int64_t depth) {
   return std::make_unique<Prefetcher>(std::move(reader), depth);

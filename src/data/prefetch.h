@@ -23,6 +23,10 @@ class Reader {
 // Keeps about `depth` batches ready, or more if they are small.
 std::unique_ptr<Source> Prefetch(std::unique_ptr<Reader> reader, int64_t depth = 4);
 
+// Starts to send a batch to a GPU. Its arrays move to locked memory, and are filled there next
+// time.
+void StartUpload(Batch& batch, Device* device);
+
 // Gives an array its shape and room for its values, within the limits of a blob and of memory.
 void Resize(HostArray& array, const Shape& shape, DType type = DType::kFloat);
 

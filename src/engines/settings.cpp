@@ -9,6 +9,7 @@
 #include "core/threads.h"
 #include "engines/registry.h"
 #include "ops/current_engine.h"
+#include "ops/thread_settings.h"
 
 namespace doppio {
 namespace {
@@ -21,15 +22,8 @@ std::string FromEnvironment(const char* name) {
   return value != nullptr && *value != '\0' ? value : "auto";
 }
 
-struct Settings {
-  caffe::Caffe::Brew mode = caffe::Caffe::CPU;
-  int device = 0;
-  std::string engine = FromEnvironment("DOPPIO_ENGINE");
-  std::string precision = FromEnvironment("DOPPIO_PRECISION");
-  Engine* chosen = nullptr;
-};
-
-thread_local Settings settings;
+thread_local Settings settings{.engine = FromEnvironment("DOPPIO_ENGINE"),
+                               .precision = FromEnvironment("DOPPIO_PRECISION")};
 
 Settings& ChangeSettings() {
   settings.chosen = nullptr;
@@ -45,6 +39,8 @@ Precision PrecisionNamed(const std::string& name, bool on_gpu) {
 }
 
 }  // namespace
+
+Settings& ThreadSettings() { return settings; }
 
 Engine& CurrentEngine() {
   if (settings.chosen == nullptr) {

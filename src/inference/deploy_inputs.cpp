@@ -28,6 +28,8 @@ Shape ItemShape(const LayerParameter& layer) {
   const caffe::ImageDataParameter& list = layer.image_data_param();
   Shape shape{transform.force_gray() || !list.is_color() ? 1 : 3, list.new_height(),
               list.new_width()};
+  if (transform.has_resize_param())
+    shape = {shape[0], transform.resize_param().height(), transform.resize_param().width()};
   if (Exists(transform.mean_file())) shape = Mean(transform).shape;
   if (transform.crop_size() > 0) shape[1] = shape[2] = transform.crop_size();
   return shape.Count() > 0 ? shape : Shape{};

@@ -4,10 +4,14 @@
 #include <string>
 #include <vector>
 
+#include "caffe/util/deploy.hpp"
 #include "core/shape.h"
 #include "formats/files.h"
 
 namespace doppio {
+
+// All of them.
+NetDefinition ReadDeployed(const std::string& file, const caffe::DeployOptions& options);
 
 // Where no source is left, as in a file for TRAIN alone or with stages, the last ones serve anyway.
 void EnsureSource(caffe::NetParameter& net);

@@ -1,138 +1,143 @@
-// Image files into a deployed net, and the names and boxes that go with its results.
-#include "caffe/util/deploy.hpp"
-#include "core/os.h"
+#include "inference/feeder.h"
+
+#include "core/error.h"
 #include "core/threads.h"
-#include "data/image_batcher.h"
-#include "formats/disk.h"
-#include "formats/files.h"
-#include "formats/text.h"
+#include "core/uploader.h"
+#include "data/prefetch.h"
 
-namespace caffe {
+namespace doppio {
+namespace {
 
-using doppio::ImageSize;
-
-ImageFeeder::ImageFeeder(const LayerParameter& settings, const Blob<float>& input)
-    : channels_(input.channels()),
-      height_(settings.image_data_param().new_height()),
-      width_(settings.image_data_param().new_width()),
-      crops_any_size_(settings.image_data_param().has_source()),
-      rgb_(settings.data_param().rgb() && channels_ == 3),
-      cut_(settings.transform_param()) {
-  cut_.clear_mirror();
-  const bool resizes = cut_.resize() > 0 || cut_.has_random_resized_crop();
-  const doppio::Shape mean = doppio::Mean(cut_).shape;
-  const auto border = static_cast<int>(2 * cut_.pad());
-  if (!resizes && height_ == 0 && (!mean.empty() || cut_.crop_size() == 0)) {
-    height_ = static_cast<int>(mean.empty() ? input.height() : mean[1]) - border;
-    width_ = static_cast<int>(mean.empty() ? input.width() : mean[2]) - border;
+// A view of the caller's pixels, or a copy if they must become grey, which is rounded as by libpng.
+Pixels PixelsOf(const caffe::Image& image, int channels) {
+  const int64_t row = int64_t{image.width} * image.channels;
+  Require(image.height > 0 && image.width > 0 && image.channels > 0 && image.channels != 2 &&
+              image.channels <= 4,
+          "its height, width and channels are ", Shape{image.height, image.width, image.channels},
+          "; give some pixels of 1, 3 or 4 channels, with the channels last");
+  Require(image.row_bytes == 0 || image.row_bytes >= row, "row_bytes is under a row's ", row);
+  Pixels view{channels,
+              image.height,
+              image.width,
+              const_cast<uint8_t*>(image.pixels),
+              image.channels > 1 ? 1 : 0,
+              std::max(image.row_bytes, row),
+              image.channels};
+  if (channels == 3 || image.channels == 1) return view;
+  Pixels grey = Pixels::New(1, {image.height, image.width});
+  for (int y = 0; y < image.height; ++y) {
+    for (int x = 0; x < image.width; ++x) {
+      const int red = *view.At(image.rgb ? 0 : 2, y, x), blue = *view.At(image.rgb ? 2 : 0, y, x);
+      *grey.At(0, y, x) = (9797 * red + 19234 * *view.At(1, y, x) + 3737 * blue) >> 15;
+    }
   }
-  if (input.height() == input.width()) cut_.set_crop_size(input.height());
-
-  // Each image is cut on its own, so that a bad one spoils no other. But a mean image is as large
-  // as they are before the crop.
-  TransformationParameter rest = cut_;
-  rest.clear_resize();
-  rest.clear_random_resized_crop();
-  (mean.empty() ? rest : cut_).clear_pad();
-  if (!mean.empty()) cut_.clear_crop_size();
-  transformer_ = std::make_shared<DataTransformer<float>>(rest, TEST);
+  return grey;
 }
 
-FedImage ImageFeeder::Load(const string& path, Datum& datum) const {
-  datum.set_data(doppio::ReadImageFile(path));
-  datum.set_encoded(true);
-  string place = doppio::Quoted(path) + ": ";
-  FedImage fed;
-  doppio::WithPlace(place, [&] {
-    const doppio::DecoderWarnings warnings(path);
-    const doppio::Picture picture(datum, channels_);
-    const auto [height, width] = picture.size();
-    fed = {height, width, ""};
-    if (height_ > 0 && (height != height_ || width != width_)) {
-      StorePlanes(Stretched(picture.Whole(), {height_, width_}), datum);
-    } else if (picture.most_shrink() == 1) {  // It has been decoded already.
-      StorePlanes(picture.Whole(), datum);
+}  // namespace
+
+Feeder::Feeder(const caffe::LayerParameter& layer, const Shape& input, bool shows_all)
+    : channels_(static_cast<int>(input[1])),
+      size_{static_cast<int>(input[2]), static_cast<int>(input[3])},
+      stretch_{static_cast<int>(layer.image_data_param().new_height()),
+               static_cast<int>(layer.image_data_param().new_width())},
+      shows_all_(shows_all),
+      crops_any_size_(layer.image_data_param().has_source()),
+      rgb_(layer.data_param().rgb()),
+      mean_shape_(Mean(layer.transform_param()).shape) {
+  const caffe::TransformationParameter& param = layer.transform_param();
+  Require(param.resize_param().resize_mode() == caffe::ResizeParameter::WARP,
+          "of the modes of resize_param, only WARP can be predicted with; use a Net for others");
+  Require(mean_shape_.empty() || (mean_shape_[0] == channels_ && mean_shape_[1] >= size_.height &&
+                                  mean_shape_[2] >= size_.width),
+          "mean_file ", Quoted(param.mean_file()), " has the shape ", mean_shape_,
+          ", which does not cover an input of ", input.Sub(1));
+  const bool resizes = param.resize() > 0 || param.has_random_resized_crop();
+  if (resizes) cut_.set_resize(param.resize() > 0 ? param.resize() : size_.height);
+  if (size_.height == size_.width) cut_.set_crop_size(size_.height);
+  cut_.set_pad(param.pad());
+  cut_.set_interpolation(param.interpolation());
+  cut_.set_mean_file(param.mean_file());
+  if (resizes || stretch_.height > 0 || (mean_shape_.empty() && param.crop_size() > 0)) return;
+  const Shape padded = mean_shape_.empty() ? input.Sub(1) : mean_shape_;
+  const int64_t border = int64_t{2} * param.pad();
+  stretch_ = {static_cast<int>(padded[1] - border), static_cast<int>(padded[2] - border)};
+}
+
+ImageSize Feeder::SizeBeforeCrop(ImageSize picture) const {
+  return ImageBatcher(cut_, caffe::TEST, 1, {}).Resized(stretch_.height > 0 ? stretch_ : picture);
+}
+
+void Feeder::Allocate(int64_t rows, ImageSize size, Batch& batch) const {
+  batch.resize(3);
+  Resize(batch[kPixels], {rows, channels_, size.height, size.width}, DType::kByte);
+  Resize(batch[kLabels], {rows});
+  Resize(batch[kPlacements], {rows, 3}, DType::kInt);
+}
+
+void Feeder::Fill(std::span<const caffe::Image> images, int64_t rows,
+                  caffe::Prediction* predictions, Batch& batch) const {
+  if (batch.uploader) batch.uploader->WaitForUpload();
+  Allocate(rows, size_, batch);
+  const auto put = [&](int64_t row, int /*thread*/) {
+    try {
+      const auto [height, width] = Put(images[row], row, batch);
+      predictions[row].height = height;
+      predictions[row].width = width;
+    } catch (const caffe::Error& error) {
+      predictions[row].error = error.what();
     }
+  };
+  ParallelTasks(std::ssize(images), put, PoolKind::kReaders);
+}
+
+ImageSize Feeder::Put(const caffe::Image& image, int64_t row, Batch& batch) const {
+  const bool is_file = !image.path.empty(), is_raw = !is_file && image.pixels != nullptr;
+  const std::string file = is_file ? ReadImageFile(image.path) : "";
+  const std::string name = is_file ? image.path : "An encoded picture";
+  const DecoderWarnings warnings(name);
+  ImageSize size;
+  WithPlace(is_file ? Quoted(name) + ": " : "", [&] {
+    const Picture picture = is_raw ? Picture(PixelsOf(image, channels_))
+                                   : Picture(is_file ? file : image.encoded, channels_);
+    size = picture.size();
+    const ImageSize input = size_for ? size_for(size) : size_;
+    if (size_for) Allocate(1, input, batch);
+    const int64_t plane = int64_t{input.height} * input.width;
+    uint8_t* planes = Values<uint8_t>(batch[kPixels]) + row * channels_ * plane;
+    const Pixels to = Pixels::Planes(channels_, input, planes);
+    if (!shows_all_) {
+      PutCrop(picture, row, batch);
+    } else if (cut_.resize() > 0 && size != input) {
+      ImageBatcher(cut_, caffe::TEST, 1, {})
+          .Warp(picture, {0, 0, 1.0 * size.height, 1.0 * size.width}, to);
+    } else {
+      Stretched(picture.Whole(), input).CopyTo(to);
+    }
+    if (shows_all_ && !mean_shape_.empty()) {  // The middle of the mean is subtracted.
+      int32_t* placement = Values<int32_t>(batch[kPlacements]) + 3 * row;
+      placement[0] = static_cast<int32_t>(mean_shape_[1] - input.height) / 2;
+      placement[1] = static_cast<int32_t>(mean_shape_[2] - input.width) / 2;
+    }
+    if (channels_ == 3 && rgb_ != (is_raw && image.rgb))
+      std::swap_ranges(planes, planes + plane, planes + 2 * plane);
   });
-
-  // Where the size of the training images is not known, one that could be theirs is only cropped.
-  // Another is resized first, so that the crop is 7/8 of its shorter side, as for ImageNet.
-  TransformationParameter cut = cut_;
-  const int64_t side = std::min(fed.height, fed.width) + int64_t{2} * cut.pad(),
-                crop = cut.crop_size();
-  const bool fits = height_ > 0 || (side >= crop && (crops_any_size_ || 2 * side <= 3 * crop));
-  if (!fits && cut.resize() == 0 && !cut.has_random_resized_crop()) cut.set_resize(crop * 8 / 7);
-
-  doppio::ImageBatcher batcher(cut, TEST, 1, {});
-  batcher.channels = channels_;
-  doppio::Batch batch;
-  batcher.Fill(
-      0, {},
-      {[&](int64_t, Datum&) -> const Datum& { return datum; }, [&](int64_t) { return place; }},
-      batch);
-  const doppio::HostArray& pixels = batch[doppio::kPixels];
-  const ImageSize size{static_cast<int>(pixels.shape[2]), static_cast<int>(pixels.shape[3])};
-  StorePlanes(doppio::Pixels::Planes(channels_, size, pixels.bytes.data()), datum);
-  char* planes = datum.mutable_data()->data();
-  const int64_t plane = int64_t{size.height} * size.width;
-  if (rgb_) std::swap_ranges(planes, planes + plane, planes + 2 * plane);
-  return fed;
+  return size;
 }
 
-vector<FedImage> ImageFeeder::Feed(const vector<string>& paths, Blob<float>& input) const {
-  vector<FedImage> fed(paths.size());
-  vector<Datum> datums(paths.size());
-  doppio::ParallelTasks(
-      std::ssize(paths),
-      [&](int64_t i, int /*thread*/) {
-        try {
-          fed[i] = Load(paths[i], datums[i]);
-        } catch (const Error& error) {
-          fed[i].error = error.what();
-        }
-      },
-      doppio::PoolKind::kReaders);
-  // A good image stands in for each bad one.
-  const auto good = std::ranges::find(fed, "", &FedImage::error) - fed.begin();
-  if (good == std::ssize(fed)) return fed;
-  for (size_t i = 0; i < fed.size(); ++i) {
-    if (!fed[i].error.empty()) datums[i] = datums[good];
+// Where the size of the training images is not known, one that could be theirs is only cropped.
+// Another is resized first, so that the crop is 7/8 of its shorter side, as for ImageNet.
+void Feeder::PutCrop(Picture picture, int64_t row, Batch& batch) const {
+  caffe::TransformationParameter cut = cut_;
+  const auto [height, width] = picture.size();
+  const int64_t side = std::min(height, width) + int64_t{2} * cut.pad(), crop = cut.crop_size();
+  if (stretch_.height > 0) {
+    if (picture.size() != stretch_) picture = Picture(Stretched(picture.Whole(), stretch_));
+  } else if (cut.resize() == 0 && (side < crop || (!crops_any_size_ && 2 * side > 3 * crop))) {
+    cut.set_resize(crop * 8 / 7);
   }
-  transformer_->Transform(datums, &input);
-  return fed;
+  ImageBatcher(cut, caffe::TEST, batch[kPixels].shape[0], mean_shape_)
+      .Put(caffe::Datum::default_instance(), picture, row, 0, 0, batch);
 }
 
-vector<string> ReadClassNames(const string& path) {
-  vector<string> names;
-  if (std::filesystem::is_directory(path)) {
-    ReadImageList(path, "", &names);
-  } else if (path.ends_with(".prototxt")) {
-    LabelMap map;
-    doppio::ReadText(path, map);
-    names.resize(map.item_size());
-    for (const LabelMapItem& item : map.item()) {
-      doppio::Require(item.label() >= 0 && item.label() < map.item_size(), path,
-                      ": label: ", item.label(),
-                      " is out of range; number the items from 0, without gaps");
-      names[item.label()] = item.has_display_name() ? item.display_name() : item.name();
-    }
-  } else {
-    std::istringstream lines(doppio::ReadTextFile(path, doppio::kMaxPrototxtBytes));
-    for (string line; std::getline(lines >> std::ws, line);)
-      names.push_back(line.substr(0, line.find_last_not_of(" \t") + 1));
-  }
-  return names;
-}
-
-void DrawBoxes(const string& image, const vector<LabelledBox>& boxes, const string& output) {
-  using Draw = void(const doppio::Pixels&, const vector<LabelledBox>&, const string&, string&);
-  const auto draw =
-      doppio::LoadOptional<Draw>("doppio_opencv", "DrawBoxesOn", "drawing", "USE_OPENCV");
-  const string file = doppio::ReadImageFile(image);
-  string drawn;
-  draw(doppio::Picture(file, 3).Whole().Interleaved(), boxes, output.substr(output.rfind('.') + 1),
-       drawn);
-  doppio::WriteFile(output, [&](std::ostream& out) { out << drawn; });
-}
-
-}  // namespace caffe
+}  // namespace doppio

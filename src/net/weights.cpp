@@ -57,10 +57,10 @@ bool Owns(const Model& model, const Node& node, int blob) {
 
 // A BN layer with no fields of its own is PSPNet's, until weights of two blobs show it is SegNet's.
 // Its statistics then get new storage, so that no plan that used them is found again.
-void SettleKindOfBn(Node& node, const caffe::LayerParameter& stored) {
+void SettleKindOfBn(Node& node, int64_t stored_blobs) {
   auto& blobs = node.layer->blobs();
   if (node.is_opaque() || !node.type->has_two_forms || node.param().param_size() > 2 ||
-      node.param().bn_param().ByteSizeLong() > 0 || stored.blobs_size() != 2) {
+      node.param().bn_param().ByteSizeLong() > 0 || stored_blobs != 2) {
     return;
   }
   for (; blobs.size() > 2; blobs.pop_back(), node.learnables.pop_back(), node.params.pop_back())
@@ -90,7 +90,7 @@ int LoadWeights(Model& model, const caffe::NetParameter& weights, const std::str
       continue;
     }
     Node& node = model.nodes[found->second];
-    SettleKindOfBn(node, stored);
+    SettleKindOfBn(node, stored.blobs_size());
     const auto& blobs = node.layer->blobs();
     node.Guard([&] {
       for (int i = 0; i < std::max<int64_t>(stored.blobs_size(), std::ssize(blobs)); ++i) {
@@ -147,6 +147,8 @@ std::map<int, const Blob*> MatchWeights(const Model& model, const Model& source)
 }
 
 void ShareWeights(Model& model, const Model& source) {
+  for (const auto& [theirs, ours] : MatchLayers(NamesIn(source), model))
+    SettleKindOfBn(model.nodes[ours], std::ssize(source.nodes[theirs].layer->blobs()));
   const std::map<int, const Blob*> sources = MatchWeights(model, source);
   for (const Node& node : model.nodes) {
     for (size_t i = 0; i < node.learnables.size(); ++i) {

@@ -67,8 +67,8 @@ def test_a_jpeg_is_turned_as_its_exif_says(orientation):
 @pytest.mark.parametrize(
     ("size", "resize", "resized", "corner", "tolerance"),
     [
-        ((150, 101), 64, (95, 64), (24, 8), 1),
-        ((101, 150), 51, (51, 75), (2, 14), 1),
+        ((150, 101), 64, (95, 64), (23, 8), 1),
+        ((101, 150), 51, (51, 75), (1, 13), 1),
         ((30, 20), 60, (90, 60), (21, 6), 1),
         ((1600, 1200), 48, (64, 48), (8, 0), 3),  # Decoded at an eighth of its size.
     ],

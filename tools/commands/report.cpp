@@ -3,6 +3,7 @@
 #include <google/protobuf/struct.pb.h>
 #include <google/protobuf/util/json_util.h>
 
+#include <cmath>
 #include <iomanip>
 #include <iostream>
 #include <locale>
@@ -15,6 +16,7 @@ namespace doppio {
 namespace {
 
 using caffe::Error;
+using caffe::Finding;
 using std::string;
 using std::vector;
 
@@ -36,6 +38,14 @@ string JsonText(const string& text) {
   return json;
 }
 
+// To a tenth of a pixel.
+string Sides(const std::array<float, 4>& box, const char* separator) {
+  std::ostringstream text;
+  for (const char* before = ""; const float side : box)
+    text << std::exchange(before, separator) << std::round(side * 10) / 10;
+  return text.str();
+}
+
 }  // namespace
 
 string AsUtf8(const string& bytes) {
@@ -53,8 +63,7 @@ string AsUtf8(const string& bytes) {
   return text.str();
 }
 
-Report::Report(string format, vector<string> names, bool has_boxes)
-    : format_(std::move(format)), names_(std::move(names)), has_boxes_(has_boxes) {
+Report::Report(string format, bool has_boxes) : format_(std::move(format)), has_boxes_(has_boxes) {
   if (format_ == "json") std::cout << "[";
   if (format_ == "csv")
     std::cout << "image,rank,class,name,score" << (has_boxes ? ",x1,y1,x2,y2\n" : "\n");
@@ -62,21 +71,17 @@ Report::Report(string format, vector<string> names, bool has_boxes)
 
 Report::~Report() { std::cout << (format_ == "json" ? "\n]\n" : "") << std::flush; }
 
-string Report::Name(int label) const {
-  return names_.empty() ? "class " + std::to_string(label) : names_[label];
-}
-
 void Report::Add(const string& image, const vector<Finding>& findings) {
   if (format_ == "json") return AddJson(image, findings);
   if (format_ == "text") std::cout << image << (findings.empty() ? "\n  nothing found\n" : "\n");
-  for (int rank = 0; const auto& [label, score, box] : findings) {
+  for (int rank = 0; const auto& [label, score, box, name] : findings) {
     if (format_ == "csv") {
-      std::cout << CsvText(image) << "," << ++rank << "," << label << "," << CsvText(Name(label))
-                << "," << score;
-      for (const float side : box) std::cout << "," << side;
+      std::cout << CsvText(image) << "," << ++rank << "," << label << "," << CsvText(name) << ","
+                << score;
+      if (has_boxes_) std::cout << "," << Sides(box, ",");
     } else {
-      std::cout << std::fixed << std::setprecision(4) << std::setw(9) << score << "  "
-                << Name(label) << std::setprecision(0);
+      std::cout << std::fixed << std::setprecision(4) << std::setw(9) << score << "  " << name
+                << std::setprecision(0);
       if (has_boxes_)
         std::cout << "  from (" << box[0] << ", " << box[1] << ") to (" << box[2] << ", " << box[3]
                   << ")";
@@ -88,12 +93,10 @@ void Report::Add(const string& image, const vector<Finding>& findings) {
 void Report::AddJson(const string& image, const vector<Finding>& findings) {
   std::cout << std::exchange(separator_, ",") << "\n{\"image\": " << JsonText(image)
             << (has_boxes_ ? ", \"boxes\": [" : ", \"classes\": [");
-  for (const char* comma = ""; const auto& [label, score, box] : findings) {
+  for (const char* comma = ""; const auto& [label, score, box, name] : findings) {
     std::cout << std::exchange(comma, ", ") << "{\"class\": " << label
-              << ", \"name\": " << JsonText(Name(label)) << ", \"score\": " << score;
-    if (has_boxes_)
-      std::cout << ", \"box\": [" << box[0] << ", " << box[1] << ", " << box[2] << ", " << box[3]
-                << "]";
+              << ", \"name\": " << JsonText(name) << ", \"score\": " << score;
+    if (has_boxes_) std::cout << ", \"box\": [" << Sides(box, ", ") << "]";
     std::cout << "}";
   }
   std::cout << "]}";

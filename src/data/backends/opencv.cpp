@@ -3,7 +3,7 @@
 #include <opencv2/imgcodecs.hpp>
 #include <opencv2/imgproc.hpp>
 
-#include "caffe/util/deploy.hpp"
+#include "caffe/predictor.hpp"
 #include "core/error.h"
 #include "data/images.h"
 
@@ -80,31 +80,24 @@ class OpenCv final : public Codecs {
 
 }  // namespace
 
-// Paints on the image, and returns it as a file of that format.
-extern "C" void DrawBoxesOn(const Pixels& image, const std::vector<caffe::LabelledBox>& boxes,
-                            const std::string& format, std::string& file) {
-  const std::array<cv::Scalar, 6> colours{{{80, 255, 80},
-                                           {255, 200, 60},
-                                           {60, 220, 255},
-                                           {255, 120, 255},
-                                           {120, 120, 255},
-                                           {255, 255, 120}}};
+// The first goes on top.
+extern "C" void DrawBoxesOn(const Pixels& image, const std::vector<caffe::Finding>& boxes) {
   cv::Mat canvas = MatOf(image);
   const double size = std::max(0.4, std::min(image.height, image.width) / 900.0);
   const int pen = static_cast<int>(std::lround(2 * size));
-  for (const caffe::LabelledBox& box :
-       std::vector(boxes.rbegin(), boxes.rend())) {  // The first goes on top.
-    const cv::Scalar& colour = colours[box.label % colours.size()];
-    const cv::Point corner = cv::Point2f(box.x1, box.y1);
-    cv::rectangle(canvas, corner, cv::Point2f(box.x2, box.y2), colour, 2 * pen);
+  for (const auto& [label, score, box, name] : std::vector(boxes.rbegin(), boxes.rend())) {
+    const auto [blue, green, red] = caffe::ColorOfClass(label);
+    const cv::Scalar colour(blue, green, red);
+    const cv::Point corner = cv::Point2f(box[0], box[1]);
+    cv::rectangle(canvas, corner, cv::Point2f(box[2], box[3]), colour, 2 * pen);
+    const std::string caption = Str(name, " ", std::lround(100 * score), "%");
     int descent = 0;
-    const cv::Size text = cv::getTextSize(box.text, cv::FONT_HERSHEY_SIMPLEX, size, pen, &descent);
+    const cv::Size text = cv::getTextSize(caption, cv::FONT_HERSHEY_SIMPLEX, size, pen, &descent);
     const cv::Point base(corner.x, std::max(corner.y - descent, text.height + pen));
     cv::rectangle(canvas, base + cv::Point(-pen, descent),
                   base + cv::Point(text.width, -text.height - pen), colour, cv::FILLED);
-    cv::putText(canvas, box.text, base, cv::FONT_HERSHEY_SIMPLEX, size, {}, pen, cv::LINE_AA);
+    cv::putText(canvas, caption, base, cv::FONT_HERSHEY_SIMPLEX, size, {}, pen, cv::LINE_AA);
   }
-  file = static_cast<const Codecs&>(OpenCv()).Encode(image, format);
 }
 
 extern "C" const Codecs* DoppioCodecs() {
