@@ -37,8 +37,9 @@ if(NOT USE_PYTHON)
 endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/caffe)
-nanobind_add_module(_caffe NB_SUPPRESS_WARNINGS python/blob.cpp python/gil.cpp python/module.cpp
-                    python/net.cpp python/predictor.cpp python/python_layer.cpp python/solver.cpp)
+nanobind_add_module(_caffe NB_SUPPRESS_WARNINGS python/assemble.cpp python/blob.cpp python/gil.cpp
+                    python/module.cpp python/net.cpp python/predictor.cpp python/python_layer.cpp
+                    python/solver.cpp)
 target_link_libraries(_caffe PRIVATE caffe)
 set_target_properties(_caffe PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

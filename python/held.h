@@ -74,6 +74,7 @@ nb::object NumpyView(Lease lease);
 
 Held<Net> HoldNet(shared_ptr<Net> net, shared_ptr<void> solver = nullptr);
 
+void BindAssemble(nb::module_& module);
 void BindBlob(nb::module_& module);
 void BindNet(nb::module_& module);
 void BindPredictor(nb::module_& module);

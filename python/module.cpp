@@ -79,6 +79,7 @@ NB_MODULE(_caffe, module) {      // NOLINT(performance-unnecessary-value-param)
       .def_prop_ro("ms", &caffe::Timer::MilliSeconds);
   nb::class_<caffe::LayerParameter>(module, "LayerParameter")
       .def_prop_ro("name", [](const caffe::LayerParameter& param) { return param.name(); });
+  BindAssemble(module);
   BindBlob(module);
   BindNet(module);
   BindPredictor(module);

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "caffe/common.hpp"
+#include "caffe/util/assemble.hpp"
 #include "core/error.h"
 #include "core/threads.h"
 #include "engines/registry.h"
@@ -100,6 +100,16 @@ void Caffe::set_engine(const string& engine) { doppio::ChangeSettings().engine =
 void Caffe::set_precision(const string& precision) {
   doppio::PrecisionNamed(precision, false);
   doppio::ChangeSettings().precision = precision;
+}
+
+void RunOnGpu(const string& precision, const std::function<void()>& work) {
+  using doppio::Settings;
+  Settings before = doppio::settings;
+  const auto restore = [](Settings* saved) { doppio::settings = std::move(*saved); };
+  const std::unique_ptr<Settings, decltype(restore)> guard(&before);
+  Caffe::set_mode(Caffe::GPU);
+  Caffe::set_precision(precision);
+  work();
 }
 
 string Caffe::Describe() {

@@ -73,8 +73,12 @@ void ReadBinary(const std::string& path, google::protobuf::Message& message) {
 }
 
 caffe::NetParameter ReadWeights(const std::string& path) {
-  if (IsHdf5(path)) return ReadHdf5Weights(path);
-  auto stored = Read<caffe::StoredWeights>(path, "weights (a .caffemodel)");
+  return IsHdf5(path) ? ReadHdf5Weights(path) : ParseWeights(path, ReadFile(path));
+}
+
+caffe::NetParameter ParseWeights(const std::string& path, const std::string& bytes) {
+  caffe::StoredWeights stored;
+  if (!Parse(bytes, stored)) Explain(path, bytes, "weights (a .caffemodel)");
   caffe::NetParameter weights;
   const auto take = [&](auto& from) {
     caffe::LayerParameter& layer = *weights.add_layer();

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "formats/disk.h"
 #include "formats/files.h"
 #include "formats/text.h"
 #include "formats/upgrade.h"
@@ -73,10 +74,10 @@ SolverDefinition Define(caffe::SolverParameter written, const std::string& file,
 }
 
 template <class Parameter>
-auto Read(const std::string& path) {
+auto Parse(const std::string& path, std::string bytes) {
   Parameter param;
   TextPlaces places;
-  ReadText(path, param, &places);
+  ParseText(path, TextOf(path, std::move(bytes)), param, &places);
   Require(param.ByteSizeLong() > 0, path, " is empty, or holds only comments");
   return Define(std::move(param), path, &places);
 }
@@ -91,11 +92,19 @@ std::string SolverDefinition::Place(const std::string& field) const {
   return PlaceOf(file, lines.contains(field) ? lines.at(field) : 0);
 }
 
-NetDefinition ReadNet(const std::string& path) { return Read<caffe::NetParameter>(path); }
+NetDefinition ReadNet(const std::string& path) {
+  return ParseNet(path, ReadFile(path, kMaxPrototxtBytes));
+}
+
+NetDefinition ParseNet(const std::string& path, std::string bytes) {
+  return Parse<caffe::NetParameter>(path, std::move(bytes));
+}
 
 NetDefinition DefineNet(const caffe::NetParameter& param) { return Define(param, "", nullptr); }
 
-SolverDefinition ReadSolver(const std::string& path) { return Read<caffe::SolverParameter>(path); }
+SolverDefinition ReadSolver(const std::string& path) {
+  return Parse<caffe::SolverParameter>(path, ReadFile(path, kMaxPrototxtBytes));
+}
 
 SolverDefinition DefineSolver(const caffe::SolverParameter& param) {
   return Define(param, "", nullptr);

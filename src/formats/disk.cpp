@@ -91,7 +91,10 @@ void RefuseStandIn(const std::string& path, std::string_view bytes) {
 }
 
 std::string ReadTextFile(const std::string& path, int64_t limit) {
-  std::string text = ReadFile(path, limit);
+  return TextOf(path, ReadFile(path, limit));
+}
+
+std::string TextOf(const std::string& path, std::string text) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) text = FromUtf16(path, text);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   RefuseStandIn(path, text);

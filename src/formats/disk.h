@@ -24,6 +24,7 @@ std::string ReadFile(const std::string& path, int64_t limit = kMaxBinaryBytes);
 
 // Text as UTF-8 with "\n" ending its lines, without a byte-order mark.
 std::string ReadTextFile(const std::string& path, int64_t limit);
+std::string TextOf(const std::string& path, std::string text);  // The same, of the file's bytes.
 
 // Fails if the bytes are what a download or checkout leaves in place of the real file.
 void RefuseStandIn(const std::string& path, std::string_view bytes);

@@ -15,6 +15,7 @@ struct NetDefinition {
   caffe::NetParameter param;
   std::string file;        // Empty for a net that a program built.
   std::vector<int> lines;  // Of each layer, from 1. Empty if they are not known.
+  bool is_quiet = false;   // Whether the net is set up without a log.
 
   // "train.prototxt:57: ", or as much of it as is known.
   std::string Place(int layer) const;
@@ -42,6 +43,10 @@ caffe::NetParameter ReadBinaryNet(const std::string& path);
 caffe::NetParameter ReadWeights(const std::string& path);
 caffe::SolverState ReadSolverState(const std::string& path);
 caffe::BlobProto ReadBlob(const std::string& path);
+
+// From a file's bytes. The path only names it in messages.
+NetDefinition ParseNet(const std::string& path, std::string bytes);
+caffe::NetParameter ParseWeights(const std::string& path, const std::string& bytes);
 
 // Any message, as it is stored.
 void ReadBinary(const std::string& path, google::protobuf::Message& message);

@@ -152,7 +152,11 @@ std::vector<std::string> EnumValues(const pb::Message& message, const std::strin
 }  // namespace
 
 void ReadText(const std::string& path, pb::Message& message, TextPlaces* places) {
-  const std::string text = ReadTextFile(path, kMaxPrototxtBytes);
+  ParseText(path, ReadTextFile(path, kMaxPrototxtBytes), message, places);
+}
+
+void ParseText(const std::string& path, const std::string& text, pb::Message& message,
+               TextPlaces* places) {
   FirstError error;
   pb::TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);

@@ -17,5 +17,7 @@ using TextPlaces = google::protobuf::TextFormat::ParseInfoTree;
 // Fills `places`, if given, with where each field was written.
 void ReadText(const std::string& path, google::protobuf::Message& message,
               TextPlaces* places = nullptr);
+void ParseText(const std::string& path, const std::string& text, google::protobuf::Message& message,
+               TextPlaces* places);
 
 }  // namespace doppio

@@ -137,6 +137,7 @@ struct Model {
   std::map<std::string, int> shared_params;
   mutable std::map<std::tuple<int, int, Blob::Part>, std::vector<int>> computed_blobs;  // A cache.
   bool has_solver = false;
+  bool is_quiet = false;                       // As in its definition.
   mutable bool has_unchecked_weights = false;  // Loaded since WarnOfMissingWeights() last ran.
   std::shared_ptr<Storage> clock = std::make_shared<Storage>(sizeof(Clock));
   // The loss of the plans that have run so far in this pass.

@@ -59,7 +59,7 @@ template <typename Dtype>
 Net<Dtype>::Net(doppio::NetDefinition definition)
     : network_(std::make_unique<doppio::Network>(std::move(definition))) {
   const doppio::Model& model = network_->model();
-  LogSetUp(model);
+  if (!model.is_quiet) LogSetUp(model);
   for (const doppio::Node& node : model.nodes) {
     layer_index_[node.param().name()] = layers_.size();
     layers_.push_back(node.layer);

@@ -160,7 +160,8 @@ bool Stays(const LayerParameter& layer, const caffe::NetState& state) {
                                  : std::ranges::any_of(layer.include(), holds);
 }
 
-Model::Model(NetDefinition definition, caffe::Layer<float>* standalone) : standalone(standalone) {
+Model::Model(NetDefinition definition, caffe::Layer<float>* standalone)
+    : is_quiet(definition.is_quiet), standalone(standalone) {
   ShareIgnoredLabels(definition.param);
   std::map<std::string, int> blob_index;
   for (PlacedLayer& placed : InsertSplits(Filter(definition))) {
