@@ -45,7 +45,7 @@ from .solver import (
 )
 
 if TYPE_CHECKING:
-    from . import coord_map, draw, io, net_spec, proto, zoo
+    from . import coord_map, dnn, draw, io, net_spec, proto, zoo
     from .classifier import Classifier
     from .detector import Detector
     from .net_spec import NetSpec, layers, params, to_proto
@@ -85,6 +85,7 @@ __all__ = [
     "coord_map",
     "deploy",
     "describe",
+    "dnn",
     "draw",
     "get_solver",
     "has_nccl",
@@ -117,7 +118,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imports the rest on first use, so that running a net needs nothing but NumPy."""
-    modules = "classifier coord_map detector draw export io net_spec proto pycaffe zoo"
+    modules = "classifier coord_map detector dnn draw export io net_spec proto pycaffe zoo"
     if name in modules.split():
         return importlib.import_module(f".{name}", __name__)
     if name in ("Classifier", "Detector"):

@@ -76,15 +76,16 @@ std::vector<std::pair<float, float>> PriorSizes(const caffe::PriorBoxParameter& 
     ratios.push_back(ratio);
     if (param.flip()) ratios.push_back(1 / ratio);
   }
+  const auto rounded = [&](float size) { return param.whole_sizes() ? std::trunc(size) : size; };
   std::vector<std::pair<float, float>> sizes;
   for (int i = 0; i < param.min_size_size(); ++i) {
     Require(param.min_size(i) > 0 &&
                 (param.max_size().empty() || param.max_size(i) > param.min_size(i)),
             "min_size: ", param.min_size(i), " must be above 0, and under its max_size");
-    const float side = std::trunc(param.min_size(i));  // SSD keeps both sizes in ints.
+    const float side = rounded(param.min_size(i));
     sizes.emplace_back(side, side);
     if (!param.max_size().empty()) {
-      const float middle = std::sqrt(side * std::trunc(param.max_size(i)));
+      const float middle = std::sqrt(side * rounded(param.max_size(i)));
       sizes.emplace_back(middle, middle);
     }
     for (size_t r = 1; r < ratios.size(); ++r)
