@@ -113,6 +113,19 @@ TEST_P(DatabaseTest, GrowsAndReadsInKeyOrder) {
   EXPECT_THAT(keys, ElementsAre("0:1", "1000:1", "1001:3145728"));
 }
 
+TEST_P(DatabaseTest, AWritersCursorKeepsItsRecordsWhileTheyAreRewritten) {
+  const std::vector<std::string> old(400, "old");
+  const std::unique_ptr<db::DB> database = Open(db::NEW);
+  Put(*database, old);
+  std::vector<std::string> seen;
+  for (const std::unique_ptr<db::Cursor> at(database->NewCursor()); at->valid(); at->Next()) {
+    seen.push_back(at->value());
+    if (seen.size() % 50 == 1) Put(*database, std::vector<std::string>(400, "new"));
+  }
+  EXPECT_EQ(seen, old);
+  EXPECT_EQ(std::unique_ptr<db::Cursor>(database->NewCursor())->value(), "new");
+}
+
 TEST_P(DatabaseTest, ManyReadersChangeNothingOnTheDisk) {
   Make({Record(0), Record(1)});
   std::filesystem::remove("db/lock.mdb");

@@ -41,7 +41,8 @@ constexpr uint16_t kBranch = 1, kLeaf = 2, kValueElsewhere = 1, kDuplicateKeys =
 
 class LmdbReader final : public Store {
  public:
-  explicit LmdbReader(std::string name) : name_(std::move(name)) {
+  LmdbReader(std::string name, std::shared_ptr<void> hold)
+      : name_(std::move(name)), hold_(std::move(hold)) {
     const std::string path = std::filesystem::is_regular_file(name_) ? name_ : name_ + "/data.mdb";
     mapping_ = MapFile(path, file_);
     const auto* format = std::ranges::find_if(kFormats, [&](const Format& one) {
@@ -154,7 +155,7 @@ class LmdbReader final : public Store {
 
   // A writer cannot see a reader that holds no lock, and would soon reuse its pages.
   void RequireUnchanged() const {
-    if (std::max(Transaction(0), Transaction(1)) != transaction_)
+    if (!hold_ && std::max(Transaction(0), Transaction(1)) != transaction_)
       Fail("the LMDB ", Quoted(name_), " was changed while it was read; work on a copy");
   }
 
@@ -171,7 +172,7 @@ class LmdbReader final : public Store {
   }
 
   std::string name_;
-  std::shared_ptr<const void> mapping_;
+  std::shared_ptr<const void> hold_, mapping_;
   std::string_view file_;
   Format format_{};
   bool is_short_ = false;  // The file ends before the last page that it claims.
@@ -180,8 +181,8 @@ class LmdbReader final : public Store {
 
 }  // namespace
 
-std::shared_ptr<Store> ReadLmdb(const std::string& path) {
-  auto reader = std::make_shared<LmdbReader>(path);
+std::shared_ptr<Store> ReadLmdb(const std::string& path, std::shared_ptr<void> hold) {
+  auto reader = std::make_shared<LmdbReader>(path, std::move(hold));
   reader->RequireWhole();
   return reader;
 }

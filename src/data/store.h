@@ -20,7 +20,8 @@ class Store : public std::enable_shared_from_this<Store> {
   virtual void Write(const Records& records) = 0;  // All or none.
 };
 
-std::shared_ptr<Store> ReadLmdb(const std::string& path);
+// Reading fails after a later write, unless there is a `hold` that protects the present records.
+std::shared_ptr<Store> ReadLmdb(const std::string& path, std::shared_ptr<void> hold = nullptr);
 
 // `name` is for messages: a new database is written at another path.
 std::shared_ptr<Store> OpenLmdb(const std::string& name, const std::string& path,

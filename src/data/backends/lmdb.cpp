@@ -1,4 +1,4 @@
-// An LMDB that is open for writing. lmdb_reader.cpp serves the others.
+// An LMDB that is open for writing. lmdb_reader.cpp does all the reading.
 #include <lmdb.h>
 
 #include <cerrno>
@@ -12,21 +12,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Free {
-  void operator()(MDB_env* env) const { mdb_env_close(env); }
-  void operator()(MDB_txn* txn) const { mdb_txn_abort(txn); }
-  void operator()(MDB_cursor* cursor) const { mdb_cursor_close(cursor); }
-};
-
-template <class T>
-using Owned = std::unique_ptr<T, Free>;
+using Transaction = std::unique_ptr<MDB_txn, decltype(&mdb_txn_abort)>;
 
 class Lmdb final : public Store {
  public:
-  Lmdb(std::string name, const std::string& path, caffe::db::Mode mode) : name_(std::move(name)) {
+  Lmdb(std::string name, const std::string& path, caffe::db::Mode mode)
+      : name_(std::move(name)), path_(fs::absolute(path).string()) {
     MDB_env* env = nullptr;
     Check(mdb_env_create(&env));
-    env_.reset(env);
+    env_.reset(env, mdb_env_close);
     // LMDB aborts on some damaged pages, unless this does not return.
     Check(mdb_env_set_userctx(env, this));
     Check(mdb_env_set_assert(env, [](MDB_env* failed, const char* /*message*/) {
@@ -37,55 +31,26 @@ class Lmdb final : public Store {
     Check(mdb_env_open(env, path.c_str(), flags, 0664));
   }
 
-  caffe::db::Cursor* NewCursor() override { return new Cursor(*this); }
+  // While a transaction reads them, LMDB leaves the present pages alone.
+  caffe::db::Cursor* NewCursor() override {
+    const auto hold =
+        std::make_shared<std::pair<std::shared_ptr<MDB_env>, Transaction>>(env_, Begin(MDB_RDONLY));
+    return ReadLmdb(path_, hold)->NewCursor();
+  }
 
   void Write(const Records& records) override {
     int status = MDB_SUCCESS;
     while ((status = TryToWrite(records)) == MDB_MAP_FULL) {
-      Require(cursors_ == 0, "the LMDB ", Quoted(name_), " cannot grow while it has a cursor");
-      Check(mdb_env_set_mapsize(env_.get(), 2 * Info().me_mapsize));
+      Require(env_.use_count() == 1, "the LMDB ", Quoted(name_),
+              " cannot grow while it has a cursor");
+      MDB_envinfo info{};
+      Check(mdb_env_info(env_.get(), &info));
+      Check(mdb_env_set_mapsize(env_.get(), 2 * info.me_mapsize));
     }
     Check(status);
   }
 
  private:
-  class Cursor final : public caffe::db::Cursor {
-   public:
-    explicit Cursor(Lmdb& db)
-        : keep_open_(db.shared_from_this()), db_(db), txn_(db.Begin(MDB_RDONLY)) {
-      MDB_cursor* cursor = nullptr;
-      db_.Check(mdb_cursor_open(txn_.get(), db_.table_, &cursor));
-      cursor_.reset(cursor);
-      Move(MDB_FIRST);
-      ++db_.cursors_;
-    }
-    ~Cursor() override { --db_.cursors_; }
-
-    void SeekToFirst() override { Move(MDB_FIRST); }
-    void Next() override { Move(MDB_NEXT); }
-    bool valid() override { return valid_; }
-    std::string key() override { return std::string(Bytes(key_)); }
-    std::string_view view() override { return Bytes(value_); }
-
-   private:
-    void Move(MDB_cursor_op move) {
-      const int status = mdb_cursor_get(cursor_.get(), &key_, &value_, move);
-      valid_ = status == MDB_SUCCESS;
-      if (status != MDB_NOTFOUND) db_.Check(status);
-    }
-
-    std::string_view Bytes(const MDB_val& value) const {
-      return valid_ ? std::string_view(static_cast<const char*>(value.mv_data), value.mv_size) : "";
-    }
-
-    std::shared_ptr<Store> keep_open_;
-    Lmdb& db_;
-    Owned<MDB_txn> txn_;
-    Owned<MDB_cursor> cursor_;
-    MDB_val key_{}, value_{};
-    bool valid_ = false;
-  };
-
   void Check(int status) const {
     if (status == MDB_SUCCESS) return;
     const bool damaged =
@@ -95,16 +60,10 @@ class Lmdb final : public Store {
          status == EIO ? "; is the disk full?" : "");  // Its word for a short write.
   }
 
-  MDB_envinfo Info() const {
-    MDB_envinfo info{};
-    Check(mdb_env_info(env_.get(), &info));
-    return info;
-  }
-
-  Owned<MDB_txn> Begin(unsigned flags) {
+  Transaction Begin(unsigned flags) {
     MDB_txn* begun = nullptr;
     Check(mdb_txn_begin(env_.get(), nullptr, flags, &begun));
-    Owned<MDB_txn> txn(begun);
+    Transaction txn(begun, mdb_txn_abort);
     Check(mdb_dbi_open(begun, nullptr, 0, &table_));
     return txn;
   }
@@ -120,11 +79,9 @@ class Lmdb final : public Store {
     return mdb_txn_commit(txn.release());
   }
 
-  std::string name_;
-
-  Owned<MDB_env> env_;
+  std::string name_, path_;
+  std::shared_ptr<MDB_env> env_;  // Each cursor shares it.
   MDB_dbi table_ = 0;
-  int cursors_ = 0;
 };
 
 }  // namespace
