@@ -15,7 +15,7 @@ namespace {
 std::unique_ptr<Engine> NewEngine(const std::string& name, int gpu, Precision precision) {
   const std::vector<std::string> names{"auto", "blas", "cpu", "cuda", "cudnn"};
   Require(std::ranges::count(names, name) > 0, "there is no engine ", Quoted(name),
-          "; choose one of ", Joined(names), DidYouMean(name, names));
+          ChooseOneOf(name, names));
   const bool needs_gpu = name == "cuda" || name == "cudnn";
   if (gpu >= 0) {
     Require(needs_gpu || name == "auto", "the ", name, " engine runs on the CPU, but GPU ", gpu,

@@ -15,38 +15,11 @@ namespace {
 namespace pb = google::protobuf;
 using V1 = caffe::V1LayerParameter;
 
-struct V0Type {
-  std::string_view name;
-  V1::LayerType type;
-  const char* block = "";  // Where its settings go.
-};
-
-constexpr V0Type kV0Types[] = {
-    {"accuracy", V1::ACCURACY},
-    {"bnll", V1::BNLL},
-    {"concat", V1::CONCAT, "concat_param"},
-    {"conv", V1::CONVOLUTION, "convolution_param"},
-    {"data", V1::DATA, "data_param"},
-    {"dropout", V1::DROPOUT, "dropout_param"},
-    {"euclidean_loss", V1::EUCLIDEAN_LOSS},
-    {"flatten", V1::FLATTEN},
-    {"hdf5_data", V1::HDF5_DATA, "hdf5_data_param"},
-    {"hdf5_output", V1::HDF5_OUTPUT},
-    {"im2col", V1::IM2COL, "convolution_param"},
-    {"images", V1::IMAGE_DATA, "image_data_param"},
-    {"infogain_loss", V1::INFOGAIN_LOSS, "infogain_loss_param"},
-    {"innerproduct", V1::INNER_PRODUCT, "inner_product_param"},
-    {"lrn", V1::LRN, "lrn_param"},
-    {"multinomial_logistic_loss", V1::MULTINOMIAL_LOGISTIC_LOSS},
-    {"pool", V1::POOLING, "pooling_param"},
-    {"relu", V1::RELU},
-    {"sigmoid", V1::SIGMOID},
-    {"softmax", V1::SOFTMAX},
-    {"softmax_loss", V1::SOFTMAX_LOSS},
-    {"split", V1::SPLIT},
-    {"tanh", V1::TANH},
-    {"window_data", V1::WINDOW_DATA, "window_data_param"},
-};
+// A V0 type is its V1 type in lower case, but for these.
+const std::unordered_map<std::string, std::string> kV0Types = {{"conv", "convolution"},
+                                                               {"images", "image_data"},
+                                                               {"innerproduct", "inner_product"},
+                                                               {"pool", "pooling"}};
 
 // Today's name for a V0 field or a V1 type, where no rule gives it.
 const std::unordered_map<std::string, std::string> kRenamed = {
@@ -127,19 +100,23 @@ void UpgradeV0(V1& layer, const std::string& place) {
   caffe::V0LayerParameter old = std::move(*layer.mutable_layer());
   layer.clear_layer();
   const std::string who = Str(place, "layer ", Quoted(old.name()), ": ");
-  const auto* type = std::ranges::find(kV0Types, old.type(), &V0Type::name);
-  Require(type != std::end(kV0Types), who, "the V0 format has no type ", Quoted(old.type()));
-  layer.set_type(type->type);
+  const std::string type = kV0Types.contains(old.type()) ? kV0Types.at(old.type()) : old.type();
+  std::string upper = type;
+  std::ranges::transform(type, upper.begin(), [](unsigned char c) { return std::toupper(c); });
+  V1::LayerType known{};
+  Require(V1::LayerType_Parse(upper, &known), who, "the V0 format has no type ", Quoted(type));
+  layer.set_type(known);
   old.clear_type();
   layer.mutable_blobs()->Swap(old.mutable_blobs());
 
-  const pb::FieldDescriptor* block = V1::descriptor()->FindFieldByName(type->block);
+  const pb::FieldDescriptor* block = V1::descriptor()->FindFieldByName(
+      known == V1::IM2COL ? "convolution_param" : type + "_param");
   for (const pb::FieldDescriptor* field : SetFields(old)) {
     std::string name(field->name().substr(field->name().starts_with("det_") ? 4 : 0));
     if (kRenamed.contains(name)) name = kRenamed.at(name);
     const bool moved =
         MoveField(old, field, layer, name) ||
-        (block != nullptr &&
+        (block != nullptr && block->message_type()->FindFieldByName(name) != nullptr &&
          MoveField(old, field, *V1::GetReflection()->MutableMessage(&layer, block), name));
     LOG_IF(WARNING, !moved) << who << field->name() << " does not suit its type, and is dropped";
   }

@@ -62,8 +62,7 @@ Filler::Filler(const caffe::FillerParameter& param, const Shape& shape) : shape(
   } else {
     const std::vector<std::string> types{"constant", "bilinear", "uniform",          "gaussian",
                                          "xavier",   "msra",     "positive_unitball"};
-    Fail("there is no filler type ", Quoted(type), "; the types are ", Joined(types),
-         DidYouMean(type, types));
+    Fail("there is no filler type ", Quoted(type), ChooseOneOf(type, types));
   }
   if (param.sparse() < 0) return;
   Require(type == "gaussian" && shape.rank() > 0, "sparse: ", param.sparse(),
