@@ -204,7 +204,7 @@ void Trainer::WriteSnapshot(caffe::SolverState& state) {
   Save("solver state ", state, SnapshotPath(Str("_iter_", iteration_, ".solverstate")));
 }
 
-// A bad record or label spoils no weights, so more than a moment's work on them is kept. Among
+// A failed layer or callback spoils no weights, so more than a moment's work on them is kept. Among
 // ranks the one that failed saves its own copy, without the recurrent states, as the others cannot
 // answer.
 void Trainer::Rescue(int start, std::chrono::steady_clock::time_point start_time) try {
@@ -217,7 +217,7 @@ void Trainer::Rescue(int start, std::chrono::steady_clock::time_point start_time
   WriteSnapshot(state);
   LOG_IF(ERROR, !is_first_rank()) << "Rank " << group()->rank << " failed, and has saved "
                                   << state.learned_net() << " with its solver state";
-} catch (const caffe::Error& error) {  // It must not hide the failure that called for it.
+} catch (const std::exception& error) {  // It must not hide the failure that called for it.
   LOG(WARNING) << "The work so far could not be saved: " << error.what();
 }
 

@@ -104,8 +104,9 @@ void Trainer::Solve() {
   const bool takes_snapshots = param().snapshot_after_train() || param().snapshot() > 0;
   try {
     Step(param().max_iter() - iteration_);
-  } catch (const caffe::Error& error) {
+  } catch (const std::exception& error) {  // Also that of a Python layer, or for want of memory.
     if (takes_snapshots && !diverged_) Rescue(start, start_time);
+    if (dynamic_cast<const caffe::Error*>(&error) == nullptr) throw;
     Fail(error.what(), " (at iteration ", iteration_, ")");
   }
   const bool wants_snapshot = stop_requested_ ? takes_snapshots : param().snapshot_after_train();

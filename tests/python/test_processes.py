@@ -80,6 +80,23 @@ def test_a_stop_takes_its_snapshot_though_the_log_is_closed(sent, status):
     assert list(Path().glob("run_iter_*.solverstate"))
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_an_exception_of_the_programs_own_keeps_the_work_so_far(error):
+    write_solver("max_iter: 1000")
+    solver = caffe.SGDSolver("solver")
+
+    def fail():
+        if solver.iter == 150:
+            raise error
+
+    solver.add_callback(lambda: None, fail)
+    with pytest.raises(error):
+        solver.solve()
+    resumed = caffe.SGDSolver("solver")
+    resumed.restore("run_iter_150.solverstate")
+    assert (resumed.net.params["fc"][1].data == solver.net.params["fc"][1].data).all()
+
+
 def test_a_second_process_is_refused_a_live_prefix():
     before = {*os.listdir(), "live.csv", "same", "other"}
     with training("--metrics=live.csv"):
