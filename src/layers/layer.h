@@ -155,6 +155,9 @@ inline bool IsFrozen(const caffe::LayerParameter& layer) {
   return param.has_use_global_stats() ? param.use_global_stats() : layer.phase() == caffe::TEST;
 }
 
+// Writes into layers the settings that follow from other layers of the net, in any phase.
+void AddImpliedSettings(caffe::NetParameter& net);
+
 // One table for each family.
 std::vector<LayerType> ActivationLayers();
 std::vector<LayerType> ArithmeticLayers();

@@ -278,7 +278,7 @@ void LowerContrastiveLoss(LayerBuilder& layer) {
 }
 
 // 1 where a label is no class and yet no error, so that it counts as a miss, as in Caffe. That is
-// the label which a loss ignores (see ShareIgnoredLabels), or any but 0 beside a single output.
+// the label which a loss ignores (see implied_settings.cpp), or any but 0 beside a single output.
 // Null if there can be none.
 Value Misses(LayerBuilder& layer, int64_t classes) {
   const caffe::AccuracyParameter& param = layer.param.accuracy_param();

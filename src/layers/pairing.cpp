@@ -129,16 +129,4 @@ std::vector<std::shared_ptr<const Sequence>> PairDataLayers(
   return sequences;
 }
 
-void ShareIgnoredLabels(caffe::NetParameter& net) {
-  std::map<std::string, int> ignored;  // By the name of the labels.
-  for (const LayerParameter& layer : net.layer()) {
-    if (layer.loss_param().has_ignore_label() && layer.bottom_size() > 1)
-      ignored.emplace(layer.bottom(1), layer.loss_param().ignore_label());
-  }
-  for (LayerParameter& layer : *net.mutable_layer()) {
-    if (layer.type() == "Accuracy" && layer.bottom_size() > 1 && ignored.contains(layer.bottom(1)))
-      layer.mutable_loss_param()->set_ignore_label(ignored[layer.bottom(1)]);
-  }
-}
-
 }  // namespace doppio

@@ -1,4 +1,4 @@
-// What some layers need to know of the other layers of their net.
+// Keeps the data layers of a net in step.
 #pragma once
 
 #include <memory>
@@ -13,9 +13,5 @@ namespace doppio {
 // null.
 std::vector<std::shared_ptr<const Sequence>> PairDataLayers(
     const std::vector<const caffe::LayerParameter*>& layers);
-
-// Gives each Accuracy layer, in its loss_param, the ignore_label of a loss on the same labels. The
-// loss may belong to any phase.
-void ShareIgnoredLabels(caffe::NetParameter& net);
 
 }  // namespace doppio

@@ -162,7 +162,7 @@ bool Stays(const LayerParameter& layer, const caffe::NetState& state) {
 
 Model::Model(NetDefinition definition, caffe::Layer<float>* standalone)
     : is_quiet(definition.is_quiet), standalone(standalone) {
-  ShareIgnoredLabels(definition.param);
+  AddImpliedSettings(definition.param);
   std::map<std::string, int> blob_index;
   for (PlacedLayer& placed : InsertSplits(Filter(definition))) {
     const auto index = static_cast<int>(nodes.size());

@@ -445,3 +445,33 @@ def test_a_convolution_does_the_activation_after_it(activation, window):
     assert_allclose(
         fused, y.clip(0, 6) if activation == "ReLU6" else np.where(y > 0, y, y * slopes)
     )
+
+
+def side_output(poolings, crop="", pad=35):
+    """One of HED's, with weights that only blur: of a ramp, and what the net makes of it."""
+    ramp = np.add.outer(np.arange(64), 3 * np.arange(64))[None, None].astype(F)
+    fields = "num_output: 1 weight_filler { type: 'bilinear' }"
+    text = ""
+    for i in range(poolings):
+        text += f"""layer {{ name: "pool{i}" type: "Pooling" bottom: "y{i}" top: "y{i + 1}"
+                    pooling_param {{ pool: AVE kernel_size: 2 stride: 2 }} }}"""
+    text += f"""
+        layer {{ name: "up" type: "Deconvolution" bottom: "y{poolings}" top: "up" convolution_param
+                 {{ {fields} kernel_size: {2 << poolings} stride: {1 << poolings} }} }}
+        layer {{ name: "crop" type: "Crop" bottom: "up" bottom: "x0" top: "side" {crop} }}"""
+    body = f"convolution_param {{ num_output: 1 kernel_size: 3 pad: {pad} }}"
+    net = one_layer("Convolution", body, ramp, after=text)
+    net.params["it"][0].data[..., 1, 1] = 1
+    return ramp, net.forward()["side"], net.blobs["up"].data
+
+
+@pytest.mark.parametrize("poolings", [1, 2, 3])
+def test_heds_crop_lines_up_its_bottoms(poolings):
+    ramp, side, _ = side_output(poolings)
+    assert_allclose(side[..., 16:48, 16:48], ramp[..., 16:48, 16:48], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("crop", "pad"), [("crop_param { offset: 0 }", 35), ("", 2)])
+def test_any_other_crop_starts_at_its_offset(crop, pad):
+    _, side, whole = side_output(2, crop, pad)
+    assert (side == whole[..., :64, :64]).all()
