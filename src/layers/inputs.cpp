@@ -51,7 +51,7 @@ void LowerDummyData(LayerBuilder& layer) {
 std::vector<LayerType> InputLayers() {
   return {
       {"Input", {0, 0}, {1, kMany}, LowerInput, {}, {.role = LayerRole::kInput}},
-      {"Parameter", {0, 0}, {1, 1}, LowerParameter},
+      {"Parameter", {0, 0}, {1, 1}, LowerParameter, {}, {.shares_param = true}},
       {"DummyData", {0, 0}, {1, kMany}, LowerDummyData, {}, {.role = LayerRole::kDataSource}},
   };
 }

@@ -111,8 +111,8 @@ void LowerRnn(LayerBuilder& layer) {
 
 std::vector<LayerType> RecurrentLayers() {
   return {
-      {"LSTM", {2, 5}, {1, 3}, LowerLstm, {1}},
-      {"RNN", {2, 4}, {1, 2}, LowerRnn, {1}},
+      {"LSTM", {2, 5}, {1, 3}, LowerLstm, {1}, {.gives_all_diffs = true}},
+      {"RNN", {2, 4}, {1, 2}, LowerRnn, {1}, {.gives_all_diffs = true}},
       {"LSTMUnit", {3, 3}, {2, 2}, LowerLstmUnit, {2}},
   };
 }

@@ -17,9 +17,12 @@ struct LayerTraits {
 
   bool reads_on_host = false;   // It uses FeedFrom(), so the layers before it must have finished.
   bool shares_bottom = false;   // As in Caffe, a top that is its whole bottom shows writes to that.
+  bool shares_param = false;    // Likewise for a top that is its parameter.
   bool reads_database = false;  // Its records come from an LMDB or a LevelDB.
   bool reads_memory = false;    // Its records come from the program, through a MemoryDataLayer.
 
+  // As in Caffe, if it runs backward, its bottoms get their diffs whether or not they need them.
+  bool gives_all_diffs = false;
   // Its blobs are sums of means and of variances, and the weight of those sums, which starts at 0.
   bool sums_statistics = false;
   // It has two blobs in one fork and four in another, so that only stored weights tell which.

@@ -145,8 +145,14 @@ class Lowering::Builder final : public LayerBuilder {
 Value Lowering::BottomValue(int index, int bottom) {
   Node& node = model_.nodes[index];
   const int blob = node.bottoms[bottom];
-  if (pass_.mode == Pass::kOpenBackward && pass_.original != nullptr)
-    return SetTop(blob, Read(node.saved_bottoms[bottom].storage, {}), index);
+  if (pass_.mode == Pass::kOpenBackward && pass_.original != nullptr) {
+    Value value = Read(node.saved_bottoms[bottom].storage, {});
+    // As in Caffe, a loss keeps nothing of its labels from the forward pass.
+    if (node.type->role == LayerRole::kLoss && node.IsFixed(bottom) &&
+        std::ranges::binary_search(pass_.changed_blobs, blob))
+      value = graph_.Bind(Now(model_.StorageOf(blob, Blob::kData)), value->shape);
+    return SetTop(blob, value, index);
+  }
   if (!blobs_.contains(blob)) SetTop(blob, ReadBlob(blob), index);
   Value value = blobs_[blob];
   if (std::ranges::binary_search(pass_.saved_layers, index)) {

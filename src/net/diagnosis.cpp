@@ -5,11 +5,6 @@
 #include "net/network.h"
 
 namespace doppio {
-namespace {
-
-float ValueOf(const Probe& probe) { return *static_cast<const float*>(probe.value->Read(nullptr)); }
-
-}  // namespace
 
 const Clock& Network::ReadClock() {
   if (!PeekClock().failed()) return PeekClock();
@@ -26,7 +21,7 @@ std::string Network::FirstNotFinite(int64_t pass) {
   SetPasses(pass);
   RunForward(all(), Pass::kForward);
   for (const Probe& probe : history_.Probes()) {
-    if (std::isfinite(ValueOf(probe))) continue;
+    if (std::isfinite(probe.Read())) continue;
     return Str(model_.nodes[probe.node].place, "its ", probe.what,
                " is the first to hold NaN or infinity; ");
   }
@@ -42,7 +37,7 @@ void Network::LogProbes(bool forward, bool backward) {
   for (const Probe& probe : probes) {
     LOG_IF(INFO, probe.backward ? backward : forward)
         << (probe.backward ? "    [Backward] Layer " : "    [Forward] Layer ")
-        << model_.nodes[probe.node].param().name() << ", " << probe.what << ": " << ValueOf(probe);
+        << model_.nodes[probe.node].param().name() << ", " << probe.what << ": " << probe.Read();
   }
 }
 

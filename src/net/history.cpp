@@ -10,6 +10,13 @@ namespace {
 // After this many replays of one pass, the program is walking through all blobs.
 constexpr int kSingleReplays = 2;
 
+// The engine of the pass, and the threads that there are now.
+Context ContextOf(const Record& record) {
+  Context context = record.forward().context;
+  context.threads = ThreadCount();
+  return context;
+}
+
 }  // namespace
 
 History::History(Model& model, Runner& runner)
@@ -58,7 +65,7 @@ void History::NoteForward(const std::shared_ptr<ForwardState>& state) {
   std::fill(forwards_.begin() + range.begin, forwards_.begin() + range.end, state);
   MarkPending(compiled.pass, Blob::kData);
   for (const auto& [blob, shape] : compiled.footprint->blobs)
-    Remember(*state, model_.blobs[blob].base);
+    Remember(*state, model_.BaseOf(blob, Blob::kData));
 }
 
 void History::NoteBackward(const Pass& pass, const std::shared_ptr<Record>& record) {
@@ -117,10 +124,13 @@ Record* History::RecordOf(int blob, Blob::Part part) const {
     const std::shared_ptr<ForwardState>& state = forwards_[named.last_writer];
     return state ? &state->record : nullptr;
   }
-  const auto writer = std::ranges::find_if(named.readers, [&](const auto& reader) {
-    return model_.nodes[reader.first].flows[reader.second];
-  });
-  return backwards_[writer->first].get();
+  for (int index = named.first_writer;; ++index) {
+    const Node& node = model_.nodes.at(index);
+    for (size_t i = 0; i < node.bottoms.size(); ++i) {
+      if (node.flows[i] && model_.BaseOf(node.bottoms[i], part) == blob)
+        return backwards_[index].get();
+    }
+  }
 }
 
 void History::Store(int blob, Blob::Part part) {
@@ -135,9 +145,7 @@ void History::Store(int blob, Blob::Part part) {
                                              : ComputedBlobs(model_, pass.range, part);
   std::erase_if(
       blobs, [&](int other) { return !IsPending(other, part) || RecordOf(other, part) != record; });
-  Context context = record->forward().context;
-  context.threads = ThreadCount();
-  Run(*runner_.Compile(pass, context), *record, /*will_repeat=*/false);
+  Run(*runner_.Compile(pass, ContextOf(*record)), *record, /*will_repeat=*/false);
   for (const int stored : blobs) {
     pending_[part][stored].reset();
     if (part == Blob::kData) Remember(*forwards_[model_.blobs[stored].last_writer], stored);
@@ -146,8 +154,8 @@ void History::Store(int blob, Blob::Part part) {
 
 void History::OpenAll() {
   for (int node = 0; node < std::ssize(forwards_); ++node) {
-    if (forwards_[node] && !forwards_[node]->record.CanBeReplayed()) forwards_[node].reset();
-    if (backwards_[node] && !backwards_[node]->CanBeReplayed()) backwards_[node].reset();
+    if (forwards_[node] && !CanReplay(forwards_[node]->record)) forwards_[node].reset();
+    if (backwards_[node] && !CanReplay(*backwards_[node])) backwards_[node].reset();
   }
   for (Record* record : Records()) record->replays = kSingleReplays;
   for (const Blob::Part part : {Blob::kData, Blob::kDiff}) {
@@ -171,7 +179,7 @@ bool History::IsIntact(const ForwardState& state, int end) const {
     return other.get() == &state;
   };
   const auto has_changed = [&](const auto& blob) {
-    return HasChanged(state, model_.blobs[blob.first].base);
+    return HasChanged(state, model_.BaseOf(blob.first, Blob::kData));
   };
   return !state.opened &&
          std::all_of(forwards_.begin() + state.record.range().begin, forwards_.begin() + end,
@@ -198,7 +206,8 @@ std::vector<int> History::ChangedBlobs(int node) const {
   std::set<int> changed(model_.nodes[node].bottoms.begin(), model_.nodes[node].bottoms.end());
   changed.insert(model_.nodes[node].tops.begin(), model_.nodes[node].tops.end());
   if (!state) return {changed.begin(), changed.end()};
-  std::erase_if(changed, [&](int blob) { return !HasChanged(*state, model_.blobs[blob].base); });
+  std::erase_if(changed,
+                [&](int blob) { return !HasChanged(*state, model_.BaseOf(blob, Blob::kData)); });
   for (const int blob : changed) {
     const NamedBlob& named = model_.blobs[blob];
     const Shape& then = state->record.forward().footprint->blobs.at(blob);
@@ -209,8 +218,17 @@ std::vector<int> History::ChangedBlobs(int node) const {
   return {changed.begin(), changed.end()};
 }
 
+bool History::CanReplay(const Record& record) {
+  if (!record.undoes_steps() || record.has_small_steps) return true;
+  Pass pass = record.Replay(Pass::kProbeSteps);
+  pass.range = pass.whole = {};
+  const std::shared_ptr<CompiledPass> probe = runner_.Find(pass, ContextOf(record));
+  Run(*probe, record, /*will_repeat=*/false);
+  return record.has_small_steps = probe->probes[0].Read() == 0;
+}
+
 void History::Run(CompiledPass& replay, const Record& record, bool will_repeat) {
-  Require(replay.pass.probes() || record.CanBeReplayed(),
+  Require(replay.pass.probes() || CanReplay(record),
           "the last update was huge or not finite, so the blobs from before it cannot be computed "
           "again; to keep a blob, read it once before the solver's step");
   replay.executor.Run(record.StoragesFor(replay, replay_clock_), *runner_.FreeArena(will_repeat),

@@ -60,6 +60,8 @@ class History {
   std::vector<Probe> Probes();
 
  private:
+  // Not after a huge step. The steps are examined on the device that has them.
+  bool CanReplay(const Record& record);
   Record* RecordOf(int blob, Blob::Part part) const;
   std::vector<Record*> Records() const;
   void MarkPending(const Pass& pass, Blob::Part part);

@@ -18,6 +18,7 @@ Lowering::Lowering(Model& model, const Pass& pass, const Engine* engine)
     model.nodes[index].Guard([&] { LowerNode(index); });
   }
   if (!pass.range.empty()) EndForward();
+  if (pass.mode == Pass::kProbeSteps) ProbeSteps();
   for (const auto& [blob, value] : blobs_) footprint_.blobs[blob] = value->shape;
   goal_.finish = [this](const Gradients& gradients) { EndBackward(gradients); };
 }
@@ -43,15 +44,15 @@ void Lowering::LowerNode(int index) {
     AddProbe({index, false, Str("top blob ", named.name, " data")}, value);
     const bool is_seeded =
         named.last_reader() <= index && std::ranges::binary_search(pass_.seeds, blob);
-    AddLoss(SetTop(blob, value, index + 1), node.loss_weights[i], is_seeded);
+    AddLoss(blob, SetTop(blob, value, index + 1), node.loss_weights[i], is_seeded);
   }
 }
 
 // A blob's diff is the gradient of its first value that has one, as Caffe's in-place layers leave
-// it.
+// it. So is that of the blobs which share it.
 Value Lowering::SetTop(int blob, Value value, int next_reader) {
   if (Exports(Blob::kDiff, blob) && model_.GetsGradient(blob, next_reader) &&
-      watched_blobs_.insert(blob).second) {
+      watched_blobs_.insert(model_.BaseOf(blob, Blob::kDiff)).second) {
     value = Watched(value, [this, blob](Value gradient) {
       Export(graph_, gradient, Now(model_.StorageOf(blob, Blob::kDiff)));
     });
@@ -59,10 +60,17 @@ Value Lowering::SetTop(int blob, Value value, int next_reader) {
   return blobs_[blob] = value;
 }
 
-// A top that `is_seeded` has its weight in its diff.
-void Lowering::AddLoss(Value top, float weight, bool is_seeded) {
+// As in Caffe, a program may change a loss's weight in its diff. The gradients of a top that
+// `is_seeded` start from there anyway.
+void Lowering::AddLoss(int blob, Value top, float weight, bool is_seeded) {
   if (weight == 0) return;
-  if (!pass_.replays()) loss_ = Plus(graph_, loss_, Total(graph_, {fn::Identity{}, weight}, {top}));
+  const NamedBlob& named = model_.blobs[blob];
+  if (!pass_.replays() && named.pinned[Blob::kDiff] && named.readers.empty()) {
+    Value weights = graph_.Bind(Now(model_.StorageOf(blob, Blob::kDiff)), top->shape);
+    loss_ = Plus(graph_, loss_, Total(graph_, fn::Multiply{}, {top, weights}));
+  } else if (!pass_.replays()) {
+    loss_ = Plus(graph_, loss_, Total(graph_, {fn::Identity{}, weight}, {top}));
+  }
   if (!is_seeded) AddSeed(top, [this, top, weight] { return Filled(graph_, top->shape, weight); });
 }
 
@@ -173,7 +181,8 @@ void Lowering::Store(Value value, const std::shared_ptr<Storage>& slot) {
 }
 
 bool Lowering::Exports(Blob::Part part, int blob) const {
-  return std::ranges::binary_search(pass_.exports[part], blob);
+  return std::ranges::binary_search(pass_.exports[part],
+                                    part == Blob::kDiff ? model_.BaseOf(blob, part) : blob);
 }
 
 // A copy of what is in a storage, which the plan is then free to overwrite.

@@ -15,6 +15,8 @@ struct Probe {
   bool backward;
   std::string what;  // "top blob conv1 data"
   std::shared_ptr<Storage> value = std::make_shared<Storage>();
+
+  float Read() const { return *static_cast<const float*>(value->Read(nullptr)); }
 };
 
 // A slot that a graph is bound to, by way of an empty storage that stands for it.
@@ -44,7 +46,7 @@ class Lowering {
 
   void LowerNode(int index);
   Value SetTop(int blob, Value value, int next_reader);
-  void AddLoss(Value top, float weight, bool is_seeded);
+  void AddLoss(int blob, Value top, float weight, bool is_seeded);
   void AddSeed(Value value, std::function<Value()> make);
   void EndForward();
   void EndBackward(const Gradients& gradients);
@@ -57,6 +59,7 @@ class Lowering {
   bool IsUpdated(int index) const;
   std::map<int, Value> GradientsToApply(const Gradients& gradients);
   void AddUpdates(const Gradients& gradients);
+  void ProbeSteps();
 
   std::shared_ptr<Storage> Placeholder(const std::shared_ptr<Storage>& slot, bool is_replayed);
   // For what the pass writes, and what it reads as that is now.

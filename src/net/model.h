@@ -70,11 +70,12 @@ struct NamedBlob {
   std::shared_ptr<Blob> blob = std::make_shared<Blob>();
   int first_writer = 0, last_writer = 0;     // In Model::nodes.
   std::vector<std::pair<int, int>> readers;  // Each node and bottom, in order.
-  // The blob whose data it shares, or itself; and in a base, the last reader of any that share it.
-  int base = 0, last_use = -1;
+  std::array<int, 2> base{};  // By Blob::Part, the blob whose memory it shares, or itself.
+  int last_use = -1;          // In a base, the last reader of any blob that shares its data.
   bool is_output = false;
-  bool is_written = false;  // From outside any plan: the top of an Input, or of an opaque layer.
+  bool is_written = false;  // Not by a plan: the top of an Input, a Parameter or an opaque layer.
   float loss_weight = 0;
+  size_t weighted_bytes = 0;     // The size of its diff when that was filled with the loss weight.
   std::array<bool, 2> pinned{};  // By Blob::Part: it has been asked for, so each pass stores it.
 
   int last_reader() const { return readers.empty() ? -1 : readers.back().first; }
@@ -113,6 +114,7 @@ struct Model {
   // Whether a built-in layer of the range has a gradient to compute.
   bool ComputesGradients(LayerRange range) const;
 
+  int BaseOf(int blob, Blob::Part part) const { return blobs[blob].base[part]; }
   const std::shared_ptr<Storage>& StorageOf(int blob, Blob::Part part) const {
     return blobs[blob].blob->storage(part);
   }

@@ -20,7 +20,8 @@ Network::Network(NetDefinition definition, caffe::Layer<float>* standalone)
   for (int blob = 0; blob < std::ssize(model_.blobs); ++blob) {
     const NamedBlob& named = model_.blobs[blob];
     if (named.is_output) Pin(blob, Blob::kData);
-    if (model_.nodes[named.first_writer].is_opaque()) Pin(blob, Blob::kDiff);
+    const Node& writer = model_.nodes[named.first_writer];
+    if (writer.is_opaque() && writer.runs_backward) Pin(blob, Blob::kDiff);
   }
   Attach(this);
 }
@@ -102,18 +103,18 @@ void Network::SetShapes(const Footprint& footprint, LayerRange range) {
   for (const auto& [blob, shape] : footprint.blobs) {
     const NamedBlob& named = model_.blobs[blob];
     const bool grows = shape.Count() > named.blob->count();
-    if (!grows && std::ranges::equal(named.blob->shape(), shape)) continue;
-    SetShape(*named.blob, shape);
-    if (grows && named.pinned[Blob::kDiff]) FillLossWeight(blob);
+    if (grows || !std::ranges::equal(named.blob->shape(), shape)) SetShape(*named.blob, shape);
+    if (named.pinned[Blob::kDiff]) FillLossWeight(blob);
   }
   views_.Share(range);
 }
 
-// In Caffe a loss's diff holds its weight from the start.
+// In Caffe a loss's diff holds its weight from the start. Here it also does after it has grown.
 void Network::FillLossWeight(int blob) {
-  const NamedBlob& named = model_.blobs[blob];
+  NamedBlob& named = model_.blobs[blob];
   if (named.loss_weight == 0 || named.last_reader() > named.last_writer) return;
   Storage& diff = *named.blob->storage(Blob::kDiff);
+  if (std::exchange(named.weighted_bytes, diff.bytes()) == diff.bytes()) return;
   diff.Reset([weight = named.loss_weight, count = diff.bytes() / sizeof(float)](void* to) {
     std::fill_n(static_cast<float*>(to), count, weight);
   });
@@ -126,8 +127,8 @@ void Network::Pin(int blob, Blob::Part part) {
   if (is_pinned) return;
   const StateLock lock = LockState();
   if (is_pinned) return;
-  if (part == Blob::kData && named.base != blob) {
-    Pin(named.base, part);
+  if (named.base[part] != blob) {
+    Pin(named.base[part], part);
   } else {
     history_.Store(blob, part);
     if (part == Blob::kData) views_.Remember(blob);

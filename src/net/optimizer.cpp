@@ -75,4 +75,19 @@ void Lowering::AddUpdates(const Gradients& gradients) {
   }
 }
 
+// Adding a huge step back does not give the old weight, which it has rounded away.
+void Lowering::ProbeSteps() {
+  constexpr float kMostStep = 1e3;  // Its rounding error is 6e-5.
+  Value count = Scalar(graph_, 0, 0);
+  for (const int index : pass_.original->learnables) {
+    const Learnable& learnable = model_.learnables[index];
+    if (!learnable.last_step) continue;
+    const Shape& shape = pass_.original->arrays.at(&learnable.blob->storage(Blob::kData)).shape;
+    Value is_small =
+        Apply(graph_, fn::Between{-kMostStep, kMostStep}, {Read(learnable.last_step, shape)});
+    count = Plus(graph_, count, Total(graph_, fn::Affine{-1, 1}, {is_small}));
+  }
+  AddProbe({}, count);
+}
+
 }  // namespace doppio

@@ -141,7 +141,9 @@ void Model::RouteGradients() {
     }
     for (int bottom = 0; bottom < std::ssize(node.bottoms); ++bottom) {
       const auto& asked = node.param().propagate_down();
-      node.flows.push_back(asked.empty() ? needs[node.bottoms[bottom]] : asked[bottom]);
+      const bool is_given = node.runs_backward && !node.is_opaque() && node.type->gives_all_diffs &&
+                            !node.IsFixed(bottom);
+      node.flows.push_back(asked.empty() ? needs[node.bottoms[bottom]] || is_given : asked[bottom]);
       if (node.flows.back()) node.runs_backward = true;
     }
     for (const int top : node.tops) needs[top] = node.runs_backward;

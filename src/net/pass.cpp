@@ -17,11 +17,11 @@ std::vector<int> FindComputedBlobs(const Model& model, LayerRange range, Blob::P
     const Node& node = model.nodes[index];
     if (node.is_opaque()) continue;
     for (size_t i = 0; part == Blob::kDiff && i < node.bottoms.size(); ++i) {
-      if (node.flows[i]) blobs.push_back(node.bottoms[i]);
+      if (node.flows[i]) blobs.push_back(model.BaseOf(node.bottoms[i], part));
     }
     for (size_t i = 0; part == Blob::kData && i < node.tops.size(); ++i) {
       const NamedBlob& named = model.blobs[node.tops[i]];
-      if (named.base == node.tops[i] && !(named.is_written && named.first_writer == index))
+      if (named.base[part] == node.tops[i] && !(named.is_written && named.first_writer == index))
         blobs.push_back(node.tops[i]);
     }
   }
@@ -59,8 +59,8 @@ std::vector<int> SeedBlobs(const Model& model, LayerRange range) {
       const auto next = std::ranges::upper_bound(named.readers, std::pair(index, kMany));
       const bool is_read_within = next != named.readers.end() && next->first < range.end;
       const bool is_replaced = is_read_within && named.last_writer > index;
-      if (model.GetsGradient(top, index + 1) ? !is_read_within
-                                             : named.pinned[Blob::kDiff] && !is_replaced)
+      const bool is_touched = model.blobs[named.base[Blob::kDiff]].pinned[Blob::kDiff];
+      if (model.GetsGradient(top, index + 1) ? !is_read_within : is_touched && !is_replaced)
         blobs.push_back(top);
     }
   }

@@ -50,6 +50,7 @@ struct Pass {
     kReplayData,
     kSaveBottoms,   // Stores the bottoms of some layers, for kOpenBackward.
     kProbeData,     // See Probe.
+    kProbeSteps,    // Of no layers: counts the weights whose last step cannot be undone.
     kReplayDiffs,   // Goes on backward, but leaves the parameters' diffs alone.
     kProbeDiffs,    // Likewise.
     kBackward,      // Goes on backward, and adds to the parameters' diffs.
@@ -78,12 +79,12 @@ struct Pass {
   bool adds_to_diffs() const {
     return mode == kForwardBackward || mode == kTrain || mode >= kBackward;
   }
-  bool probes() const { return mode == kProbeData || mode == kProbeDiffs; }
+  bool probes() const { return mode == kProbeData || mode == kProbeSteps || mode == kProbeDiffs; }
   bool is_first() const { return range.begin == whole.begin; }
   bool is_last() const { return range.end == whole.end; }
 };
 
-// The blobs whose data or diff the built-in layers of a range compute.
+// The blobs whose data or diff the built-in layers of a range compute. Each is its own base.
 const std::vector<int>& ComputedBlobs(const Model& model, LayerRange range, Blob::Part part);
 // Those of them that a fused pass has to store.
 std::vector<int> ExportedBlobs(const Model& model, LayerRange range, Blob::Part part);

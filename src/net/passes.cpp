@@ -34,8 +34,7 @@ int Network::EndOfPlan(int begin, int end) const {
 // A blob that one pass needs from another is likely to be needed again.
 void Network::PinPending(const std::vector<int>& blobs, Blob::Part part) {
   for (const int blob : blobs) {
-    if (history_.IsPending(part == Blob::kData ? model_.blobs[blob].base : blob, part))
-      Pin(blob, part);
+    if (history_.IsPending(model_.BaseOf(blob, part), part)) Pin(blob, part);
   }
 }
 

@@ -1,7 +1,6 @@
 #include "net/record.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace doppio {
 
@@ -21,6 +20,7 @@ void Record::Remember(const std::shared_ptr<Storage>& slot, Snapshots& snapshots
 }
 
 void Record::RememberParams(bool after_update) {
+  has_small_steps = false;
   params_.reserve(forward_->footprint->learnables.size());
   steps_.reserve(after_update ? params_.capacity() : 0);
   for (const int index : forward_->footprint->learnables) {
@@ -36,18 +36,6 @@ bool Record::ReleaseUntouchedParams() {
     return false;
   params_.clear();
   return true;
-}
-
-bool Record::CanBeReplayed() const {
-  constexpr float kMostStep = 1e3;  // Its rounding error is 6e-5.
-  const auto is_small = [](const auto& step) {
-    Storage& storage = step.second.contents();
-    const auto* first = static_cast<const float*>(storage.Read(nullptr));
-    return std::all_of(first, first + storage.bytes() / sizeof(float),
-                       [](float value) { return std::abs(value) <= kMostStep; });
-  };
-  if (steps_.empty() || steps_are_small_) return true;
-  return steps_are_small_ = std::ranges::all_of(steps_, is_small);
 }
 
 bool Record::ParamsMatch() const {

@@ -24,8 +24,6 @@ class Record {
   void ForgetParams() { params_ = steps_ = {}; }
   void ForgetSteps() { steps_.clear(); }
   bool undoes_steps() const { return !steps_.empty(); }
-  // A huge step has rounded the old weights away.
-  bool CanBeReplayed() const;
   // Whether each parameter that a gradient reads is still what the pass had.
   bool ParamsMatch() const;
 
@@ -37,6 +35,7 @@ class Record {
   Executor::Storages StoragesFor(const CompiledPass& replay, Storage& clock) const;
 
   int replays = 0;
+  mutable bool has_small_steps = false;  // Known to have: see History::CanReplay.
 
  private:
   using Snapshots = std::vector<std::pair<Slot, Snapshot>>;
@@ -50,7 +49,6 @@ class Record {
   Snapshots inputs_, params_, steps_;
   LayerRange backward_range_;
   std::vector<int> seeds_;
-  mutable bool steps_are_small_ = false;  // Known to be.
 };
 
 }  // namespace doppio

@@ -58,7 +58,9 @@ Runner::Cache::Key Runner::KeyOf(const Pass& pass, const Context& context) const
       if (model_.blobs[blob].first_writer < range.begin) add(model_.blobs[blob].blob->shape());
     }
     for (const int blob : node.tops) {
-      if (model_.blobs[blob].is_written) add(model_.blobs[blob].blob->shape());
+      const NamedBlob& top = model_.blobs[blob];
+      if (top.is_written) add(top.blob->shape());
+      if (top.loss_weight != 0) key.push_back(top.pinned[Blob::kDiff] ? 1 : 0);
     }
     for (const StoredArray& array : node.feeds) {
       add(array.shape);

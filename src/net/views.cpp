@@ -1,32 +1,51 @@
 #include "net/views.h"
 
 namespace doppio {
+namespace {
+
+// Not where a loss weight or propagate_down makes the two gradients differ.
+bool SharesDiff(const Model& model, const Node& view) {
+  return view.type->role != LayerRole::kSplit && view.param().propagate_down().empty() &&
+         model.blobs[view.bottoms[0]].loss_weight == 0 &&
+         model.blobs[view.tops[0]].loss_weight == 0;
+}
+
+}  // namespace
 
 Views::Views(Model& model) : model_(model) {
   for (int blob = 0; blob < std::ssize(model.blobs); ++blob) {
     NamedBlob& named = model.blobs[blob];
     const Node& node = model.nodes[named.first_writer];
-    named.base = blob;
+    const bool has_one_writer = named.last_writer == named.first_writer;
+    const auto share = [&](Blob::Part part) {
+      named.base[part] = model.BaseOf(node.bottoms[0], part);
+      shared_tops_.emplace_back(blob, part);
+    };
+    named.base = {blob, blob};
     if (node.IsView()) {
-      const int base = model.blobs[node.bottoms[0]].base;
-      if (named.last_writer == named.first_writer) {
-        named.base = base;
-        shared_tops_.push_back(blob);
+      if (SharesDiff(model, node)) share(Blob::kDiff);
+      if (has_one_writer) {
+        share(Blob::kData);
       } else {
-        copies_.push_back({named.first_writer, blob, base});
+        copies_.push_back({named.first_writer, blob, model.BaseOf(node.bottoms[0], Blob::kData)});
       }
+    } else if (!node.is_opaque() && node.type->shares_param && has_one_writer &&
+               model.standalone == nullptr) {  // On its own, a layer's tops are copied in and out.
+      named.is_written = true;
+      shared_tops_.emplace_back(blob, Blob::kData);
     }
-    int& last_use = model.blobs[named.base].last_use;
+    int& last_use = model.blobs[named.base[Blob::kData]].last_use;
     last_use = std::max(last_use, named.last_reader());
   }
 }
 
 void Views::Share(LayerRange range) const {
-  for (const int top : shared_tops_) {
+  for (const auto& [top, part] : shared_tops_) {
     const NamedBlob& named = model_.blobs[top];
     if (!range.contains(named.first_writer)) continue;
-    const Blob& bottom = *model_.nodes[named.first_writer].bottom_blobs[0];
-    named.blob->set_storage(Blob::kData, bottom.storage(Blob::kData));
+    const Node& node = model_.nodes[named.first_writer];
+    const Blob& source = node.IsView() ? *node.bottom_blobs[0] : *node.params[0];
+    named.blob->set_storage(part, source.storage(part));
   }
 }
 

@@ -1,5 +1,5 @@
 // The tops that in Caffe are their bottom's memory: of Split, Flatten and Reshape, and of a Concat
-// or Slice that has one part.
+// or Slice that has one part. All but Split share the diff too. A Parameter's top is its weights.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,7 @@
 namespace doppio {
 
 // They share it here too, unless a later layer works in place on one. That would change what other
-// readers see, so such a top is a copy, which follows only the writes made from outside its pass.
+// readers see, so its data is a copy, which follows only the writes made from outside its pass.
 class Views {
  public:
   // Sets NamedBlob::base and last_use.
@@ -31,7 +31,7 @@ class Views {
   };
 
   Model& model_;
-  std::vector<int> shared_tops_;
+  std::vector<std::pair<int, Blob::Part>> shared_tops_;
   std::vector<Copy> copies_;
 };
 

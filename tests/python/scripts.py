@@ -153,13 +153,6 @@ class Script:
     def inner_names(self):
         return [name for name in self.net.blobs if name not in ("label", "loss", "(automatic)")]
 
-    def diff_names(self):
-        """Caffe's Flatten and Reshape also share their diffs, which Doppio's do not."""
-        views = [name for name in self.layers if name.startswith(("flatten", "reshape"))]
-        views = [name for name in views if self.options.portable and "split" not in name]
-        shared = views + [self.net.bottom_names[name][0] for name in views]
-        return [name for name in self.inner_names() if name not in shared]
-
     def noise(self, blob):
         return self.numbers.uniform(-0.5, 0.5, tuple(blob.shape)).astype(np.float32)
 
@@ -200,7 +193,7 @@ class Script:
         self.went_backward()
 
     def backward_part(self):
-        if self.has_diffs and self.can_go_back and self.diff_names() == self.inner_names():
+        if self.has_diffs and self.can_go_back:
             end, start = sorted(self.pick.choices(range(len(self.layers)), k=2))
             self.net.backward(start=self.layers[start], end=self.layers[end])
             self.see(f"backward from {self.layers[start]} to {self.layers[end]}")
@@ -354,7 +347,7 @@ class Script:
 
     def write_inner_diff(self):
         if self.has_diffs:
-            name = self.pick.choice([*self.diff_names(), list(self.net.blobs)[-1]])
+            name = self.pick.choice([*self.inner_names(), list(self.net.blobs)[-1]])
             self.net.blobs[name].diff[...] = self.noise(self.net.blobs[name])
             self.see(f"write {name} diff")
 

@@ -110,6 +110,62 @@ def test_a_view_shows_what_is_written_to_its_bottom(view, then_in_place):
     assert net.forward(start=net._layer_names[3])["y"].tolist() == [[4], [4]]
 
 
+@pytest.mark.parametrize("view", ["Flatten", "Reshape", "Concat"])
+def test_a_view_shares_its_diff(view):
+    net = make_net(
+        INPUT
+        + twice_the_sum("x", "h")
+        + layer(view, "h", "v", "reshape_param { shape { dim: [2, 1] } }")
+        + twice_the_sum("v", "y")
+    )
+    net.forward(x=X)
+    net.backward(y=[[1], [3]], end="y")
+    assert net.blobs["h"].diff.tolist() == [[2], [6]]
+    net.blobs["v"].diff[...] = [[5], [7]]
+    assert net.backward(start="h")["x"].tolist() == [[10, 10], [14, 14]]
+
+
+def test_the_top_of_a_parameter_is_its_weights():
+    text = layer("Parameter", "", "x", "parameter_param { shape { dim: [2, 2] } }")
+    solver = caffe.get_solver(solver_file(text + BODY + LOSS))
+    solver.net.forward()
+    solver.net.blobs["x"].data[...] = 1
+    assert solver.net.forward()["loss"] == 32
+    solver.step(1)
+    assert_allclose(solver.net.blobs["x"].data, 1 - 0.01 * 16)
+    assert_allclose(solver.net.blobs["h"].data, 4)
+
+
+def test_a_recurrent_layer_gives_its_input_a_diff_unasked():
+    fields = "recurrent_param { num_output: 1 weight_filler { value: 2 } }"
+    text = layer("Input", "", "x", "input_param { shape { dim: [1, 1, 1] } }")
+    text += layer("Input", "", "cont", "input_param { shape { dim: [1, 1] } }")
+    Path("net").write_text(text + layer("RNN", "x cont", "y", fields) + LOSS)
+    net = caffe.Net("net", caffe.TRAIN)
+    net.forward()
+    net.backward()
+    assert net.blobs["x"].diff == 4  # y = tanh(2 * tanh(2 * x)), at x = 0.
+
+
+@pytest.mark.parametrize(
+    "kind, gradient",
+    [("MultinomialLogisticLoss", [[0, -1 / 4], [0, -1 / 8]]), ("HingeLoss", [[0.5, 0], [0.5, 0]])],
+)
+def test_a_loss_reads_the_current_labels_in_backward(kind, gradient):
+    labels = layer("Input", "", "label", "input_param { shape { dim: 2 } }")
+    net = make_net(INPUT + labels + layer(kind, "x label", "loss"))
+    net.forward(x=X, label=[0, 0])
+    net.blobs["label"].data[...] = 1
+    assert net.backward()["x"].tolist() == gradient
+
+
+def test_a_loss_is_weighted_by_its_diff():
+    solver = caffe.get_solver(solver_file(fields="base_lr: 0"))
+    assert solver.net._forward(0, 3) == 32
+    solver.net.blobs["loss"].diff[...] = 3
+    assert solver.net._forward(0, 3) == 96
+
+
 def test_a_loss_with_no_top_has_its_weight_in_its_diff():
     target = INPUT.replace('"x"', '"t"')
     net = make_net(INPUT + target + layer("EuclideanLoss", "x t", "", "loss_weight: 3", "loss"))
