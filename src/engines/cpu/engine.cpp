@@ -24,10 +24,10 @@ Implementations AllImplementations() {
   Implementations all{Implement<PackWeights>("pack", pack),
                       Implement<SpaceToDepth>("space to depth", SpaceToDepthKernel)};
   for (const Implementations& more :
-       {DirectImplementations(), WinogradImplementations(), WindowImplementations(),
-        MatMulImplementations(), NormalizationImplementations(), SoftmaxImplementations(),
-        RecurrenceImplementations(), FrameImplementations(), ElementwiseImplementations(),
-        BlasImplementations()}) {
+       {DirectImplementations(), WinogradImplementations(), WinogradWeightGradImplementations(),
+        WindowImplementations(), MatMulImplementations(), NormalizationImplementations(),
+        SoftmaxImplementations(), RecurrenceImplementations(), FrameImplementations(),
+        ElementwiseImplementations(), BlasImplementations()}) {
     all.insert(all.end(), more.begin(), more.end());
   }
   return all;

@@ -40,5 +40,6 @@ Implementations RecurrenceImplementations();
 Implementations SoftmaxImplementations();
 Implementations WindowImplementations();
 Implementations WinogradImplementations();
+Implementations WinogradWeightGradImplementations();
 
 }  // namespace doppio::cpu
