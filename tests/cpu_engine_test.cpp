@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <hwy/targets.h>
 
+#include <cfloat>
 #include <deque>
 #include <numeric>
 #include <random>
@@ -243,11 +244,16 @@ Value WithOutliers(Bench& b, const Shape& shape, float largest) {
   return image;
 }
 
+// Whether both are finite, or both NaN, or they are the same infinity.
+bool AreOfOneKind(float a, float b) {
+  return std::isfinite(a) ? std::isfinite(b) : a == b || (std::isnan(a) && std::isnan(b));
+}
+
 // Only the results whose windows hold an outlier may be any worse for it.
 TEST_P(ConvTest, KeepsOutliersToTheirWindows) {
   const ConvCase& c = GetParam();
   if (c.forward != kWinograd) return;
-  for (const float largest : {1e10F, INFINITY, NAN}) {
+  for (const float largest : {1e10F, -1.6e38F, INFINITY, NAN}) {
     // With `sizes`, it gives the sum of |x| over each window instead.
     const auto convolve = [&](Engine& engine, bool sizes) {
       Bench b;
@@ -267,7 +273,7 @@ TEST_P(ConvTest, KeepsOutliersToTheirWindows) {
     float scale = 0;
     int wrong = 0;
     for (size_t i = 0; i < wanted.size(); ++i) {
-      wrong += std::isfinite(found[i]) != std::isfinite(wanted[i]) ? 1 : 0;
+      wrong += AreOfOneKind(found[i], wanted[i]) ? 0 : 1;
       if (!(sizes[i] < 65535)) continue;
       clean.push_back(i);
       scale = std::max(scale, std::abs(wanted[i]));
@@ -284,7 +290,7 @@ TEST_P(ConvTest, WeightGradientIgnoresMaskedOutliers) {
   const ConvCase& c = GetParam();
   if (c.weight_gradient != kWinograd) return;
   const auto build = [&](Bench& b) {
-    Value x = WithOutliers(b, c.x, 1e10F), dy = b.Filled(b.Image(c.y())), dw = b.Plain(c.w());
+    Value x = WithOutliers(b, c.x, -FLT_MAX), dy = b.Filled(b.Image(c.y())), dw = b.Plain(c.w());
     const ImageView inputs(x), gradients(dy);
     const plain::WindowView window(c.window(), x, dy);
     for (int n = 0; n < gradients.pixels * c.window().taps(); ++n) {
@@ -298,6 +304,57 @@ TEST_P(ConvTest, WeightGradientIgnoresMaskedOutliers) {
     return dw;
   };
   ExpectAgreement(build, "winograd weight gradient", kWinogradError);
+}
+
+// The pass gives the result of a graph whose source has values of both signs near `largest`.
+void ExpectExtremesToAgree(const Shape& shape, float largest,
+                           const std::function<Value(Bench&, Value)>& pass) {
+  const auto run = [&](Engine& engine) {
+    Bench b;
+    Value source = b.Filled(b.Image(shape));
+    const int64_t middle = shape[2] / 2 * source->strides[2] + shape[3] / 2 * source->strides[3];
+    source->As()[0] = source->As()[middle + shape[1] - 1] = largest;
+    source->As()[middle + source->strides[3]] = -largest;
+    return b.Run(engine, pass(b, source), /*may_have_nan=*/true);
+  };
+  const std::vector<float> wanted = run(*NewBlasEngine()), found = run(*NewCpuEngine());
+  float scale = 0;
+  for (const float value : wanted)
+    scale = std::max(scale, std::isfinite(value) ? std::abs(value) : 0);
+  int wrong = 0;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const bool is_far = std::abs(found[i] - wanted[i]) > kWinogradError * scale;
+    wrong += is_far || !AreOfOneKind(found[i], wanted[i]) ? 1 : 0;
+  }
+  EXPECT_EQ(wrong, 0) << largest;
+}
+
+TEST_P(ConvTest, GivesTheInfinitiesOfDirectConvolution) {
+  const ConvCase& c = GetParam();
+  if (c.forward != kWinograd) return;
+  for (const float largest : {1e38F, INFINITY}) {
+    for (const bool constant : {false, true}) {
+      ExpectExtremesToAgree(c.x, largest, [&](Bench& b, Value x) {
+        Value w = b.Weights(c.w(), constant), y = b.Image(c.y());
+        w->As()[0] = 0;  // Times infinity, it is NaN.
+        const Epilogue epilogue{b.Filled(b.Plain({c.outputs})), nullptr, {0.25F}};
+        b.graph.Add(Conv{c.window(), c.groups, x, w, y, epilogue});
+        return y;
+      });
+      ExpectExtremesToAgree(c.y(), largest, [&](Bench& b, Value dy) {
+        Value dx = b.Image(c.x);
+        b.graph.Add(ConvDataGrad{c.window(), c.groups, dy, b.Weights(c.w(), constant), dx});
+        return dx;
+      });
+    }
+  }
+  for (const float largest : {1e32F, INFINITY}) {
+    ExpectExtremesToAgree(c.x, largest, [&](Bench& b, Value x) {
+      Value dw = b.Plain(c.w());
+      b.graph.Add(ConvWeightGrad{c.window(), c.groups, x, b.Filled(b.Image(c.y())), dw});
+      return dw;
+    });
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, ConvTest, testing::ValuesIn(kConvCases), kCaseName);

@@ -43,6 +43,12 @@ struct Correlation {
   // meet different taps. Taps may lie outside the source.
   std::vector<AxisRun> Phases(const Axis& axis) const;
 
+  // Where a weight is in the filter. Its row is input * taps + tap.
+  int64_t FilterIndex(int64_t group, int64_t row, int64_t output) const {
+    if (!backward) return (group * outputs + output) * inputs * taps() + row;
+    return ((group * inputs + row / taps()) * outputs + output) * taps() + row % taps();
+  }
+
   // Copies the weights of a group's outputs, to[input * taps + tap][output], padded to vectors.
   void StageFilter(const float* w, int group, Range range, float* to) const;
 };

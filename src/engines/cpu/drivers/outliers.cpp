@@ -14,6 +14,10 @@ namespace {
 using Magnitude = int32_t;
 constexpr Magnitude kInfinity = 0x7F800000, kNan = INT32_MAX;
 
+// From 2^96 on, a window is divided by 2^32, which leaves its transform room to grow.
+constexpr Magnitude kHuge = (127 + 96) << 23;
+constexpr float kHugeScale = 0x1p32F;
+
 Magnitude MagnitudeOf(float x) { return std::bit_cast<Magnitude>(x) & kNan; }
 
 Magnitude Largest(std::span<const float> values) {
@@ -26,7 +30,7 @@ Magnitude Largest(std::span<const float> values) {
 // Ordinary images and activations stay well within this, and their tiles take one round.
 Magnitude LimitFor(Magnitude own) {
   constexpr Magnitude kTimes256 = 8 << 23;
-  if (own >= kInfinity) return kNan;
+  if (own > kInfinity) return kNan;
   return own == 0 ? 0 : Min(own, kInfinity - 1 - kTimes256) + kTimes256;
 }
 
@@ -62,25 +66,37 @@ class TilePixels {
   }
 
   // Chooses this round's results: those whose windows are near the smallest. If any cell is too
-  // large for them, it returns a copy of the tile's pixels with 0 for such cells.
+  // large for them or for the transform, it returns a copy of the tile's pixels with 0 for such
+  // cells.
   std::vector<float> SplitOffSmallest(Tile& tile) const {
     std::vector<Magnitude> cells(t_.shape.points() * slices_.size());
     for (size_t n = 0; n < cells.size(); ++n) cells[n] = Largest(Cell(n));
     std::vector<std::pair<Magnitude, uint64_t>> windows;  // With their results' bits.
+    Magnitude smallest = kNan;
     for (int i = 0; i < rows_; ++i) {
       for (int j = 0; j < columns_; ++j) {
-        if ((tile.results & Tile::Bit(i, j)) != 0)
-          windows.emplace_back(LargestInWindow(cells, i, j), Tile::Bit(i, j));
+        if ((tile.results & Tile::Bit(i, j)) == 0) continue;
+        const Magnitude largest = LargestInWindow(cells, i, j);
+        if (largest == kInfinity) {
+          tile.infinite |= Tile::Bit(i, j);
+        } else {
+          windows.emplace_back(largest, Tile::Bit(i, j));
+          smallest = Min(smallest, largest);
+        }
       }
     }
-    const Magnitude limit = LimitFor(std::ranges::min(windows).first);
-    if (std::ranges::max(cells) <= limit) return {};
+    if (windows.empty()) smallest = 0;
+    const Magnitude limit = LimitFor(smallest);
     tile.results = 0;
     for (const auto& [magnitude, bit] : windows)
       (magnitude <= limit ? tile.results : tile.deferred) |= bit;
+    if (smallest < kHuge && std::ranges::max(cells) <= limit) return {};
+    tile.scale = smallest < kHuge ? 1 : kHugeScale;
     std::vector<float> copy(cells.size() * slice_channels_);
     for (size_t n = 0; n < cells.size(); ++n) {
-      if (cells[n] <= limit) std::ranges::copy(Cell(n), &copy[n * slice_channels_]);
+      if (cells[n] > limit) continue;
+      std::ranges::transform(Cell(n), &copy[n * slice_channels_],
+                             [factor = 1 / tile.scale](float x) { return x * factor; });
     }
     return copy;
   }
@@ -134,7 +150,7 @@ void TransformWithoutOutliers(TileTransform transform, Tile* tiles, const TiledI
   for (int index = 0; index < transform.count; ++index) {
     Tile& tile = tiles[index];
     const TilePixels pixels(transform, slices, result, tile);
-    if (peaks[index] == 0 || pixels.IsEven(peaks[index])) continue;
+    if (peaks[index] == 0 || (peaks[index] < kHuge && pixels.IsEven(peaks[index]))) continue;
     const std::vector<float> copy = pixels.SplitOffSmallest(tile);
     if (copy.empty()) continue;
     const Tile whole{};
@@ -153,7 +169,7 @@ void TransformWithoutOutliers(TileTransform transform, Tile* tiles, const TiledI
 
 void KeepDeferred(std::vector<Tile>& tiles) {
   std::erase_if(tiles, [](const Tile& tile) { return tile.deferred == 0; });
-  for (Tile& tile : tiles) tile.results = std::exchange(tile.deferred, 0);
+  for (Tile& tile : tiles) tile = {tile.item, tile.y, tile.x, 1, tile.deferred};
 }
 
 }  // namespace doppio::cpu

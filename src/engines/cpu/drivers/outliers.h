@@ -3,7 +3,9 @@
 // The rounding error of every result of a tile is relative to the largest pixel of the whole tile.
 // So a no-data value, the sun in an HDR image or a NaN would spoil its neighbours. A tile that has
 // one is computed in rounds. Each round takes the results whose windows have about the same size of
-// values, and sets to 0 the larger pixels, which none of those windows holds.
+// values, and sets to 0 the larger pixels, which none of those windows holds. A round whose
+// transform would overflow is scaled down. The transform would turn an infinity into NaN, so the
+// results that see one are in no round, and are left to the caller.
 #pragma once
 
 #include <vector>
@@ -19,7 +21,7 @@ struct UsedTaps {
 };
 
 // Runs a transform of kind kSource, whose tiles these are. In a tile with an outlier it narrows
-// `results` to this round's, and leaves the others in `deferred`.
+// `results` to this round's, and leaves the others in `deferred` or `infinite`.
 void TransformWithoutOutliers(TileTransform transform, Tile* tiles, const TiledImage& result,
                               const std::vector<UsedTaps>& slices);
 

@@ -28,6 +28,7 @@ struct Schedule {
   int64_t ChunkFloats() const {
     return tiling.shape.points() * PackedFloats(tiling.inputs(), chunks.longest());
   }
+  int64_t SpectraFloats() const { return ChunkFloats() * chunks.parts() * tiling.c.groups; }
   int64_t StagedFloats() const { return int64_t{tiling.c.inputs} * tiling.c.taps() * PanelWidth(); }
 };
 

@@ -79,18 +79,47 @@ Value Tiling::Restated(Graph& graph, Value x) const {
 }
 
 void Tiling::Transform(Value x, Range groups, Tile* tiles, int count, const Spectrum& to) const {
-  const auto pad = [&](const Correlation::Axis& axis) {
-    return block() > 1 || pieces() > 1 ? 0 : Pad(axis);
-  };
   const TileTransform transform{
       .kind = TileTransform::kSource,
       .shape = shape,
       .count = count,
       .channels = groups.count * inputs(),
-      .image = {c.items, Int(x->shape[2]), Int(x->shape[3]), pad(c.y), pad(c.x), step()},
+      .image = SourceImage(x),
       .source = ConstMatrixOf(x).From(0, int64_t{groups.first} * inputs()),
       .spectrum = to};
   TransformWithoutOutliers(transform, tiles, ResultImage(), Slices());
+}
+
+std::vector<Tiling::Window> Tiling::InfiniteWindows(Value x, int group, const Tile& tile,
+                                                    const std::vector<int>& filter_rows) const {
+  const TiledImage image = SourceImage(x);
+  const ConstMatrix source = ConstMatrixOf(x).From(int64_t{tile.item} * image.height * image.width,
+                                                   int64_t{group} * inputs());
+  const int taps = shape.filter_height() * shape.r;
+  std::vector<Window> windows;
+  for (uint64_t bits = tile.infinite; bits != 0; bits &= bits - 1) {
+    const auto [i, j] = Tile::Place(bits);
+    const int top = tile.y + i * step(), left = tile.x + j * step();
+    Window& window = windows.emplace_back();
+    window.pixel = (int64_t{tile.item} * c.y.out + top) * c.x.out + left;
+    for (int tap = 0; tap < taps; ++tap) {
+      const int y = top - image.top + tap / shape.r * step();
+      const int column = left - image.left + tap % shape.r * step();
+      if (y < 0 || y >= image.height || column < 0 || column >= image.width) continue;
+      for (int input = 0; input < inputs(); ++input) {
+        const int row = filter_rows[input * taps + tap];
+        if (row >= 0) window.values.emplace_back(row, source[y * image.width + column][input]);
+      }
+    }
+  }
+  return windows;
+}
+
+TiledImage Tiling::SourceImage(Value x) const {
+  const auto pad = [&](const Correlation::Axis& axis) {
+    return block() > 1 || pieces() > 1 ? 0 : Pad(axis);
+  };
+  return {c.items, Int(x->shape[2]), Int(x->shape[3]), pad(c.y), pad(c.x), step()};
 }
 
 }  // namespace doppio::cpu

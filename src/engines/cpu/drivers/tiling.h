@@ -56,6 +56,15 @@ struct Tiling {
   // results of a tile to a later round: see outliers.h.
   void Transform(Value x, Range groups, Tile* tiles, int count, const Spectrum& to) const;
 
+  // For a tile's `infinite` results, the terms of direct convolution in one group.
+  struct Window {
+    int64_t pixel;                              // Of the result.
+    std::vector<std::pair<int, float>> values;  // With their rows in the filter.
+  };
+  std::vector<Window> InfiniteWindows(Value x, int group, const Tile& tile,
+                                      const std::vector<int>& filter_rows) const;
+
+  TiledImage SourceImage(Value x) const;
   TiledImage ResultImage() const { return {c.items, c.y.out, c.x.out, 0, 0, step()}; }
 
   // Estimates for one core. On Zen 3, a vector of a 9 x 9 tile is transformed in about 500 cycles,

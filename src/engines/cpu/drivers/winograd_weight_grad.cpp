@@ -67,6 +67,21 @@ class WeightGradKernel {
           chunks_[chunk % chunks_.parts()]);
     });
     partials_.Sum(context.scratch, dw);
+    for (const Tile& tile : tiles) {
+      for (int group = 0; tile.infinite != 0 && group < t_.c.groups; ++group)
+        AddDirectly(tile, group, dw);
+    }
+  }
+
+  // Adds the terms of the windows that hold an infinity.
+  void AddDirectly(const Tile& tile, int group, float* dw) const {
+    for (const auto& [pixel, values] : t_.InfiniteWindows(op_.x, group, tile, filter_rows_)) {
+      const float* dy = ConstMatrixOf(op_.dy)[pixel] + int64_t{group} * t_.c.outputs;
+      for (int output = 0; output < t_.c.outputs; ++output) {
+        for (const auto& [row, value] : values)
+          dw[t_.c.FilterIndex(group, row, output)] += value * dy[output];
+      }
+    }
   }
 
   void Sum(const KernelContext& context, std::span<Tile> part_tiles, const Spectrum& shared,

@@ -240,6 +240,9 @@ HWY_NOINLINE void FromImage(const TileTransform t) {
           DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j) {
             peak = hn::Max(peak, hn::And(hn::BitCast(ints, row[j]), sizes));
           }
+        } else if (tile.scale != 1) {
+          DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j) row[j] =
+              hn::Mul(row[j], Splat(tile.scale));
         }
       };
       float* to = t.spectrum.From(index).data + t.spectrum.ChannelOffset(c);
@@ -275,7 +278,7 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
         const int64_t pixel = i * image.width;
         const unsigned columns = inside & tile.ResultsInRow(i);
         Vector v[T::kOut][1];
-        if (columns == (1U << T::kOut) - 1 && c + kLanes <= t.channels) {
+        if (columns == (1U << T::kOut) - 1 && c + kLanes <= t.channels && tile.scale == 1) {
           const auto fetch_next_tile = [&](auto matrix) DOPPIO_BODY {
             if (!matrix) return;
             const float* next = matrix[pixel + T::kOut] + c;
@@ -290,7 +293,8 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
           ApplyEpilogue(sink, v, pixel, c);
         } else {
           Vector spilled[T::kOut];
-          DOPPIO_UNROLL for (int j = 0; j < T::kOut; ++j) spilled[j] = row[j];
+          DOPPIO_UNROLL for (int j = 0; j < T::kOut; ++j) spilled[j] =
+              hn::Mul(row[j], Splat(tile.scale));
           StoreRagged(sink, spilled, columns, pixel, c, t.channels);
         }
       };

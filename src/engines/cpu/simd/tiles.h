@@ -5,6 +5,8 @@
 #pragma once
 
 #include <array>
+#include <bit>
+#include <utility>
 
 #include "engines/cpu/simd/sink.h"
 
@@ -37,10 +39,18 @@ constexpr std::array<TileShape, 13> kTileShapes{{{2, 3},
 
 struct Tile {
   int item, y, x;  // The place of its first result.
-  // As sets of Bit(): the results to compute now, and those left for later. See outliers.h.
-  uint64_t results = ~uint64_t{0}, deferred = 0;
+  // See outliers.h for the rest. The source has been divided by `scale`, so its results, or their
+  // gradients, are multiplied by that.
+  float scale = 1;
+  // As sets of Bit(): the results to compute now, those left for later, and those whose windows
+  // hold an infinity.
+  uint64_t results = ~uint64_t{0}, deferred = 0, infinite = 0;
 
   static constexpr uint64_t Bit(int row, int column) { return uint64_t{1} << (8 * row + column); }
+  // The row and column of the first result in a set.
+  static std::pair<int, int> Place(uint64_t bits) {
+    return {std::countr_zero(bits) / 8, std::countr_zero(bits) % 8};
+  }
   // A bit for each column.
   unsigned ResultsInRow(int64_t row) const { return results >> 8 * row & 0xFF; }
 };
