@@ -3,7 +3,9 @@
     PYTHONPATH=build/python python3 bench/zoo.py ZOO_FOLDER [MODEL...]
 
 With --check it times nothing, but exports each net as it is, losses included, and requires that
-onnx's checker accepts it and that ONNX Runtime gives Doppio's outputs.
+onnx's checker accepts it and that ONNX Runtime gives Doppio's outputs. With --in_opencv it does
+that for each inference net and the cv2 that is installed. With --dnn it compares caffe.dnn with
+OpenCV 4 on Caffe's own files, in results and in time.
 """
 
 import argparse
@@ -52,15 +54,20 @@ def check_export(model: Any, files: Path) -> str:
     onnx.checker.check_model(exported, full_check=True)
     session = session_of(exported)
     del exported
-    ours, worst = net.forward(), 0.0
-    for output, theirs in zip(session.get_outputs(), session.run(None, inputs)):
-        wanted = ours[output.name]
-        assert theirs.shape == wanted.shape, f"{output.name} is {theirs.shape}, not {wanted.shape}"
-        if output.name in model.get("detections", {}):  # Rows of nearly equal score may swap.
+    names = [output.name for output in session.get_outputs()]
+    return agreement(model, dict(zip(names, session.run(None, inputs))), net.forward())
+
+
+def agreement(model: Any, results: Inputs, expected: Inputs) -> str:
+    worst = 0.0
+    for name, theirs in results.items():
+        wanted = expected[name]
+        assert theirs.shape == wanted.shape, f"{name} is {theirs.shape}, not {wanted.shape}"
+        if model.get("detections") and wanted.shape[3:] == (7,):  # Rows of like score may swap.
             errors = np.abs(theirs[0, 0, :, None] - wanted[0, 0]).max(axis=2).min(axis=0)
         else:
             errors = np.abs(theirs - wanted) / (np.abs(wanted) + np.sqrt(np.mean(wanted**2)) + 1e-9)
-        assert errors.max() <= 1e-3, f"{output.name} is off by {errors.max():.2g}"
+        assert errors.max() <= 1e-3, f"{name} is off by {errors.max():.2g}"
         worst = max(worst, errors.max())
     return f"within {worst:.0e}"
 
@@ -98,29 +105,56 @@ def runtime(folder: Path, inputs: Inputs) -> Pass:
     return lambda: session.run(None, inputs)
 
 
-def opencv(folder: Path, inputs: Inputs) -> Pass:
-    """From Caffe's own files where OpenCV can run those, and else from the export."""
+def through(dnn: Any, inputs: Inputs, *files: Path) -> Callable[[], Inputs]:
+    net = dnn.readNet(*map(str, files))
+    outputs = net.getUnconnectedOutLayersNames()
+
+    def run() -> Inputs:
+        for name, values in inputs.items():
+            net.setInput(values, name)
+        return dict(zip(outputs, net.forward(outputs)))
+
+    run()
+    return run
+
+
+def quiet_opencv() -> Any:
     import cv2
 
     cv2.setNumThreads(THREADS)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # It prints its errors as well as raising them.
+    return cv2
 
-    def start(*files: str) -> Pass:
-        net = cv2.dnn.readNet(*(str(folder / file) for file in files))
-        outputs = net.getUnconnectedOutLayersNames()
 
-        def run() -> object:
-            for name, values in inputs.items():
-                net.setInput(values, name)
-            return net.forward(outputs)
+def opencv_4(folder: Path, inputs: Inputs) -> Callable[[], Inputs]:
+    return through(quiet_opencv().dnn, inputs, folder / "net.caffemodel", folder / "net.prototxt")
 
-        run()
-        return run
 
+def caffe_dnn(folder: Path, inputs: Inputs) -> Callable[[], Inputs]:
+    return through(caffe.dnn, inputs, folder / "net.caffemodel", folder / "net.prototxt")
+
+
+def opencv(folder: Path, inputs: Inputs) -> Pass:
+    """From Caffe's own files where OpenCV can run those, and else from the export."""
     try:
-        return start("net.caffemodel", "net.prototxt")
-    except cv2.error:
-        return start("net.onnx")
+        return opencv_4(folder, inputs)
+    except quiet_opencv().error:
+        return through(quiet_opencv().dnn, inputs, folder / "net.onnx")
+
+
+def check_in_opencv(model: Any, folder: Path) -> str:
+    inputs = dict(np.load(folder / "inputs.npz"))
+    results = through(quiet_opencv().dnn, inputs, folder / "net.onnx")()
+    return agreement(model, results, deployed(folder, inputs).forward(**inputs))
+
+
+def check_dnn(model: Any, folder: Path) -> str:
+    inputs = dict(np.load(folder / "inputs.npz"))
+    try:
+        expected = opencv_4(folder, inputs)()
+    except quiet_opencv().error:
+        return ""
+    return agreement(model, caffe_dnn(folder, inputs)(), expected)
 
 
 def milliseconds(start: Callable[[Path, Inputs], Pass], folder: Path, seconds: float) -> float:
@@ -141,28 +175,46 @@ def apart(work: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(work, *arguments).result()
 
 
-def check_all(models: dict[str, Any], files: Path) -> bool:
+def check_all(
+    models: dict[str, Any], check: Callable[..., str], place: Callable[[str], Path]
+) -> bool:
     passed = 0
     for name, model in models.items():
         try:
-            print(f"ok   {name}: {apart(check_export, model, files)}", flush=True)
+            print(f"ok   {name}: {apart(check, model, place(name))}", flush=True)
             passed += 1
         except Exception as error:  # noqa: BLE001 (Each runtime has its own kinds.)
             print(f"FAIL {name}: {error}", flush=True)
-    print(f"{passed} of {len(models)} export and agree")
+    print(f"{passed} of {len(models)} agree")
     return passed == len(models)
 
 
-def time_all(models: dict[str, Any], files: Path, work: Path, seconds: float) -> None:
-    print("| Model | OpenCV | ONNX Runtime | Doppio | Lead |\n| --- | ---: | ---: | ---: | ---: |")
+def time_dnn(models: dict[str, Any], folder_of: Callable[[str], Path], seconds: float) -> None:
+    print("| Model | Results | OpenCV 4 | caffe.dnn | Lead |\n| --- | --- | ---: | ---: | ---: |")
     leads = []
     for name, model in models.items():
-        if not (work / name / "inputs.npz").exists():
-            apart(prepare, model, files, work / name)
-        peers = [np.inf, apart(milliseconds, runtime, work / name, seconds)]
+        try:
+            verdict = apart(check_dnn, model, folder_of(name))
+        except (AssertionError, caffe.Error) as error:
+            verdict = str(error)
+        if verdict:  # Else OpenCV cannot run it.
+            times = [
+                apart(milliseconds, x, folder_of(name), seconds) for x in (opencv_4, caffe_dnn)
+            ]
+            leads.append(times[0] / times[1])
+            cells = f"{times[0]:.3g} | {times[1]:.3g} | {leads[-1]:.2f}x"
+            print(f"| {name} | {verdict} | {cells} |", flush=True)
+    print(f"| Geometric mean of {len(leads)} | | | | **{statistics.geometric_mean(leads):.2f}x** |")
+
+
+def time_all(models: dict[str, Any], folder_of: Callable[[str], Path], seconds: float) -> None:
+    print("| Model | OpenCV | ONNX Runtime | Doppio | Lead |\n| --- | ---: | ---: | ---: | ---: |")
+    leads = []
+    for name in models:
+        peers = [np.inf, apart(milliseconds, runtime, folder_of(name), seconds)]
         with contextlib.suppress(Exception):  # It cannot run every model.
-            peers[0] = apart(milliseconds, opencv, work / name, seconds)
-        ours = apart(milliseconds, doppio, work / name, seconds)
+            peers[0] = apart(milliseconds, opencv, folder_of(name), seconds)
+        ours = apart(milliseconds, doppio, folder_of(name), seconds)
         leads.append(min(peers) / ours)
         cells = ["-" if ms == np.inf else f"{float(f'{ms:.3g}'):g}" for ms in (*peers, ours)]
         print(f"| {name} | {' | '.join(cells)} | {leads[-1]:.2f}x |", flush=True)
@@ -174,6 +226,8 @@ def main() -> None:
     parser.add_argument("suite", type=Path, help="the folder with check.py and expected.json")
     parser.add_argument("models", nargs="*", help="the default is all")
     parser.add_argument("--check", action="store_true")
+    parser.add_argument("--in_opencv", action="store_true")
+    parser.add_argument("--dnn", action="store_true")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each model and runtime")
     parser.add_argument("--keep", type=Path, help="a folder for the files (10 GB) to stay in")
     args = parser.parse_args()
@@ -184,9 +238,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         files = Path(scratch, "files")
         importlib.import_module("check").unpack(files)
+
+        def folder_of(name: str) -> Path:
+            folder: Path = (args.keep or Path(scratch)) / name
+            if not (folder / "inputs.npz").exists():
+                apart(prepare, models[name], files, folder)
+            return folder
+
         if args.check:
-            sys.exit(not check_all(models, files))
-        time_all(models, files, args.keep or Path(scratch), args.seconds)
+            sys.exit(not check_all(models, check_export, lambda _: files))
+        if args.in_opencv:
+            sys.exit(not check_all(models, check_in_opencv, folder_of))
+        (time_dnn if args.dnn else time_all)(models, folder_of, args.seconds)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,15 @@
 """Every rule of the export, by ONNX Runtime, at the net's batch size and at another."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from one_layer import normal, one_layer, priors, randomize, regions
+from PIL import Image
+from test_commands import HEAD, input_layer, run, write_net
+from test_dnn import python
 
 import caffe
 
@@ -184,3 +190,86 @@ def test_every_rule_has_a_case():
 def test_what_cannot_be_exported_is_named(kind, body, why):
     with pytest.raises(caffe.Error, match=f'layer "it" \\({kind}\\) cannot be exported: .*{why}'):
         to_onnx(one_layer(kind, body, X))
+
+
+NORM = 'layer { name: "norm" type: "BatchNorm" bottom: "y0" top: "n" }'
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "op"),
+    [
+        ("Convolution", "convolution_param { num_output: 4 kernel_size: 3 bias_term: false }", "Conv"),
+        ("Deconvolution", "convolution_param { num_output: 6 kernel_size: 2 group: 2 }", "ConvTranspose"),
+        ("InnerProduct", "inner_product_param { num_output: 3 }", "Gemm"),
+        ("InnerProduct", "inner_product_param { num_output: 3 transpose: true }", "Gemm"),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_batch_norm_is_folded_unless_its_bottom_is_shared(kind, body, op, is_shared):
+    net = one_layer(kind, body, X, after=READER * is_shared + NORM + SCALE.replace("y0", "n"))
+    randomize(net)
+    model = to_onnx(net)
+    kinds = [
+        node.op_type for node in model.graph.node if node.op_type not in ("Identity", "Reshape")
+    ]
+    assert kinds == [op] + ["Relu", "BatchNormalization"] * is_shared
+    agree(net, onnxruntime.InferenceSession(model.SerializeToString()))
+
+
+IN_OPENCV = """
+import sys, cv2, numpy as np
+net = cv2.dnn.readNet("net.onnx")
+for name in sys.argv[1:]:
+    net.setInput(cv2.dnn.blobFromImage(cv2.imread(name)))
+    np.save(name, net.forward())
+"""
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "transform_param { resize: 19 crop_size: 16 mean_value: [9, 99, 199] scale: 0.5 }",
+        "transform_param { resize: 16 crop_size: 16 interpolation: BICUBIC std_value: [1, 2, 4] } data_param { rgb: true }",
+        "transform_param { crop_size: 16 pad: 3 }",
+        "transform_param { crop_size: 16 } image_data_param { new_height: 21 new_width: 18 }",
+        'transform_param { crop_size: 16 mean_file: "mean" }',
+        "",
+    ],
+)  # fmt: skip
+def test_preprocess_gives_the_net_what_classify_does(settings):
+    mean = caffe.io.array_to_blobproto(50 * normal(1, 3, 19, 22))
+    Path("mean").write_bytes(mean.SerializeToString())
+    flat = 'layer { name: "flat" type: "Flatten" bottom: "data" top: "flat" }'
+    Path("net").write_text(input_layer([1, 3, 16, 16], settings) + flat)
+    run("export", "--model=net", "--output=net.onnx", "--preprocess")
+    session, predictor = onnxruntime.InferenceSession("net.onnx"), caffe.Predictor("net")
+    assert session.get_modelmeta().custom_metadata_map == {"channel_order": "BGR"}
+    wanted = {}
+    for height, width in (16, 16), (17, 23), (61, 40), (9, 14):
+        pixels = np.random.default_rng(0).integers(64, 192, (height, width, 3), np.uint8)
+        Image.fromarray(pixels).save(name := f"{height}.png")
+        (got,) = session.run(
+            None, {"data": np.float32(pixels[None, :, :, ::-1]).transpose(0, 3, 1, 2)}
+        )
+        wanted[name] = predictor.predict(name).scores
+        assert_allclose(got[0], wanted[name], atol=1.001)  # Each rounds to bytes in its own way.
+    python(5, "-c", IN_OPENCV, *wanted)
+    for name, scores in wanted.items():
+        assert_allclose(np.load(f"{name}.npy")[0], scores, atol=1.001)
+
+
+def test_names_and_order_are_stored():
+    write_net(input_layer([1, 3, 4, 4]) + HEAD)
+    Path("labels.txt").write_text('ant\n"bee", wild\ncafé\n')
+    run(
+        "export",
+        "--model=net.prototxt",
+        "--weights=net.caffemodel",
+        "--output=n.onnx",
+        "--rgb",
+        "--mean=1,2,3",
+    )
+    stored = onnxruntime.InferenceSession("n.onnx").get_modelmeta().custom_metadata_map
+    assert json.loads(stored["class_names"]) == ["ant", '"bee", wild', "café"]
+    assert stored["channel_order"] == "RGB"
+    assert stored["transform_param"] == "mean_value: 1.0 mean_value: 2.0 mean_value: 3.0"

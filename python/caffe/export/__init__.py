@@ -1,6 +1,8 @@
 """Nets as ONNX models."""
 
-from typing import Any
+import json
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import onnx
 from google.protobuf import text_format
@@ -8,8 +10,9 @@ from google.protobuf import text_format
 from .._caffe import Error
 from ..net import Array, Net
 from ..proto import caffe_pb2
-from . import detection, images, losses, vectors  # noqa: F401 (They fill RULES.)
+from . import detection, images, losses, pictures, vectors  # noqa: F401 (They fill RULES.)
 from .graph import FLOAT, RULES, Graph, Layer
+from .originals import Original, describe, is_described
 
 OPSET, IR_VERSION = 17, 8
 _COUNTED_BY_DATA = {"DetectionOutput": 2, "Proposal": 0, "Filter": 0}  # That axis of their tops.
@@ -63,14 +66,45 @@ def _declared_shapes(net: Net, params: list[Any]) -> dict[str, list[int | str]]:
     return shapes
 
 
-def to_onnx(net: Net) -> onnx.ModelProto:
-    """The net with its present weights. Inputs and outputs keep their names, and the batch is free."""
+def _metadata(net: Net, first: Any, names: Sequence[str], preprocesses: bool) -> dict[str, str]:
+    entries = {}
+    if names:
+        entries["class_names"] = json.dumps(list(names), ensure_ascii=False)
+    shape = net.blobs[net.inputs[0]].shape if net.inputs else ()
+    if len(shape) == 4 and shape[1] in (1, 3):
+        is_rgb = first.data_param.rgb and not preprocesses
+        entries["channel_order"] = "GRAY" if shape[1] == 1 else "RGB" if is_rgb else "BGR"
+    if first.transform_param.ListFields() and not preprocesses:
+        text = text_format.MessageToString(first.transform_param, as_one_line=True)
+        entries["transform_param"] = text
+    return entries
+
+
+def to_onnx(
+    net: Net,
+    class_names: Sequence[str] = (),
+    preprocess: Literal["crop", "whole"] | None = None,
+    input_layer: Any = None,
+) -> onnx.ModelProto:
+    """The net with its present weights. Inputs and outputs keep their names, and the batch is free.
+
+    With `preprocess` it takes raw pictures of any size, and may crop them or not. `input_layer` is
+    a LayerParameter that says how, in place of the net's own.
+    """
     native = net._native
     params = [caffe_pb2.LayerParameter.FromString(param) for param in native.layer_params()]
     both = set(net.inputs) & set(net.outputs)
     graph = Graph({*net.inputs, *net.outputs})
     latest = {name: name for name in net.inputs}  # The value that each blob now has.
     net.reshape()
+    first = input_layer or next((x for x in params if x.type == "Input"), params[0])
+    if preprocess:
+        if len(net.inputs) != 1:
+            raise Error(f"preprocessing is for a net with one input, but this has {net.inputs}")
+        graph.stem, name = "preprocess", net.inputs[0]
+        shape, is_whole = net.blobs[name].shape, preprocess == "whole"
+        latest[name] = pictures.preprocessed(graph, name, first, shape, is_whole)
+    originals = []
     for index, param in enumerate(params):
         if param.type == "Input":
             continue
@@ -88,10 +122,20 @@ def to_onnx(net: Net) -> onnx.ModelProto:
             is_data = not param.bottom
             layer.refuse("make it an Input layer" if is_data else "ONNX has nothing like it")
         graph.stem = param.name
+        count = len(graph.nodes)
+        if is_described(param):
+            layer.stored = [graph.value(blob) for blob in blobs]
         made = RULES[param.type](graph, layer)
-        latest.update(zip(param.top, [made] if isinstance(made, str) else made))
+        made = [made] if isinstance(made, str) else made
+        latest.update(zip(param.top, made))
+        if is_described(param):
+            own = caffe_pb2.LayerParameter.FromString(param.SerializePartialToString())
+            own.bottom[:], own.top[:] = layer.bottoms, made
+            originals.append(Original(own, [x.name for x in graph.nodes[count:]], layer.stored))
 
     shapes = _declared_shapes(net, params)
+    if preprocess:
+        shapes[net.inputs[0]][2:] = "height", "width"
     outputs = {}
     for name in net.outputs:
         if latest[name] != name:  # An input that nothing reads is no result.
@@ -111,9 +155,7 @@ def to_onnx(net: Net) -> onnx.ModelProto:
         ir_version=IR_VERSION,
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
     )
-    used = {name for node in graph.nodes for name in node.input}
-    model.graph.initializer.extend(x for x in graph.constants if x.name in used)
-    if params[0].transform_param.ListFields():
-        text = text_format.MessageToString(params[0].transform_param, as_one_line=True)
-        onnx.helper.set_model_props(model, {"transform_param": text})
+    model.graph.initializer.extend(graph.initializers())
+    metadata = _metadata(net, first, class_names, bool(preprocess))
+    onnx.helper.set_model_props(model, metadata | describe(originals))
     return model

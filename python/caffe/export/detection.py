@@ -7,7 +7,7 @@ from .graph import BOOL, DOUBLE, Graph, Layer, exports
 
 @exports("PriorBox")
 def prior_box(g: Graph, layer: Layer) -> str:
-    return g.value(layer.constant_top())
+    return g.Identity(layer.constant_top())
 
 
 def _best(g: Graph, scores: str, count: int, axis: int) -> list[str]:

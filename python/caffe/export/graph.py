@@ -1,10 +1,11 @@
 """An ONNX graph that is being written, and a Caffe layer's view of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from .._caffe import Error
@@ -29,7 +30,8 @@ class Graph:
     taken: set[str]
     stem: str = ""  # Of new names.
     nodes: list[Any] = field(default_factory=list)
-    constants: list[Any] = field(default_factory=list)
+    constants: dict[str, NDArray[Any]] = field(default_factory=dict)
+    makers: dict[str, Any] = field(default_factory=dict)  # The node of each value.
     counts: dict[str, int] = field(default_factory=dict)
     shared: set[str] = field(default_factory=set)  # Values that must stay as they are.
 
@@ -44,15 +46,21 @@ class Graph:
     def value(self, operand: Any) -> str:
         if isinstance(operand, str):
             return operand
-        array = np.asarray(operand)
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
-        self.constants.append(numpy_helper.from_array(array, self.name()))
-        return str(self.constants[-1].name)
+        array, name = np.asarray(operand), self.name()
+        self.constants[name] = np.asarray(
+            array, np.float32 if array.dtype.kind == "f" else np.int64
+        )
+        return name
+
+    def initializers(self) -> Iterator[Any]:
+        used = {name for node in self.nodes for name in node.input}
+        return (numpy_helper.from_array(x, n) for n, x in self.constants.items() if n in used)
 
     def add(self, kind: str, *operands: Any, results: int = 1, **attributes: Any) -> list[str]:
         outputs = [self.name() for _ in range(results)]
         inputs = [self.value(operand) for operand in operands]
         self.nodes.append(helper.make_node(kind, inputs, outputs, outputs[0], **attributes))
+        self.makers.update(dict.fromkeys(outputs, self.nodes[-1]))
         return outputs
 
     def __getattr__(self, kind: str) -> Callable[..., str]:
@@ -90,6 +98,9 @@ class Layer:
     top_shapes: list[tuple[int, ...]]
     blobs: list[Array]
     constant_top: Callable[[], Array]  # Computes it, for a layer that reads only shapes.
+    stored: list[str] = field(
+        default_factory=list
+    )  # Its blobs' names, if originals.py describes it.
 
     @property
     def x(self) -> str:

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import numpy_helper
 
 from ..net import Array
 from .graph import Graph, Layer, exports
@@ -99,11 +98,32 @@ def lrn(g: Graph, layer: Layer) -> str:
     return g.Mul(layer.x, g.Pow(g.affine(mean, p.alpha, 1), -p.beta))  # Caffe ignores k here.
 
 
+def _fold(g: Graph, x: str, scale: Any, shift: Any) -> bool:
+    """Has the op that makes x give x * scale + shift, by channel, if its weights can say that."""
+    node = g.makers.get(x)
+    kinds = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization")
+    if not node or node.op_type not in kinds or x in g.shared:
+        return False
+    weights, *bias = (g.constants[name] for name in node.input[1:3])
+    settings = {attribute.name: attribute.i for attribute in node.attribute}
+    if node.op_type == "ConvTranspose":  # Its weights are [inputs, outputs of a group, ...].
+        groups = settings["group"]
+        factors = np.repeat(scale.reshape(groups, -1), len(weights) // groups, axis=0)
+    else:
+        factors = scale if settings.get("transB", 1) else scale[None]
+    weights = weights * factors.reshape(factors.shape + (1,) * (weights.ndim - factors.ndim))
+    node.input[1:3] = g.value(weights), g.value(sum(bias) * scale + shift)
+    return True
+
+
 def _normalize(g: Graph, layer: Layer, eps: float, stored: list[Array], affine: list[Array]) -> str:
     """By the stored mean and variance, or else by the batch's; and then any scale and shift."""
     layer.require(len(layer.shape) > 1, "its bottom has no axis of channels")
     affine = affine or [np.full(layer.shape[1], value, np.float32) for value in (1, 0)]
     if stored:
+        factors = affine[0].ravel() / np.sqrt(stored[1].ravel() + eps)
+        if _fold(g, layer.x, factors, affine[1].ravel() - stored[0].ravel() * factors):
+            return layer.x
         statistics = [g.value(blob.ravel()) for blob in stored]
     else:
         axes = [0, *range(2, len(layer.shape))]
@@ -130,32 +150,20 @@ def bn(g: Graph, layer: Layer) -> str:
         return _normalize(g, layer, p.eps, stored if p.frozen or not layer.training else [], affine)
     if p.bn_mode == p.LEARN:
         return _normalize(g, layer, 1e-9, [], affine)
+    if _fold(g, layer.x, *map(np.ravel, affine)):
+        return layer.x
     scale, shift = (layer.aligned(blob.ravel(), 1) for blob in affine)
     return g.Add(g.Mul(layer.x, scale), shift)
-
-
-def _join_normalization(g: Graph, layer: Layer) -> bool:
-    """Gives a Scale's blobs to the BatchNormalization before it, which is one op in ONNX."""
-    node = g.nodes[-1] if g.nodes else None
-    if not node or node.op_type != "BatchNormalization" or node.output[0] != layer.x:
-        return False
-    if layer.x in g.shared or layer.blobs[0].shape != layer.shape[1:2]:
-        return False
-    old = {x.name: numpy_helper.to_array(x) for x in g.constants[-4:]}
-    scale, shift = old[node.input[1]], old[node.input[2]]
-    node.input[1] = g.value(scale * layer.blobs[0])
-    node.input[2] = g.value(shift * layer.blobs[0] + sum(layer.blobs[1:]))
-    node.output[0] = layer.bottoms[0] = g.name()
-    g.shared.add(layer.x)
-    return True
 
 
 @exports("Scale", "Bias")
 def scale_or_bias(g: Graph, layer: Layer) -> str:
     is_scale = layer.param.type == "Scale"
     axis = layer.axis((layer.param.scale_param if is_scale else layer.param.bias_param).axis)
-    if is_scale and axis == 1 and len(layer.bottoms) == 1 and _join_normalization(g, layer):
-        return layer.x
+    if axis == 1 and len(layer.bottoms) == 1 and layer.blobs[0].ndim == 1:
+        scale, *shift = layer.blobs if is_scale else [np.ones_like(layer.blobs[0]), *layer.blobs]
+        if _fold(g, layer.x, scale, sum(shift)):
+            return layer.x
     operands: list[Any] = [layer.aligned(blob, axis) if blob.ndim else blob for blob in layer.blobs]
     if len(layer.bottoms) > 1:
         rank = len(layer.shapes[1])
@@ -190,7 +198,7 @@ def upsample(g: Graph, layer: Layer) -> str:
     if len(layer.bottoms) == 1:
         scales = [1, 1, *(out / size for out, size in zip(plane, layer.shape[2:]))]
         nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return g.Resize(layer.x, "", scales, **nearest)
+        return g.Resize(layer.x, "", scales, mode="nearest", **nearest)  # OpenCV has no default.
     zeros = g.ConstantOfShape(g.Concat(g.Shape(layer.x, end=2), [math.prod(plane)], axis=0))
     values, places = (g.Reshape(x, [0, 0, -1]) for x in layer.bottoms)
     return g.Reshape(g.ScatterElements(zeros, g.ints(places), values, axis=2), [0, 0, *plane])

@@ -85,7 +85,7 @@ def inner_product(g: Graph, layer: Layer) -> str:
 
 @exports("Embed")
 def embed(g: Graph, layer: Layer) -> str:
-    return g.Gather(layer.blobs[0] + sum(layer.blobs[1:]), g.ints(layer.x))
+    return g.Gather(functools.reduce(g.Add, layer.stored), g.ints(layer.x))
 
 
 @exports("Eltwise")
@@ -214,15 +214,17 @@ def recurrent(g: Graph, layer: Layer) -> list[str]:
     """A Scan, as ONNX's LSTM cannot start a sequence midway. No state carries over between runs."""
     p, is_lstm = layer.param.recurrent_param, layer.param.type == "LSTM"
     count = 2 if is_lstm else 1  # Of the states: h, and perhaps c.
-    (x, continues, *rest), (wx, bias, *blobs) = layer.bottoms, layer.blobs
-    sums = g.Add(g.MatMul(_flattened(g, x, layer.shape, 2), wx.T), bias)
+    x, continues, *rest = layer.bottoms
+    pairs = zip(layer.stored, layer.blobs)
+    wx, bias, *blobs = (g.Transpose(name) if blob.ndim == 2 else name for name, blob in pairs)
+    sums = g.Add(g.MatMul(_flattened(g, x, layer.shape, 2), wx), bias)
     if len(rest) > count * p.expose_hidden:
-        sums = g.Add(sums, g.MatMul(g.Flatten(rest.pop(0)), blobs.pop(0).T))
+        sums = g.Add(sums, g.MatMul(g.Flatten(rest.pop(0)), blobs.pop(0)))
     zeros = g.ConstantOfShape(g.Concat([1], g.size(x, 1), [p.num_output], axis=0))
 
     step = Graph(g.taken, g.stem)
     *states, z, going_on = inputs = [step.name() for _ in range(count + 2)]
-    z = step.Add(z, step.MatMul(step.Mul(states[0], going_on), blobs[0].T))
+    z = step.Add(z, step.MatMul(step.Mul(states[0], going_on), blobs[0]))
     if is_lstm:
         i, f, o, new = step.parts(z, 2, 4)
         kept = step.Mul(step.Mul(step.Sigmoid(f), going_on), states[1])
@@ -234,7 +236,7 @@ def recurrent(g: Graph, layer: Layer) -> list[str]:
     ins, outs = (
         [helper.make_tensor_value_info(n, FLOAT, None) for n in v] for v in (inputs, outputs)
     )
-    body = helper.make_graph(step.nodes, "step", ins, outs, step.constants)
+    body = helper.make_graph(step.nodes, "step", ins, outs, list(step.initializers()))
     scanned = sums, g.Reshape(continues, [0, -1, 1])
     *last, y = g.add(
         "Scan",
@@ -244,4 +246,4 @@ def recurrent(g: Graph, layer: Layer) -> list[str]:
         body=body,
         num_scan_inputs=2,
     )
-    return [y if is_lstm else g.Tanh(g.Add(g.MatMul(y, blobs[1].T), blobs[2])), *last]
+    return [y if is_lstm else g.Tanh(g.Add(g.MatMul(y, blobs[1]), blobs[2])), *last]
