@@ -156,6 +156,12 @@ void LowerLrn(LayerBuilder& layer) {
   layer.tops[0] = Apply(graph, fn::Multiply{}, {x, factor});
 }
 
+// The means of f(x) along the axes on which `shape` has size 1.
+Value Mean(Graph& graph, Function f, Value x, const Shape& shape) {
+  f.scale = static_cast<float>(shape.Count()) / static_cast<float>(Max<int64_t>(x->count(), 1));
+  return ApplyOver(graph, f, {x}, x->shape, shape);
+}
+
 // y = (x - mean) / (deviation + eps), for each plane or each item.
 void LowerMvn(LayerBuilder& layer) {
   const caffe::MVNParameter& param = layer.param.mvn_param();
@@ -163,15 +169,48 @@ void LowerMvn(LayerBuilder& layer) {
   layer.RequireRank(0, 4);
   const Shape shape = layer.bottoms[0]->shape + Shape(4 - layer.bottoms[0]->rank(), 1);
   const Shape groups{shape[0], param.across_channels() ? 1 : shape[1], 1, 1};
-  const float share = 1 / static_cast<float>(shape.Count(param.across_channels() ? 1 : 2));
   Value x = Reshaped(graph, layer.bottoms[0], shape);
-  Value mean = ApplyOver(graph, {fn::Identity{}, share}, {x}, shape, groups);
-  Value y = Apply(graph, fn::Add{1, -1}, {x, mean});
+  Value y = Apply(graph, fn::Add{1, -1}, {x, Mean(graph, fn::Identity{}, x, groups)});
   if (param.normalize_variance()) {
-    Value variance = ApplyOver(graph, {fn::Square{}, share}, {y}, shape, groups);
+    Value variance = Mean(graph, fn::Square{}, y, groups);
     y = Apply(graph, fn::Ratio{}, {y, Apply(graph, fn::Deviation{param.eps()}, {variance})});
   }
   layer.tops[0] = y;
+}
+
+// (x - mean) / sqrt(variance + eps), where mean_of(f, x) says which values are taken together.
+Value Standardized(Graph& graph, Value x, float eps, const auto& mean_of) {
+  Value centred = Apply(graph, fn::Add{1, -1}, {x, mean_of(fn::Identity{}, x)});
+  Value gain = Apply(graph, fn::Power{-0.5F, 1, eps}, {mean_of(fn::Square{}, centred)});
+  return Apply(graph, fn::Multiply{}, {centred, gain});
+}
+
+void LowerLayerNorm(LayerBuilder& layer) {
+  const caffe::LayerNormParameter& param = layer.param.layer_norm_param();
+  const Shape& shape = layer.bottoms[0]->shape;
+  const int axis = layer.Axis(param.axis()), axes = param.num_axes();
+  Require(axes > 0 && axes <= shape.rank() - axis, "num_axes: ", axes, " must be from 1 to ",
+          shape.rank() - axis, " for ", layer.Describe(0));
+  const Shape means = shape.Sub(0, axis) + Shape(axes, 1) + shape.Sub(axis + axes);
+  const auto mean_of = [&](const Function& f, Value x) { return Mean(layer.graph, f, x, means); };
+  layer.tops[0] = Standardized(layer.graph, layer.bottoms[0], param.eps(), mean_of);
+}
+
+// The means are those of planes, and then of their groups, so that no image changes its layout.
+void LowerGroupNorm(LayerBuilder& layer) {
+  const caffe::GroupNormParameter& param = layer.param.group_norm_param();
+  Graph& graph = layer.graph;
+  layer.RequireRank(2, kMaxAxes);
+  const Shape& shape = layer.bottoms[0]->shape;
+  layer.RequireGroups(shape[1], param.group());
+  const Shape planes = shape.Sub(0, 2) + Shape(shape.rank() - 2, 1);
+  const Shape groups{shape[0] * param.group(), shape[1] / param.group()};
+  const auto mean_of = [&](const Function& f, Value x) {
+    Value means = Reshaped(graph, Mean(graph, f, x, planes), groups);
+    means = Mean(graph, fn::Identity{}, means, groups.With(1, 1));
+    return Reshaped(graph, ApplyOver(graph, fn::Identity{}, {means}, groups, groups), planes);
+  };
+  layer.tops[0] = Standardized(graph, layer.bottoms[0], param.eps(), mean_of);
 }
 
 void LowerSoftmax(LayerBuilder& layer) {
@@ -191,6 +230,8 @@ std::vector<LayerType> NormalizationLayers() {
       {"Normalize", {1, 1}, {1, 1}, LowerNormalize},
       {"LRN", {1, 1}, {1, 1}, LowerLrn},
       {"MVN", {1, 1}, {1, 1}, LowerMvn},
+      {"LayerNorm", {1, 1}, {1, 1}, LowerLayerNorm},
+      {"GroupNorm", {1, 1}, {1, 1}, LowerGroupNorm},
       {"Softmax", {1, 1}, {1, 1}, LowerSoftmax, {}, {.role = LayerRole::kSoftmax}},
   };
 }

@@ -102,9 +102,9 @@ void LowerPooling(LayerBuilder& layer) {
   Shape kernel = PerAxis(param, "kernel_size", input.rank(), 0);
   const Shape stride = PerAxis(param, "stride", input.rank(), 1);
   const Shape pad = PerAxis(param, "pad", input.rank(), 0);
-  const bool has_pad = param.pad() > 0 || param.pad_h() > 0 || param.pad_w() > 0;
+  const bool has_pad = std::ranges::count(pad, 0) < pad.rank();
   if (param.global_pooling()) {
-    Require(!param.has_kernel_size() && !param.has_kernel_h() && !has_pad && stride.Count() == 1,
+    Require(!param.has_kernel_size() && kernel.Count() == 0 && !has_pad && stride.Count() == 1,
             "global_pooling takes no kernel, pad or stride; remove them");
     kernel = input;
   }

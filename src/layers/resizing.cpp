@@ -1,4 +1,6 @@
 // Layers that change the size of an image.
+#include <algorithm>
+
 #include "layers/windows.h"
 #include "ops/conv.h"
 #include "ops/regions.h"
@@ -46,23 +48,45 @@ void LowerUpsample(LayerBuilder& layer) {
   layer.graph.Add(ConvDataGrad{window, static_cast<int>(x->channels()), x, ones, layer.tops[0]});
 }
 
-// The last axis of x, from cell `first` to cell `last`, sampled linearly at `size` even places.
+// Where each of `size` cells lies among a bottom's, in exact fractions of a cell.
+struct Places {
+  int64_t step, offset, unit, last;
+  bool is_whole;
+
+  Places(const caffe::InterpParameter& p, int64_t cells, int64_t size)
+      : step(2 * cells), offset(0), unit(2 * size), is_whole(p.nearest()) {
+    if (p.coordinates() == caffe::InterpParameter::ALIGN_CORNERS) {
+      step -= 2;
+      unit = 2 * Max<int64_t>(size - 1, 1);
+    }
+    if (p.coordinates() == caffe::InterpParameter::HALF_PIXEL) offset = cells - size;
+    if (is_whole && p.coordinates() != caffe::InterpParameter::ASYMMETRIC) offset += unit / 2;
+    last = (cells - 1) * unit;
+  }
+  int64_t operator[](int64_t i) const {
+    const int64_t place = std::clamp<int64_t>(i * step + offset, 0, last);
+    return is_whole ? place - place % unit : place;
+  }
+};
+
+// The last axis of x, from cell `first` on, sampled linearly at `size` places.
 // Each band of them is a product with a matrix, which is narrow so that the work stays linear.
-Value Stretched(Graph& graph, Value x, int64_t first, int64_t last, int64_t size) {
+Value Stretched(Graph& graph, Value x, int64_t first, const Places& places, int64_t size) {
   constexpr int64_t kBandCells = 64;
   const int64_t length = x->shape.back(), rows = x->shape.Count(0, x->rank() - 1);
   const Shape shape = x->shape.With(x->rank() - 1, size);
   x = Reshaped(graph, x, {rows, length});
-  const int64_t gaps = Max<int64_t>(size - 1, 1), span = last - first;
-  const int64_t band = span <= kBandCells ? size : CeilDiv(kBandCells * gaps, span);
+  const int64_t unit = places.unit;
+  const int64_t band =
+      places.last <= kBandCells * unit ? size : CeilDiv(kBandCells * unit, places.step);
   std::vector<Value> bands;
   for (int64_t begin = 0; begin < size; begin += band) {
-    const int64_t count = Min(band, size - begin), low = begin * span / gaps;
-    const int64_t cells = CeilDiv((begin + count - 1) * span, gaps) - low + 1;
+    const int64_t count = Min(band, size - begin), low = places[begin] / unit;
+    const int64_t cells = CeilDiv(places[begin + count - 1], unit) - low + 1;
     std::vector<float> weights(cells * count);
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t place = (begin + i) * span, cell = place / gaps - low;
-      const float beyond = static_cast<float>(place % gaps) / static_cast<float>(gaps);
+      const int64_t place = places[begin + i], cell = place / unit - low;
+      const float beyond = static_cast<float>(place % unit) / static_cast<float>(unit);
       weights[cell * count + i] = 1 - beyond;
       if (beyond > 0) weights[(cell + 1) * count + i] = beyond;
     }
@@ -73,10 +97,10 @@ Value Stretched(Graph& graph, Value x, int64_t first, int64_t last, int64_t size
   return Reshaped(graph, Join(graph, bands, 1), shape);
 }
 
-// PSPNet's: bilinear, with the corners aligned.
+// PSPNet's is bilinear, with the corners aligned.
 void LowerInterp(LayerBuilder& layer) {
   const caffe::InterpParameter& p = layer.param.interp_param();
-  layer.RequireRank(4, 4);
+  Value y = layer.bottoms[0];
   Require(p.pad_beg() <= 0 && p.pad_end() <= 0,
           "pad_beg and pad_end crop, so neither can be over 0");
   Require(p.zoom_factor() > 0 && p.shrink_factor() > 0,
@@ -85,19 +109,64 @@ void LowerInterp(LayerBuilder& layer) {
   const bool by_size =
       p.has_height() && p.has_width() && p.has_zoom_factor() == p.has_shrink_factor();
   const bool by_bottom = layer.bottoms.size() == 2 && !has_factor && !by_size;
-  Require(has_factor || by_size || by_bottom,
-          "it needs zoom_factor, shrink_factor, or both height and width, in interp_param");
-  if (by_bottom) layer.RequireRank(4, 4, 1);
-  Value y = layer.bottoms[0];
-  for (const int axis : {2, 3}) {
-    const int64_t first = -int64_t{p.pad_beg()}, last = y->shape[2] - 1 + p.pad_end();
-    Require(first <= last, "pad_beg and pad_end leave nothing of ", layer.Describe(0));
-    int64_t size = (last - first) / p.shrink_factor() * p.zoom_factor() + 1;
+  const bool by_scale = !has_factor && !by_size && !by_bottom;
+  layer.RequireRank(by_size ? 4 : 3, by_size ? 4 : 5);
+  Require(p.scale_size() == (by_scale ? y->rank() - 2 : 0),
+          "it needs zoom_factor, shrink_factor, both height and width, or else a scale for each "
+          "spatial axis, in interp_param");
+  if (by_bottom) layer.RequireRank(y->rank(), y->rank(), 1);
+  std::vector<int> order{0, 1, 3, 4};  // It moves axis 2 to the end.
+  order.resize(y->rank() - 1);
+  order.push_back(2);
+  for (int axis = 2; axis < y->rank(); ++axis) {
+    const int64_t first = -int64_t{p.pad_beg()}, cells = y->shape[2] - first + p.pad_end();
+    Require(cells > 0, "pad_beg and pad_end leave nothing of ", layer.Describe(0));
+    int64_t size = (cells - 1) / p.shrink_factor() * p.zoom_factor() + 1;
     if (by_size) size = axis == 2 ? p.height() : p.width();
     if (by_bottom) size = layer.bottoms[1]->shape[axis];
+    if (by_scale) {  // The addend is for a scale such as 1 / 3, which has been rounded.
+      const double scaled = static_cast<double>(cells) * p.scale(axis - 2) + 1e-6;
+      size = scaled > 0 ? static_cast<int64_t>(Min(scaled, 1e9)) : 0;
+    }
     Require(size > 0 && size <= 1 << 16, "a side of ", size,
             " is too small or too large; it must be from 1 to 65536");
-    y = Stretched(layer.graph, Transposed(layer.graph, y, {0, 1, 3, 2}), first, last, size);
+    y = Stretched(layer.graph, Transposed(layer.graph, y, order), first, {p, cells, size}, size);
+  }
+  layer.tops[0] = y;
+}
+
+// The slice of x that stands for a cell before or beyond an axis.
+Value Margin(Graph& graph, const caffe::PadParameter& param, Value x, int axis, int64_t cell) {
+  const int64_t last = x->shape[axis] - 1;
+  const int64_t source = param.mode() == caffe::PadParameter::EDGE
+                             ? std::clamp<int64_t>(cell, 0, last)
+                             : last - std::abs(last - std::abs(cell));
+  const Part part{graph.NewTensor(x->shape.With(axis, 1)), Shape(x->rank(), 0).With(axis, source)};
+  graph.Add(Extract{x, {part}});
+  return part.value;
+}
+
+void LowerPad(LayerBuilder& layer) {
+  const caffe::PadParameter& p = layer.param.pad_param();
+  Value y = layer.bottoms[0];
+  Require(p.begin_size() == y->rank() && p.end_size() == y->rank(),
+          "pad_param needs a begin and an end for each axis of ", layer.Describe(0));
+  for (int axis = 0; axis < y->rank(); ++axis) {
+    const int64_t size = y->shape[axis], begin = p.begin(axis), end = p.end(axis);
+    const int64_t most =
+        Min<int64_t>(p.mode() == caffe::PadParameter::REFLECT ? size - 1 : 4096, 4096);
+    Require(size > 0 && Max(begin, end) <= most, "axis ", axis, " of ", layer.Describe(0),
+            " can have at most ", most, " more cells at an end; lower begin or end");
+    std::vector<Value> pieces;
+    if (p.mode() == caffe::PadParameter::CONSTANT) {
+      if (begin > 0) pieces.push_back(Filled(layer.graph, y->shape.With(axis, begin), p.value()));
+      pieces.push_back(y);
+      if (end > 0) pieces.push_back(Filled(layer.graph, y->shape.With(axis, end), p.value()));
+    } else {
+      for (int64_t cell = -begin; cell < size + end; cell += cell == 0 ? size : 1)
+        pieces.push_back(cell == 0 ? y : Margin(layer.graph, p, y, axis, cell));
+    }
+    y = Join(layer.graph, pieces, axis);
   }
   layer.tops[0] = y;
 }
@@ -130,6 +199,7 @@ std::vector<LayerType> ResizingLayers() {
   return {
       {"Upsample", {1, 2}, {1, 1}, LowerUpsample, {kLenientIndices}},
       {"Interp", {1, 2}, {1, 1}, LowerInterp},
+      {"Pad", {1, 1}, {1, 1}, LowerPad},
       {"Reorg", {1, 1}, {1, 1}, LowerReorg},
   };
 }

@@ -23,6 +23,11 @@ Shape PerAxis(const google::protobuf::Message& param, const std::string& field, 
   };
   const std::string stem = field.substr(0, field.find('_'));
   Shape list = given(field), height = given(stem + "_h"), width = given(stem + "_w");
+  if (Shape each = given(field + "s"); !each.empty()) {  // Pooling's.
+    Require(each.rank() == axes && list.empty() && height.empty() && width.empty(), field,
+            "s must be given once for each of the ", axes, " spatial axes, and without ", field);
+    return each;
+  }
   if (height.empty() && width.empty()) {
     if (list.size() <= 1) return Shape(axes, list.empty() ? usual : list[0]);
     Require(list.rank() == axes, field, " is given ", list.size(), " times for ", axes,

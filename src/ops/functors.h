@@ -75,6 +75,40 @@ struct Swish {
   }
 };
 
+struct HardSwish {
+  DOPPIO_INLINE float Value(float x) const {
+    return x * Min(Max(x * (1.0F / 6) + 0.5F, 0.0F), 1.0F);
+  }
+  DOPPIO_INLINE float Slope(float x) const {
+    return fabsf(x) < 3 ? x / 3 + 0.5F : Max(Sign(x), 0.0F);
+  }
+};
+
+// y = x * P(a standard normal value is under x), by Abramowitz and Stegun 26.2.17, within 1e-7.
+struct Gelu {
+  DOPPIO_INLINE static float Density(float x) { return 0.39894228F * Exp(-0.5F * x * x); }
+  DOPPIO_INLINE static float Share(float x) {
+    const float t = Quotient(1, 1 + 0.2316419F * fabsf(x));
+    const float high = 1.781477937F + t * (-1.821255978F + t * 1.330274429F);
+    const float tail = Density(x) * t * (0.31938153F + t * (-0.356563782F + t * high));
+    return x > 0 ? 1 - tail : tail;
+  }
+  DOPPIO_INLINE float Value(float x) const { return x * Share(x); }
+  DOPPIO_INLINE float Slope(float x) const { return Share(x) + x * Density(x); }
+};
+
+// y = x * tanh(ln(1 + e^x)), and that tanh is n / (n + 2) with n = e^x * (e^x + 2).
+struct Mish {
+  DOPPIO_INLINE static float Share(float x) {
+    const float e = Exp(Min(x, 20.0F)), n = e * (e + 2);
+    return Quotient(n, n + 2);
+  }
+  DOPPIO_INLINE float Value(float x) const { return x * Share(x); }
+  DOPPIO_INLINE float Slope(float x) const {
+    return Share(x) + x * Logistic(x) * (1 - Share(x) * Share(x));
+  }
+};
+
 struct Bnll {
   DOPPIO_INLINE float Value(float x) const { return Softplus(x); }
   DOPPIO_INLINE float Slope(float x) const { return Logistic(x); }
@@ -204,9 +238,10 @@ struct Contrastive {
 template <class... Functors>
 struct Table {};
 
-using All = Table<Identity, Affine, Relu, PRelu, Sigmoid, TanH, Elu, Swish, Bnll, Clip, Abs, Square,
-                  Power, Exponential, Logarithm, ClampedLog, Deviation, Between, WhereLabel, Add,
-                  Multiply, Ratio, Maximum, Surrogate, CrossEntropy, Contrastive, Relu6>;
+using All =
+    Table<Identity, Affine, Relu, PRelu, Sigmoid, TanH, Elu, Swish, Bnll, Clip, Abs, Square, Power,
+          Exponential, Logarithm, ClampedLog, Deviation, Between, WhereLabel, Add, Multiply, Ratio,
+          Maximum, Surrogate, CrossEntropy, Contrastive, Relu6, HardSwish, Gelu, Mish>;
 
 // The chain rule: dy times a slope of F, where dy comes first and then what the slope takes.
 template <class F>

@@ -130,7 +130,7 @@ def to_onnx(
         latest.update(zip(param.top, made))
         if is_described(param):
             own = caffe_pb2.LayerParameter.FromString(param.SerializePartialToString())
-            own.bottom[:], own.top[:] = layer.bottoms, made
+            own.bottom[:], own.top[:] = layer.bottoms, made[: len(param.top)]
             originals.append(Original(own, [x.name for x in graph.nodes[count:]], layer.stored))
 
     shapes = _declared_shapes(net, params)

@@ -98,9 +98,8 @@ class Layer:
     top_shapes: list[tuple[int, ...]]
     blobs: list[Array]
     constant_top: Callable[[], Array]  # Computes it, for a layer that reads only shapes.
-    stored: list[str] = field(
-        default_factory=list
-    )  # Its blobs' names, if originals.py describes it.
+    # Its blobs' names, if originals.py describes it.
+    stored: list[str] = field(default_factory=list)
 
     @property
     def x(self) -> str:

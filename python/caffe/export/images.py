@@ -13,7 +13,7 @@ def _per_axis(param: Any, name: str, prefix: str, axes: int, usual: int) -> list
     """A setting from its _h and _w fields, or from its own, given once or for each axis."""
     if prefix and (param.HasField(f"{prefix}_h") or param.HasField(f"{prefix}_w")):
         return [getattr(param, f"{prefix}_h"), getattr(param, f"{prefix}_w")]
-    given = getattr(param, name)
+    given = getattr(param, f"{name}s", None) or getattr(param, name)  # Pooling has both.
     values = [given] if isinstance(given, int) else list(given) or [usual]
     return values if len(values) > 1 else values * axes
 
@@ -184,6 +184,22 @@ def mvn(g: Graph, layer: Layer) -> str:
     return y
 
 
+@exports("LayerNorm")
+def layer_norm(g: Graph, layer: Layer) -> str:
+    p = layer.param.layer_norm_param
+    axes = [layer.axis(p.axis) + i for i in range(p.num_axes)]
+    y = g.Sub(layer.x, g.ReduceMean(layer.x, axes=axes))
+    return g.Div(y, g.Sqrt(g.Add(g.ReduceMean(g.Mul(y, y), axes=axes), p.eps)))
+
+
+@exports("GroupNorm")
+def group_norm(g: Graph, layer: Layer) -> str:
+    p = layer.param.group_norm_param
+    x = g.Reshape(layer.x, [0, p.group, -1])
+    y = g.InstanceNormalization(x, np.ones(p.group), np.zeros(p.group), epsilon=p.eps)
+    return g.Reshape(y, g.Shape(layer.x))
+
+
 @exports("Normalize")
 def normalize(g: Graph, layer: Layer) -> str:
     p = layer.param.norm_param
@@ -208,9 +224,19 @@ def upsample(g: Graph, layer: Layer) -> str:
 def interp(g: Graph, layer: Layer) -> str:
     p, x = layer.param.interp_param, layer.x
     if p.pad_beg or p.pad_end:
-        x = g.Slice(x, [-p.pad_beg] * 2, [size + p.pad_end for size in layer.shape[2:]], [2, 3])
+        ends = np.array(layer.shape[2:]) + p.pad_end
+        x = g.Slice(x, [-p.pad_beg] * len(ends), ends, range(2, len(layer.shape)))
     sizes = g.Concat(g.Shape(x, end=2), layer.top_shapes[0][2:], axis=0)
-    return g.Resize(x, "", "", sizes, mode="linear", coordinate_transformation_mode="align_corners")
+    way = {"coordinate_transformation_mode": p.Coordinates.Name(p.coordinates).lower()}
+    if p.nearest:
+        way["nearest_mode"] = "floor" if p.coordinates == p.ASYMMETRIC else "round_prefer_ceil"
+    return g.Resize(x, "", "", sizes, mode="nearest" if p.nearest else "linear", **way)
+
+
+@exports("Pad")
+def pad(g: Graph, layer: Layer) -> str:
+    p = layer.param.pad_param
+    return g.Pad(layer.x, [*p.begin, *p.end], p.value, mode=p.Mode.Name(p.mode).lower())
 
 
 @exports("Reorg")
