@@ -56,13 +56,14 @@ constexpr const char* kUsage =
     "  classify       find the classes, boxes or masks of images: --model --weights IMAGES\n"
     "  summary        list a net's shapes, parameters and work: --model [--plan] [--draw]\n"
     "  export         write a net as ONNX: --model --weights --output\n"
+    "  import         write an ONNX model as a net: MODEL.onnx --output\n"
     "  zoo            fetch a pretrained model: list | get NAME\n"
     "  init           write a net and a solver that fine-tune one: --data [--from]\n"
     "  plot           draw the curves of training: METRICS.csv | LOG";
 
 // These are modules of python/caffe/commands, and parse their own flags.
 bool IsInPython(const string& command) {
-  return std::set<string>{"export", "init", "plot", "zoo"}.contains(command);
+  return std::set<string>{"export", "import", "init", "plot", "zoo"}.contains(command);
 }
 
 void RequireFlag(const string& value, const string& flag) {

@@ -19,6 +19,7 @@ from ..proto import caffe_pb2
 
 Images = list[tuple[bytes, int]]  # Each path, from the data's folder, and label.
 NET, SOLVER, TRAIN_LIST, TEST_LIST = "train_val.prototxt", "solver.prototxt", "train.txt", "val.txt"
+_AFTER_HEAD = "Softmax", "Flatten", "Pooling", "ReLU"
 
 
 def positive(text: str) -> int:
@@ -96,30 +97,56 @@ def _readable(data: Path, images: Images) -> Images:
     return kept
 
 
+def _take_bgr(net: Any) -> None:
+    """ImageData gives B, G, R, so the net turns the channels round itself."""
+    first, *body = net.layer
+    first.ClearField("data_param")
+    for values in first.transform_param.mean_value, first.transform_param.std_value:
+        values.reverse()
+    data, rgb, planes = first.top[0], f"{first.top[0]}/rgb", [f"{first.top[0]}/{c}" for c in "bgr"]
+    for layer in body:
+        for wires in layer.bottom, layer.top:
+            wires[:] = [rgb if name == data else name for name in wires]
+    layer = caffe_pb2.LayerParameter
+    net.layer.insert(1, layer(name=f"{data}/planes", type="Slice", bottom=[data], top=planes))
+    net.layer.insert(2, layer(name=rgb, type="Concat", bottom=planes[::-1], top=[rgb]))
+
+
 def _adapt(path: Path, classes: int, size: int | None) -> Any:
     """The pretrained net with a new last layer, which a new name keeps from the old weights."""
     try:
         net = text_format.Parse(path.read_text("utf-8-sig", "replace"), caffe_pb2.NetParameter())
-        first, *_, head, last = net.layer
+        first, last = net.layer[0], net.layer[-1]
         shape = first.input_param.shape[0].dim
-        kinds = first.type, head.type, last.type, len(shape)
+        *_, head = (layer for layer in net.layer if layer.type not in _AFTER_HEAD)
     except (text_format.ParseError, ValueError, IndexError) as error:
         raise Error(f"{path} is not a classifier with an Input layer ({error})") from None
-    if kinds != ("Input", "InnerProduct", "Softmax", 4) or not first.HasField("transform_param"):
+    if (first.type, len(shape)) != ("Input", 4) or not first.HasField("transform_param"):
         raise Error(
-            f"{path} must start with an Input of images that has a transform_param, "
-            "and end with InnerProduct and Softmax"
+            f"{path} must start with an Input of images that has a transform_param; "
+            "caffe import writes one if it is given --imagenet or --mean"
         )
+    if head.type not in ("InnerProduct", "Convolution") or not last.top:
+        raise Error(f"{path} must get its scores from InnerProduct or Convolution, not {head.type}")
+    if last.type != "Softmax":
+        net.layer.add(name="prob", type="Softmax", bottom=last.top[:1], top=["prob"])
     transform, size = first.transform_param, size or shape[2]
     transform.resize = round(size * max(transform.resize / shape[2], 1))
     transform.crop_size = shape[2] = shape[3] = size
     head.name += "_new"
     head.ClearField("param")
-    head.inner_product_param.num_output = classes
-    head.inner_product_param.weight_filler.CopyFrom(
-        caffe_pb2.FillerParameter(type="gaussian", std=0.01)
-    )
+    block = head.inner_product_param if head.type == "InnerProduct" else head.convolution_param
+    block.num_output = classes
+    block.weight_filler.CopyFrom(caffe_pb2.FillerParameter(type="gaussian", std=0.01))
+    if first.data_param.rgb and shape[1] == 3:
+        _take_bgr(net)
+    is_normalized = any(layer.type == "BatchNorm" for layer in net.layer)
     for layer in net.layer:
+        # Without BatchNorm, the pretrained filters need a lower rate.
+        is_pretrained = layer.type == "Convolution" and layer.name != head.name
+        if is_pretrained and not is_normalized and not layer.param:
+            count = 1 + layer.convolution_param.bias_term
+            layer.param.extend([caffe_pb2.ParamSpec(lr_mult=0.1)] * count)
         if layer.type == "Scale" and layer.scale_param.bias_term and not layer.param:
             layer.param.extend([caffe_pb2.ParamSpec(decay_mult=0)] * 2)
     return net
