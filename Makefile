@@ -9,6 +9,7 @@
 #   make conformance  compares `caffe` with 440 cases recorded from Caffe 1.0
 #   make faults       gives the programs bad input, signals and a full disk
 #   make bench        times `caffe` beside PyTorch and others, on the jobs in BENCH
+#   make wheel        wheels for pip that need no library of the system, in dist/
 #   make package      a .deb and an archive, in build/
 #   make test-arm, test-windows, test-debian   the tests under qemu, under Wine, in a fresh Debian
 #   make sanitize     the tests under the address, undefined-behaviour and thread sanitizers
@@ -57,7 +58,7 @@ GET_NANOBIND = PYTHONPATH="$(BUILD_DIR)/nanobind" python3 -c "import nanobind" 2
   { echo "Installing nanobind in $(BUILD_DIR)"; \
     python3 -m pip install --quiet --retries 1 --target "$(BUILD_DIR)/nanobind" "nanobind>=3,<4"; }
 
-.PHONY: all pycaffe matcaffe install package packages configure reconfigure quickstart test \
+.PHONY: all pycaffe matcaffe install wheel package packages configure reconfigure quickstart test \
   runtest conformance faults bench test-arm test-windows test-debian sanitize sanitize-address \
   sanitize-thread fuzz clean
 .NOTPARALLEL:
@@ -75,6 +76,12 @@ pycaffe matcaffe: reconfigure
 
 install: all
 	@cmake --install "$(BUILD_DIR)" --prefix "$(PREFIX)"
+
+# Without a word on CPU_ONLY, a machine with nvcc also builds the wheel for GPUs.
+wheel:
+	@JOBS=$(JOBS) CUDA_ARCH="$(call unquoted,$(CUDA_ARCH))" \
+	  CPU_ONLY=$(or $(strip $(CPU_ONLY)),$(if $(shell command -v nvcc),0,1)) \
+	  cmake/wheel/make.sh "$(BUILD_DIR)/wheel"
 
 package: MORE_PACKAGES := dpkg-dev file
 package: reconfigure all

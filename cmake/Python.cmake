@@ -2,7 +2,7 @@
 
 set(Python_FIND_UNVERSIONED_NAMES FIRST)  # The python3 that the user would get.
 find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module
-             OPTIONAL_COMPONENTS Development.Embed)
+             OPTIONAL_COMPONENTS Development.Embed ${SKBUILD_SABI_COMPONENT})
 set(python_with_nanobind)
 if(Python_FOUND)
   execute_process(
@@ -25,7 +25,7 @@ endif()
 
 # For Python layers in the programs.
 set(embeds 0)
-if(USE_PYTHON AND TARGET Python::Python AND NOT WIN32)
+if(USE_PYTHON AND TARGET Python::Python AND NOT WIN32 AND NOT SKBUILD)
   set(embeds 1)
   set_source_files_properties(python/embed.cpp PROPERTIES
                               COMPILE_DEFINITIONS DOPPIO_PYTHON="${Python_EXECUTABLE}")
@@ -37,12 +37,15 @@ if(NOT USE_PYTHON)
 endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/caffe)
-nanobind_add_module(_caffe NB_SUPPRESS_WARNINGS python/assemble.cpp python/blob.cpp python/gil.cpp
-                    python/module.cpp python/net.cpp python/predictor.cpp python/python_layer.cpp
-                    python/solver.cpp)
+# The domain keeps its types and exceptions apart from those of other packages that use nanobind.
+nanobind_add_module(_caffe NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN doppio
+                    python/assemble.cpp python/blob.cpp python/gil.cpp python/module.cpp
+                    python/net.cpp python/predictor.cpp python/python_layer.cpp python/solver.cpp)
 target_link_libraries(_caffe PRIVATE caffe)
 set_target_properties(_caffe PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+if(NOT SKBUILD)
+  set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endif()
 
 find_sources(package_sources python/caffe/*.py python/caffe/*.pyi python/caffe/py.typed
              python/caffe/*/*.py)

@@ -4,6 +4,7 @@
 #   packages     trains LeNet from the archive and from the .deb that cpack makes, each unpacked
 #   octave       runs matlab_test.m on the same
 #   pip=WHAT     has $PYTHON install a wheel or URL in an empty virtual environment, and uses it
+#   neighbours=WHEEL   imports it before and after PyTorch, OpenCV, ONNX Runtime and h5py
 set -euo pipefail
 top=$(realpath "$(dirname "$0")/..")
 build=$(realpath "${BUILD_DIR:-$top/build}")
@@ -83,6 +84,17 @@ pip() {
         python_param { module: "scripts" layer: "Wave" } }' > python.prototxt
   PYTHONPATH=$top/tests/python GLOG_minloglevel=0 expect 'Benchmark ends' \
     venv/bin/caffe time --model=python.prototxt
+}
+
+neighbours() {
+  "${PYTHON:-python3}" -m venv venv
+  venv/bin/pip install --quiet "$1" torch opencv-python-headless onnx onnxruntime h5py
+  for other in torch cv2 onnxruntime h5py; do
+    for order in {,"global "}{"caffe $other","$other caffe"}; do
+      # shellcheck disable=SC2086
+      expect 'work together' venv/bin/python "$top/tests/python/neighbours_script.py" $order
+    done
+  done
 }
 
 for check in "$@"; do

@@ -4,8 +4,10 @@
 
 #include <gflags/gflags.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <fstream>
 #include <iostream>
 #include <iterator>
 #include <thread>
@@ -57,8 +59,13 @@ class GpuProcesses {
  private:
   void Spawn([[maybe_unused]] int rank, [[maybe_unused]] const std::string& input) {
 #ifdef __linux__
-    std::vector<std::string> words = gflags::GetArgvs();
-    words.insert(words.begin() + 1, "--rank=" + std::to_string(rank));
+    // In a wheel the process is Python, whose own words come before the program's.
+    std::vector<std::string> words;
+    std::ifstream command("/proc/self/cmdline");
+    for (std::string word; std::getline(command, word, '\0');) words.push_back(word);
+    const auto program = std::ranges::find(words, gflags::GetArgv0());
+    if (program == words.end()) throw caffe::Error("cannot read the command line from /proc");
+    words.insert(program + 1, "--rank=" + std::to_string(rank));
     std::vector<char*> arguments(words.size() + 1);
     for (size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
     std::array<int, 2> ends{};

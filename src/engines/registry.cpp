@@ -7,10 +7,15 @@
 
 #include "caffe/config.hpp"
 #include "core/error.h"
+#include "core/library.h"
 #include "core/os.h"
 
 namespace doppio {
 namespace {
+
+constexpr const char* kNoGpuEngines =
+    "this Doppio has no GPU engines; build with CPU_ONLY=0, or install both of the files that "
+    "`make wheel CPU_ONLY=0` makes";
 
 std::unique_ptr<Engine> NewEngine(const std::string& name, int gpu, Precision precision) {
   const std::vector<std::string> names{"auto", "blas", "cpu", "cuda", "cudnn"};
@@ -54,9 +59,7 @@ Engine& GetEngine(const std::string& name, int gpu, Precision precision) {
 }
 
 GpuModule& Gpus() {
-#ifdef CPU_ONLY
-  Fail("a GPU was asked for, but this build is CPU_ONLY; build again with CUDA, or use the CPU");
-#else
+  Require(HasModule("doppio_gpu"), "a GPU was asked for, but ", kNoGpuEngines);
   try {
     static GpuModule* const module = reinterpret_cast<decltype(&DoppioGpuModule)>(
         LoadFunction("doppio_gpu", "DoppioGpuModule"))();
@@ -66,19 +69,15 @@ GpuModule& Gpus() {
          "); install the CUDA and cuDNN of this build or add them to LD_LIBRARY_PATH, or use the "
          "CPU");
   }
-#endif
 }
 
 GpuFindings ExamineGpus() {
-#ifdef CPU_ONLY
-  return {{{"GPU", "this build is CPU_ONLY; to use a GPU, build with CPU_ONLY=0"}}};
-#else
+  if (!HasModule("doppio_gpu")) return {{{"GPU", kNoGpuEngines}}};
   try {
     return Gpus().Examine();
   } catch (const caffe::Error& error) {
     return {{{"GPU", "the engines do not load", error.what()}}};
   }
-#endif
 }
 
 std::vector<std::string> GpuEngineNames() {

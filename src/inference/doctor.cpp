@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <future>
 #include <iomanip>
 
 #include "caffe/util/benchmark.hpp"
 #include "core/error.h"
+#include "core/library.h"
 #include "core/os.h"
 #include "core/threads.h"
 #include "ops/findings.h"
@@ -111,7 +111,7 @@ Finding CheckEngine(const std::string& engine, int gpu, const Setting& setting, 
 
 // Whether the module of an optional library still finds that library.
 Finding ExamineModule(const char* library, const char* module, const char* entry) {
-  if (std::strstr(DOPPIO_MODULES, module) == nullptr) return {library, "not in this build"};
+  if (!HasModule(module)) return {library, "not in this build"};
   try {
     Finding finding{library, "loads"};
     void* function = LoadFunction(module, entry);
@@ -142,7 +142,9 @@ bool caffe::Doctor(std::ostream& report) {
       {"BLAS", Str(openblas_get_config(), ", from ", doppio::LibraryOf(openblas_get_corename()))});
   print(doppio::ExamineModule("OpenCV", "doppio_opencv", "DoppioCodecs"));
   print(doppio::ExamineModule("HDF5", "doppio_hdf5", "DoppioOpenHdf5"));
+#if !DOPPIO_WHEEL  // Its programs run inside Python.
   print(doppio::ExamineModule("Python", "doppio_python", "ImportCaffe"));
+#endif
   print(doppio::ExamineModule("MPI", "doppio_mpi", "DoppioStartMpi"));
   print(doppio::ExamineModule("NCCL", "doppio_nccl", "DoppioExamineNccl"));
   const doppio::GpuFindings gpus = doppio::ExamineGpus();
