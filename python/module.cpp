@@ -1,6 +1,8 @@
 // caffe._caffe: the C++ API for the Python package, which gives it pycaffe's form.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 
+#include "caffe/util/db.hpp"
 #include "python_layer.h"
 
 namespace {
@@ -25,10 +27,36 @@ nb::list ReadClassFolders(const string& folder, std::optional<double> share, uin
   return result;
 }
 
-bool CanReadImage(const string& path) {
+// The height and width of an image that decodes. Of another, the log has the reason.
+std::optional<std::pair<int, int>> ImageSize(const string& path) {
   const WithoutGil released;
   caffe::Datum datum;
-  return caffe::ReadImageToDatum(path, 0, &datum);
+  if (!caffe::ReadImageToDatum(path, 0, &datum)) return std::nullopt;
+  return std::pair(datum.height(), datum.width());
+}
+
+nb::bytes ImageDatum(const string& path, int height, int width, bool is_color,
+                     const string& encoding) {
+  caffe::Datum datum;
+  if (const WithoutGil released;
+      !caffe::ReadImageToDatum(path, 0, height, width, is_color, encoding, &datum))
+    throw Error("cannot convert " + path + ", for the reason above");
+  return Bytes(datum.SerializeAsString());
+}
+
+// `records` gives keys and values. If it raises, no database appears.
+void WriteDatabase(const string& backend, const string& path, const nb::iterable& records) {
+  constexpr int kRecordsInTransaction = 100;
+  const std::unique_ptr<caffe::db::DB> db(caffe::db::GetDB(backend));
+  db->Open(path, caffe::db::NEW);
+  const std::unique_ptr<caffe::db::Transaction> transaction(db->NewTransaction());
+  for (int64_t count = 0; const nb::handle record : records) {
+    const auto [key, value] = nb::cast<std::pair<nb::bytes, nb::bytes>>(record);
+    transaction->Put({key.c_str(), key.size()}, {value.c_str(), value.size()});
+    if (++count % kRecordsInTransaction == 0) transaction->Commit();
+  }
+  transaction->Commit();
+  db->Close();
 }
 
 void InitLog(int level, bool to_stderr) {
@@ -65,7 +93,9 @@ NB_MODULE(_caffe, module) {      // NOLINT(performance-unnecessary-value-param)
       .def("describe", Caffe::Describe)
       .def("layer_type_list", caffe::LayerRegistry<float>::LayerTypeList)
       .def("read_class_folders", ReadClassFolders, "folder"_a, "share"_a.none(), "seed"_a)
-      .def("can_read_image", CanReadImage, "path"_a)
+      .def("image_size", ImageSize)
+      .def("image_datum", ImageDatum)
+      .def("write_database", WriteDatabase)
       .def("has_nccl", caffe::Ranks::HasNccl)
       .def("new_nccl_id", [] { return Bytes(caffe::Ranks::NewId()); })
       .def("load_plugin", caffe::LoadPlugin, "path"_a)

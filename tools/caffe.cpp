@@ -13,6 +13,7 @@
 #include "commands/commands.h"
 #include "gpu_processes.h"
 #include "main.h"
+#include "python_command.h"
 #include "training_monitor.h"
 
 DEFINE_string(solver, "", "The solver's prototxt file, for train.");
@@ -313,11 +314,5 @@ caffe::DeployOptions doppio::DeployOptionsOfFlags() {
 
 int main(int argc, char** argv) {
   if (argc < 2 || !IsInPython(argv[1])) return doppio::Main(argc, argv, kUsage, Run);
-  doppio::PrepareStreams();
-  try {
-    return caffe::RunPythonCommand({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    std::cerr << "caffe " << argv[1] << ": " << error.what() << "\n";
-    return 1;
-  }
+  return doppio::RunInPython(argv[1], {argv + 2, argv + argc});
 }

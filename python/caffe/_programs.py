@@ -17,6 +17,8 @@ def main() -> int:
     name = Path(sys.argv[0]).name
     if name == "caffe" and sys.argv[1:2] and sys.argv[1] in commands.names():
         return commands.main(sys.argv[1:])
+    if name in commands.names():
+        return commands.main([name, *sys.argv[1:]])
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for the end.
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -83,7 +83,6 @@ shared_ptr<Layer<Dtype>> LayerRegistry<Dtype>::CreateLayer(const LayerParameter&
   if (traits.reads_memory) return std::make_shared<MemoryDataLayer<Dtype>>(param);
   if (doppio::FindLayerType(type) != nullptr)
     return std::make_shared<BuiltinLayer<Dtype>>(param, type);
-  doppio::RefuseUnsupportedType(type);
   const string nearest = doppio::DidYouMean(type, LayerTypeList());
   doppio::Fail("there is no layer type ", doppio::Quoted(type),
                !nearest.empty() ? nearest

@@ -29,8 +29,11 @@ void CheckSettings(const caffe::TransformationParameter& param) {
   constexpr uint32_t kLongestSide = 1 << 15;
   Require(!param.force_color() || !param.force_gray(),
           "force_color and force_gray are both set; keep one");
-  Require(!param.has_resize_param(),
-          "resize_param is not supported in a data layer; use resize, or new_height and new_width");
+  Require(!param.has_resize_param() && !param.has_distort_param() && !param.has_expand_param() &&
+              !param.has_noise_param() && !param.has_emit_constraint(),
+          "resize_param and SSD's other blocks are for AnnotatedData; use resize, or new_height "
+          "and new_width, and color_jitter");
+  Require((param.crop_h() > 0) == (param.crop_w() > 0), "set both crop_h and crop_w, or neither");
   Require(std::max(param.resize(), param.pad()) <= kLongestSide, "resize and pad can be at most ",
           kLongestSide);
   const caffe::ColorJitter& jitter = param.color_jitter();
@@ -120,12 +123,16 @@ ImageSize ImageBatcher::Resized(ImageSize size) const {
 ImageSize ImageBatcher::Cropped(ImageSize size) const {
   const auto [height, width] = Resized(size);
   const int64_t crop = param_.crop_size();
+  const int64_t rows = crop > 0 ? crop : param_.crop_h(),
+                columns = crop > 0 ? crop : param_.crop_w();
   const int border = 2 * static_cast<int>(param_.pad());
-  if (crop == 0) return {height + border, width + border};
-  Require(crop <= std::min(height, width) + border || param_.has_random_resized_crop(),
-          "crop_size: ", crop, " is more than its ", height + border, " x ", width + border,
-          " pixels; crop less, or set resize");
-  return {static_cast<int>(crop), static_cast<int>(crop)};
+  if (rows == 0) return {height + border, width + border};
+  if ((rows > height + border || columns > width + border) && !param_.has_random_resized_crop()) {
+    Fail(crop > 0 ? Str("crop_size: ", crop) : Str("the crop of ", rows, " x ", columns),
+         " is more than its ", height + border, " x ", width + border,
+         " pixels; crop less, or set resize");
+  }
+  return {static_cast<int>(rows), static_cast<int>(columns)};
 }
 
 Shape ImageBatcher::ShapeFor(const Picture& first) const {
@@ -262,9 +269,7 @@ void ImageBatcher::Put(const caffe::Datum& datum, const Picture& picture, int64_
 // `window` is in the resized image. What it has outside that is left as it is.
 void ImageBatcher::Crop(const Picture& picture, Box window, const Pixels& to) const {
   const ImageSize size = picture.size(), resized = Resized(size);
-  Box box{std::max(window.top, 0), std::max(window.left, 0)};
-  box.height = std::min(window.top + window.height, resized.height) - box.top;
-  box.width = std::min(window.left + window.width, resized.width) - box.left;
+  const Box box = Intersection(window, {0, 0, resized.height, resized.width});
   if (box.height <= 0 || box.width <= 0) return;
   const Pixels inside =
       to.Crop({box.top - window.top, box.left - window.left, box.height, box.width});

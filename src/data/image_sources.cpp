@@ -1,4 +1,4 @@
-// The sources of the Data and ImageData layers.
+// The sources of the Data, AnnotatedData and ImageData layers.
 #include <glog/logging.h>
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include "caffe/util/db.hpp"
 #include "caffe/util/io.hpp"
 #include "core/error.h"
-#include "data/image_batcher.h"
+#include "data/annotated.h"
 #include "data/images.h"
 #include "data/sequence.h"
 #include "formats/disk.h"
@@ -76,14 +76,20 @@ std::unique_ptr<caffe::db::Cursor> OpenCursor(const caffe::DataParameter& param)
 
 class DatabaseReader final : public Reader {
  public:
-  DatabaseReader(const caffe::LayerParameter& layer, caffe::Phase phase, const Shape& mean_shape)
+  DatabaseReader(const caffe::LayerParameter& layer, caffe::Phase phase, const Shape& mean_shape,
+                 bool is_annotated)
       : source_(layer.data_param().source()),
-        batcher_(layer.transform_param(), phase, BatchSize(layer.data_param().batch_size()),
-                 mean_shape),
+        batcher_(is_annotated ? Augmenter::Rest(layer.transform_param()) : layer.transform_param(),
+                 phase, BatchSize(layer.data_param().batch_size()), mean_shape),
         watch_(phase == caffe::TRAIN && layer.top_size() > 1 && !layer.data_param().shuffle(),
                SortedWarning(layer, source_, "set shuffle: true, or convert it with --shuffle")) {
     cursor_ = OpenCursor(layer.data_param());
     Require(cursor_->valid(), "the database ", Quoted(source_), " is empty; convert it again");
+    if (is_annotated) {
+      augmenter_.emplace(layer);
+      has_boxes_ = layer.annotated_data_param().has_anno_type() ||
+                   ParseAnnotated(cursor_->view()).has_type();
+    }
     if (layer.top_size() > 1) FindLabels();
     walker_.own = {.blocks = {count_}};  // Seek() wraps round once it has met the end.
     if (layer.data_param().shuffle()) {
@@ -101,8 +107,14 @@ class DatabaseReader final : public Reader {
     const std::vector<int64_t> indices = walker_.Indices(number, batcher_.batch_size(), order);
     records_.resize(indices.size());
     for (size_t item = 0; item < indices.size(); ++item) Find(indices[item], records_[item]);
+    std::vector<Augmenter::Objects> objects(augmenter_ ? indices.size() : 0);
     const auto load = [&](int64_t item, caffe::Datum& datum) {
-      return ParseDatum(records_[item].bytes, datum);
+      if (!augmenter_) return ParseDatum(records_[item].bytes, datum);
+      datum.clear_labels();
+      objects[item] =
+          augmenter_->Apply(ParseAnnotated(records_[item].bytes), batcher_.channels, order.seed,
+                            order.Position(number, batcher_.batch_size(), item), datum);
+      return DatumView(datum);
     };
     const auto place = [&](int64_t item) {
       Record& record = records_[item];
@@ -113,7 +125,8 @@ class DatabaseReader final : public Reader {
       return Str("record ", record.index + 1, " (key ", Quoted(record.key), ") of ",
                  Quoted(source_), ": ");
     };
-    batcher_.Fill(number, order, {load, place}, batch);
+    batcher_.Fill(number, order, {load, place, /*are_files=*/augmenter_.has_value()}, batch);
+    if (has_boxes_) augmenter_->WriteRows(std::move(objects), batch);
     if (!order.pairing || !order.pairing->shuffles) watch_.See(number, batch);
   }
 
@@ -125,15 +138,43 @@ class DatabaseReader final : public Reader {
     std::string copy;  // Where the cursor's view does not last.
   };
 
+  static caffe::AnnotatedDatum ParseAnnotated(std::string_view bytes) {
+    caffe::AnnotatedDatum record;
+    Require(
+        record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) && record.has_datum(),
+        "it is not an AnnotatedDatum; make the database with convert_annoset");
+    return record;
+  }
+
+  // Notes the classes of the cursor's record, and warns of boxes that cannot be right.
+  void CheckBoxes() {
+    const std::string place = Str("key ", Quoted(cursor_->key()), " of ", Quoted(source_), ": ");
+    caffe::AnnotatedDatum record;
+    WithPlace(place, [&] { record = ParseAnnotated(cursor_->view()); });
+    if (!has_boxes_) return Note(record.datum().label(), {}, known_labels);
+    for (const caffe::AnnotationGroup& group : record.annotation_group()) {
+      Note(group.group_label(), {}, known_labels);
+      for (const caffe::Annotation& one : group.annotation()) {
+        const Rectangle box{one.bbox().xmin(), one.bbox().ymin(), one.bbox().xmax(),
+                            one.bbox().ymax()};
+        LOG_IF(WARNING, !(box.Clipped().Area() > 0))
+            << place << "a box has no area within its image, and is left out";
+      }
+    }
+  }
+
   void FindLabels() {
     constexpr size_t kSampledBytes = 1 << 24;  // Some milliseconds' worth.
     caffe::Datum datum;
     for (size_t bytes = 0; cursor_->valid() && bytes < kSampledBytes; cursor_->Next()) {
       const std::string_view record = cursor_->view();
       bytes += record.size() + sizeof(datum);
-      if (datum.ParseFromArray(record.data(), static_cast<int>(record.size())))
+      if (augmenter_) {
+        CheckBoxes();
+      } else if (datum.ParseFromArray(record.data(), static_cast<int>(record.size()))) {
         Note(datum.label(), {datum.labels().data(), datum.labels().data() + datum.labels_size()},
              known_labels);
+      }
     }
     const std::string names = source_ + "/" + caffe::kClassNamesFile;
     std::istringstream lines(Exists(names) ? ReadTextFile(names, kMaxListBytes) : "");
@@ -177,6 +218,8 @@ class DatabaseReader final : public Reader {
   std::string source_;
   ImageBatcher batcher_;
   SortedLabelWatch watch_;
+  std::optional<Augmenter> augmenter_;
+  bool has_boxes_ = false;
   std::unique_ptr<caffe::db::Cursor> cursor_;
   int64_t index_ = 0, count_ = INT64_MAX;
   std::vector<std::string_view> all_;  // To shuffle.
@@ -271,7 +314,13 @@ Survey SurveyImageList(const caffe::LayerParameter& layer) {
 
 std::unique_ptr<Source> OpenDatabaseSource(const caffe::LayerParameter& layer, caffe::Phase phase,
                                            const Shape& mean_shape) {
-  return Prefetch(std::make_unique<DatabaseReader>(layer, phase, mean_shape),
+  return Prefetch(std::make_unique<DatabaseReader>(layer, phase, mean_shape, false),
+                  layer.data_param().prefetch());
+}
+
+std::unique_ptr<Source> OpenAnnotatedSource(const caffe::LayerParameter& layer, caffe::Phase phase,
+                                            const Shape& mean_shape) {
+  return Prefetch(std::make_unique<DatabaseReader>(layer, phase, mean_shape, true),
                   layer.data_param().prefetch());
 }
 

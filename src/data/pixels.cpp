@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numbers>
 #include <numeric>
 #include <vector>
 
@@ -12,11 +13,21 @@ namespace {
 
 constexpr int kLanes = 4;  // Channels that are resampled together, as one vector.
 
-// Keys's cubic with a = -1/2, at a distance of x pixels.
-double Cubic(double x) {
-  if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
-  return x < 2 ? ((-0.5 * x + 2.5) * x - 4) * x + 2 : 0;
+// Keys's cubic at a distance of x pixels. Pillow's has a = -1/2, and OpenCV's -3/4.
+double Cubic(double x, double a = -0.5) {
+  if (x < 1) return ((a + 2) * x - (a + 3)) * x * x + 1;
+  return x < 2 ? (((x - 5) * x + 8) * x - 4) * a : 0;
 }
+
+double Sinc(double x) {
+  return x == 0 ? 1 : std::sin(std::numbers::pi * x) / (std::numbers::pi * x);
+}
+
+// Of a level that is not negative. Unlike std::round, it is vectorised.
+float Rounded(float level) {
+  return static_cast<float>(static_cast<int>(level + 0.5F));  // NOLINT(*-incorrect-roundings)
+}
+uint8_t ToByte(float value) { return static_cast<uint8_t>(std::clamp(value + 0.5F, 0.0F, 255.0F)); }
 
 // Along one axis: output i is the sum of `taps` weights times the inputs from first[i] on.
 struct Filter {
@@ -34,6 +45,35 @@ struct Filter {
         row[t] =
             static_cast<float>(kind == ResizeFilter::kBicubic ? Cubic(distance / unit)
                                                               : std::max(0.0, radius - distance));
+      }
+      const float total = std::accumulate(row, row + taps, 0.0F);
+      for (int t = 0; t < taps; ++t) row[t] /= total;
+    }
+  }
+
+  // OpenCV's, which repeat the edge. Unless both axes shrink, kArea takes in one input's length.
+  Filter(Interpolation kind, int inputs, int outputs, bool both_shrink) : first(outputs) {
+    const double scale = 1 / (1.0 * outputs / inputs);
+    const bool is_box = kind == Interpolation::kArea || kind == Interpolation::kNearest;
+    const int reach = kind == Interpolation::kNearest ? 1
+                      : kind == Interpolation::kCubic ? 4
+                      : !is_box                       ? 8
+                      : both_shrink                   ? static_cast<int>(std::ceil(scale)) + 1
+                                                      : 2;
+    taps = std::min(inputs, reach);
+    weights.resize(int64_t{outputs} * taps);
+    float* row = weights.data();
+    for (int i = 0; i < outputs; ++i, row += taps) {
+      const double at = is_box ? i * scale : (i + 0.5) * scale - 0.5;
+      const int start = static_cast<int>(std::floor(at)) - (is_box ? 0 : reach / 2 - 1);
+      first[i] = std::clamp(start, 0, inputs - taps);
+      for (int j = start; j < start + reach; ++j) {
+        const double end = j + 1 < start + reach ? std::min(j + 1.0, at + scale) : at + scale;
+        const double x = std::abs(j - at);
+        row[std::clamp(j, 0, inputs - 1) - first[i]] +=
+            static_cast<float>(is_box ? std::max(end - std::max<double>(j, at), 0.0)
+                               : kind == Interpolation::kCubic ? Cubic(x, -0.75)
+                                                               : Sinc(x) * Sinc(x / 4));
       }
       const float total = std::accumulate(row, row + taps, 0.0F);
       for (int t = 0; t < taps; ++t) row[t] /= total;
@@ -79,9 +119,6 @@ void MixColumns(const float* __restrict line, int channels, const Filter& across
 // down, and clamps to bytes after each.
 void ResampleClamped(const Pixels& from, const Filter& down, const Filter& across,
                      const Pixels& to) {
-  const auto to_byte = [](float value) {
-    return static_cast<uint8_t>(std::clamp(value + 0.5F, 0.0F, 255.0F));
-  };
   const int64_t width = to.width, inputs = int64_t{from.width} * from.channels;
   std::vector<uint8_t> bytes(from.channels * width * from.height);
   const Pixels narrow = Pixels::Planes(from.channels, {from.height, to.width}, bytes.data());
@@ -91,7 +128,7 @@ void ResampleClamped(const Pixels& from, const Filter& down, const Filter& acros
     for (int channel = 0; channel < to.channels; ++channel) {
       if (channel % kLanes == 0) MixColumns<0>(&line[channel], from.channels, across, mixed.data());
       uint8_t* __restrict target = narrow.At(channel, row);
-      for (int64_t i = 0; i < width; ++i) target[i] = to_byte(mixed[i * kLanes + channel % kLanes]);
+      for (int64_t i = 0; i < width; ++i) target[i] = ToByte(mixed[i * kLanes + channel % kLanes]);
     }
   }
   for (int channel = 0; channel < to.channels; ++channel) {
@@ -102,7 +139,7 @@ void ResampleClamped(const Pixels& from, const Filter& down, const Filter& acros
         const uint8_t* __restrict values = narrow.At(channel, down.first[row] + t);
         for (int64_t i = 0; i < width; ++i) sums[i] += weight * static_cast<float>(values[i]);
       }
-      std::ranges::transform(sums, to.At(channel, row), to_byte);
+      std::ranges::transform(sums, to.At(channel, row), ToByte);
     }
   }
 }
@@ -130,6 +167,19 @@ Pixels Pixels::New(int channels, ImageSize size) {
   const int64_t row = int64_t{size.width} * channels;
   const std::shared_ptr<uint8_t[]> bytes(new uint8_t[size.height * row]);
   return {channels, size.height, size.width, bytes.get(), 1, row, channels, 1, bytes};
+}
+
+Pixels Pixels::NewPlanes(int channels, ImageSize size) {
+  const Pixels memory = New(channels, size);
+  Pixels planes = Planes(channels, size, memory.data);
+  planes.owner = memory.owner;
+  return planes;
+}
+
+Box Intersection(Box a, Box b) {
+  const int top = std::max(a.top, b.top), left = std::max(a.left, b.left);
+  return {top, left, std::min(a.top + a.height, b.top + b.height) - top,
+          std::min(a.left + a.width, b.left + b.width) - left};
 }
 
 Pixels Pixels::Crop(Box box) const {
@@ -193,6 +243,66 @@ void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter, const
       uint8_t* __restrict target = to.At(channel, row);
       for (int64_t i = 0; i < width; ++i) target[i] = static_cast<uint8_t>(values[i * kLanes]);
     }
+  }
+}
+
+Pixels Interpolated(const Pixels& image, ImageSize size, Interpolation kind) {
+  const Pixels from = image.Interleaved();
+  Pixels to = Pixels::NewPlanes(image.channels, size);
+  const bool shrinks = size.height <= from.height && size.width <= from.width;
+  const Filter down(kind, from.height, size.height, shrinks),
+      across(kind, from.width, size.width, shrinks);
+  const int64_t width = size.width, inputs = int64_t{from.width} * from.channels;
+  std::vector<float> line(inputs + kLanes), mixed(width * kLanes);
+  for (int row = 0; row < size.height; ++row) {
+    std::ranges::fill(line, 0.0F);
+    for (int t = 0; t < down.taps; ++t) {
+      const float weight = down.weights[int64_t{row} * down.taps + t];
+      const uint8_t* __restrict values = from.At(0, down.first[row] + t);
+      float* __restrict sums = line.data();
+      for (int64_t i = 0; i < inputs; ++i) sums[i] += weight * static_cast<float>(values[i]);
+    }
+    for (int channel = 0; channel < to.channels; ++channel) {
+      if (channel % kLanes == 0) MixColumns<0>(&line[channel], from.channels, across, mixed.data());
+      const float* __restrict values = &mixed[channel % kLanes];
+      uint8_t* __restrict target = to.At(channel, row);
+      for (int64_t i = 0; i < width; ++i) target[i] = ToByte(values[i * kLanes]);
+    }
+  }
+  return to;
+}
+
+void MapLevels(const Pixels& planes, float gain, float offset) {
+  std::transform(planes.data, planes.At(planes.channels, 0), planes.data,
+                 [=](uint8_t value) { return ToByte(gain * static_cast<float>(value) + offset); });
+}
+
+void ShiftHsv(const Pixels& planes, float hue_shift, float saturation_gain) {
+  uint8_t* __restrict blues = planes.At(0, 0);
+  uint8_t* __restrict greens = planes.At(1, 0);
+  uint8_t* __restrict reds = planes.At(2, 0);
+  const int64_t count = planes.channel_step;
+  const auto least = [](float a, float b) { return a < b ? a : b; };
+  const auto most = [](float a, float b) { return a < b ? b : a; };
+  const auto level = [&](float x) { return Rounded(least(most(x, 0), 255)); };
+  for (int64_t i = 0; i < count; ++i) {
+    const float b = blues[i], g = greens[i], r = reds[i];
+    const float value = most(b, most(g, r)), range = value - least(b, least(g, r));
+    const float turn = value == r ? g - b : value == g ? b - r + 2 * range : r - g + 4 * range;
+    float hue = Rounded(30 * turn / most(range, 1) + 180);
+    hue = level(hue - (hue >= 180 ? 180.0F : 0.0F) + hue_shift);
+    const float sector = (hue - (hue >= 180 ? 180.0F : 0.0F)) / 30;
+    const float chroma =
+        value / 255 * level(saturation_gain * Rounded(255 * range / most(value, 1)));
+    // Each channel is at its least within a sector of the colour opposite to it.
+    const auto channel = [&](float opposite) {
+      const float distance = std::abs(sector - opposite);
+      const float lack = least(most(2 - least(distance, 6 - distance), 0), 1);
+      return static_cast<uint8_t>(Rounded(value - chroma * lack));
+    };
+    blues[i] = channel(1);
+    greens[i] = channel(5);
+    reds[i] = channel(3);
   }
 }
 

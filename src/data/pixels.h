@@ -18,6 +18,9 @@ struct BoxOf {
 };
 using Box = BoxOf<int>;
 
+// If the two do not meet, a side is 0 or less.
+Box Intersection(Box a, Box b);
+
 // A view of an image: B, G, R, or grey, or whatever a Datum holds. Steps are in bytes.
 struct Pixels {
   int channels = 0, height = 0, width = 0;
@@ -30,6 +33,7 @@ struct Pixels {
   static Pixels Planes(int channels, ImageSize size, const void* data, int value_bytes = 1);
   // New bytes, with the channels of each pixel side by side.
   static Pixels New(int channels, ImageSize size);
+  static Pixels NewPlanes(int channels, ImageSize size);
 
   uint8_t* At(int channel, int row, int column = 0) const {
     return data + channel * channel_step + row * row_step + column * column_step;
@@ -48,6 +52,19 @@ constexpr int SupportOf(ResizeFilter filter) { return filter == ResizeFilter::kB
 // Fills the planes `to` from a box of the image. The filter widens as the image shrinks, like the
 // antialiased ones of Pillow and torchvision.
 void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter, const Pixels& to);
+
+// OpenCV's ways of resizing, numbered as in ResizeParameter. For its linear one, see Stretched().
+enum class Interpolation : uint8_t { kArea = 2, kNearest, kCubic, kLanczos4 };
+
+// Gives planes. Only kArea antialiases.
+Pixels Interpolated(const Pixels& image, ImageSize size, Interpolation kind);
+
+// v = gain * v + offset, in whole planes.
+void MapLevels(const Pixels& planes, float gain, float offset);
+
+// In whole planes of B, G, R, by way of OpenCV's HSV of 8 bits, whose hue is in steps of 2 degrees.
+// As in SSD, a hue stops at 0 but wraps round above 179.
+void ShiftHsv(const Pixels& planes, float hue_shift, float saturation_gain);
 
 // Multiplies the three by these factors, in whole planes.
 void Recolor(const Pixels& planes, float brightness, float contrast, float saturation);

@@ -31,6 +31,10 @@ struct HostArray {
 struct Batch : std::vector<HostArray> {
   using vector::vector;
 
+  // If set, what programs see of kLabels. The rest is rows of -1, which keep the array's shape, and
+  // so the plan, the same from batch to batch.
+  Shape unpadded_labels;
+
   // If the batch has been sent ahead: to which GPU, and who has it there.
   Device* device = nullptr;
   std::shared_ptr<Uploader> uploader;
@@ -101,6 +105,10 @@ std::vector<float> ForChannels(const char* field, std::vector<float> values, int
 // of the layer's mean_file, or empty.
 std::unique_ptr<Source> OpenDatabaseSource(const caffe::LayerParameter& layer, caffe::Phase phase,
                                            const Shape& mean_shape);
+
+// The source of an AnnotatedData layer, likewise.
+std::unique_ptr<Source> OpenAnnotatedSource(const caffe::LayerParameter& layer, caffe::Phase phase,
+                                            const Shape& mean_shape);
 
 // The source of an ImageData layer, likewise.
 std::unique_ptr<Source> OpenImageListSource(const caffe::LayerParameter& layer, caffe::Phase phase,

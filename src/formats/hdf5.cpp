@@ -56,10 +56,11 @@ void WriteBlobs(Hdf5File& file, const std::string& group, const Blobs& blobs, bo
   }
 }
 
-int ReadInt(Hdf5File& file, const std::string& path, const char* name) {
-  int32_t value = 0;
+template <class T = int32_t>
+T ReadNumber(Hdf5File& file, const std::string& path, const char* name) {
+  T value = 0;
   Require(file.ShapeOf(name).Count() == 1, path, ": ", name, " is not a single number");
-  file.Read(name, DType::kInt, &value);
+  file.Read(name, std::is_integral_v<T> ? DType::kInt : DType::kFloat, &value);
   return value;
 }
 
@@ -131,8 +132,12 @@ caffe::SolverState ReadHdf5State(const std::string& path) {
     file->Read(kMoreState, DType::kByte, bytes.data());
     Require(state.ParsePartialFromString(bytes), path, ": its dataset ", kMoreState, " is damaged");
   }
-  state.set_iter(ReadInt(*file, path, "iter"));
-  state.set_current_step(ReadInt(*file, path, "current_step"));
+  state.set_iter(ReadNumber(*file, path, "iter"));
+  state.set_current_step(ReadNumber(*file, path, "current_step"));
+  if (file->Has("iter_last_event")) {  // SSD's.
+    state.set_iter_last_event(ReadNumber(*file, path, "iter_last_event"));
+    state.set_minimum_loss(ReadNumber<float>(*file, path, "minimum_loss"));
+  }
   if (file->Has("learned_net")) state.set_learned_net(file->ReadText("learned_net"));
   ReadBlobs(*file, path, "history", *state.mutable_history());
   return state;

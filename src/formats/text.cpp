@@ -165,4 +165,18 @@ void ParseText(const std::string& path, const std::string& text, pb::Message& me
   if (!parser.ParseFromString(text, &message)) Explain(path, text, error, message);
 }
 
+std::vector<std::string> ReadLabelMap(const std::string& path, bool display_names) {
+  caffe::LabelMap map;
+  ReadText(path, map);
+  std::vector<std::string> names;
+  for (const caffe::LabelMapItem& item : map.item()) {
+    Require(item.label() >= 0 && item.label() < map.item_size(), path, ": label: ", item.label(),
+            " is out of range; number the items from 0, without gaps");
+    names.resize(std::max<size_t>(names.size(), item.label() + 1));
+    names[item.label()] =
+        display_names && item.has_display_name() ? item.display_name() : item.name();
+  }
+  return names;
+}
+
 }  // namespace doppio

@@ -5,12 +5,9 @@
 #include <google/protobuf/text_format.h>
 
 #include <string>
+#include <vector>
 
 namespace doppio {
-
-constexpr const char* kNoSsdTraining =
-    "training and scoring SSD (AnnotatedData, MultiBoxLoss and DetectionEvaluate) is not "
-    "supported; use the model's deploy file";
 
 using TextPlaces = google::protobuf::TextFormat::ParseInfoTree;
 
@@ -19,5 +16,8 @@ void ReadText(const std::string& path, google::protobuf::Message& message,
               TextPlaces* places = nullptr);
 void ParseText(const std::string& path, const std::string& text, google::protobuf::Message& message,
                TextPlaces* places);
+
+// The name of each class of SSD's label map, or its display_name if it has one and that is wanted.
+std::vector<std::string> ReadLabelMap(const std::string& path, bool display_names);
 
 }  // namespace doppio

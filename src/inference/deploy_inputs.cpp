@@ -31,6 +31,7 @@ Shape ItemShape(const LayerParameter& layer) {
   if (transform.has_resize_param())
     shape = {shape[0], transform.resize_param().height(), transform.resize_param().width()};
   if (Exists(transform.mean_file())) shape = Mean(transform).shape;
+  if (transform.crop_h() > 0) shape = {shape[0], transform.crop_h(), transform.crop_w()};
   if (transform.crop_size() > 0) shape[1] = shape[2] = transform.crop_size();
   return shape.Count() > 0 ? shape : Shape{};
 }

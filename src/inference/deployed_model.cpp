@@ -97,6 +97,7 @@ std::vector<std::string> ClassNames(const std::string& given, std::vector<fs::pa
     sources.push_back((folder / caffe::kClassNamesFile).string());
   const std::string& images = input.image_data_param().source();
   if (!input.data_param().has_source() && fs::is_directory(images)) sources.push_back(images);
+  sources.push_back(input.annotated_data_param().label_map_file());
   std::erase_if(sources,
                 [&](const std::string& source) { return classes == 0 || !Exists(source); });
   for (const std::string& source : given.empty() ? sources : std::vector{given}) {
@@ -179,7 +180,7 @@ DeployedModel::DeployedModel(const std::string& file, const std::string& weights
   std::vector<fs::path> folders{fs::path(file).parent_path()};
   if (!files.empty()) folders.push_back(fs::path(files[0]).parent_path());
   names = ClassNames(options.labels, folders,
-                     task == Predictor::kClassify ? input : LayerParameter(), classes);
+                     task == Predictor::kSegment ? LayerParameter() : input, classes);
 
   std::vector<const Blob*> rows{task == Predictor::kDetect ? net.bottom_vecs()[last][0]
                                                            : blob_named(results)};

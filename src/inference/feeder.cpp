@@ -55,6 +55,8 @@ Feeder::Feeder(const caffe::LayerParameter& layer, const Shape& input, bool show
   const bool resizes = param.resize() > 0 || param.has_random_resized_crop();
   if (resizes) cut_.set_resize(param.resize() > 0 ? param.resize() : size_.height);
   if (size_.height == size_.width) cut_.set_crop_size(size_.height);
+  Require(shows_all || param.crop_h() == 0 || param.crop_size() > 0,
+          "crop_h and crop_w cannot be predicted with; give the option crop=False, or use a Net");
   cut_.set_pad(param.pad());
   cut_.set_interpolation(param.interpolation());
   cut_.set_mean_file(param.mean_file());

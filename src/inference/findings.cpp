@@ -89,15 +89,7 @@ vector<string> ReadClassNames(const string& path) {
   if (std::filesystem::is_directory(path)) {
     ReadImageList(path, "", &names);
   } else if (path.ends_with(".prototxt")) {
-    LabelMap map;
-    doppio::ReadText(path, map);
-    names.resize(map.item_size());
-    for (const LabelMapItem& item : map.item()) {
-      doppio::Require(item.label() >= 0 && item.label() < map.item_size(), path,
-                      ": label: ", item.label(),
-                      " is out of range; number the items from 0, without gaps");
-      names[item.label()] = item.has_display_name() ? item.display_name() : item.name();
-    }
+    names = doppio::ReadLabelMap(path, /*display_names=*/true);
   } else {
     std::istringstream lines(doppio::ReadTextFile(path, doppio::kMaxPrototxtBytes));
     for (string line; std::getline(lines >> std::ws, line);)

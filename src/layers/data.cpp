@@ -56,6 +56,13 @@ void LowerData(LayerBuilder& layer) {
   LowerImages(layer, OpenDatabaseSource);
 }
 
+void LowerAnnotatedData(LayerBuilder& layer) {
+  WarnOfMovedFields(layer, layer.param.data_param());
+  LowerImages(layer, OpenAnnotatedSource);
+  if (layer.tops.size() > 1 && layer.tops[1]->rank() <= 2)
+    layer.tops[1] = Reshaped(layer.graph, layer.tops[1], {layer.tops[1]->items(), 1, 1, 1});
+}
+
 void LowerImageData(LayerBuilder& layer) {
   WarnOfMovedFields(layer, layer.param.image_data_param());
   LowerImages(layer, OpenImageListSource);
@@ -98,6 +105,7 @@ std::vector<LayerType> DataLayers() {
   constexpr LayerRole kSource = LayerRole::kDataSource;
   return {
       {"Data", {0, 0}, {1, 2}, LowerData, {}, {.role = kSource, .reads_database = true}},
+      {"AnnotatedData", {0, 0}, {1, 2}, LowerAnnotatedData, {}, {.role = kSource}},
       {"ImageData", {0, 0}, {2, 2}, LowerImageData, {}, {.role = kSource}},
       {"WindowData", {0, 0}, {2, 2}, LowerWindowData, {}, {.role = kSource}},
       {"MemoryData", {0, 0}, {2, 2}, LowerMemoryData, {}, {.role = kSource, .reads_memory = true}},

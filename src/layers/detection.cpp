@@ -1,32 +1,25 @@
 // The layers of SSD and Faster R-CNN that make boxes. They work on the host, and have no gradient.
+#include "layers/detection.h"
+
 #include <algorithm>
 #include <cmath>
 
-#include "layers/layer.h"
+#include "ops/boxes.h"
 
 namespace doppio {
 namespace {
 
 using Floats = std::vector<float>;
 
-struct Box {
-  float x1, y1, x2, y2;
-};
-
 // Greedy non-maximum suppression, for boxes that are offered best first.
 struct Suppression {
   float threshold, eta = 1;
   float edge = 0;  // What a side is longer than the difference of its ends.
-  std::vector<Box> kept{};
+  std::vector<Rectangle> kept{};
 
-  bool Keeps(const Box& box) {
-    const auto area = [&](const Box& b) {
-      return Max(b.x2 - b.x1 + edge, 0.0F) * Max(b.y2 - b.y1 + edge, 0.0F);
-    };
-    for (const Box& other : kept) {
-      const float shared = area({Max(box.x1, other.x1), Max(box.y1, other.y1),
-                                 Min(box.x2, other.x2), Min(box.y2, other.y2)});
-      if (shared > 0 && shared / (area(box) + area(other) - shared) > threshold) return false;
+  bool Keeps(const Rectangle& box) {
+    for (const Rectangle& other : kept) {
+      if (box.Overlap(other, edge) > Max(threshold, 0.0F)) return false;
     }
     kept.push_back(box);
     if (eta < 1 && threshold > 0.5F) threshold *= eta;
@@ -129,39 +122,6 @@ void LowerPriorBox(LayerBuilder& layer) {
   layer.tops[0] = layer.graph.Constant(shape, values);
 }
 
-// Checks the shapes of the offsets, scores and priors, and returns the number of priors.
-int64_t CountPriors(const caffe::LayerParameter& layer, const std::vector<Shape>& shapes) {
-  const caffe::DetectionOutputParameter& param = layer.detection_output_param();
-  Require(param.num_classes() > 0, "num_classes is missing or 0; set it in detection_output_param");
-  Require(
-      shapes[2].rank() >= 3 && shapes[2][0] > 0 && shapes[2][1] == 2 && shapes[2].Count(2) % 4 == 0,
-      "its third bottom, of shape ", shapes[2], ", must hold the priors, as [1, 2, 4 * priors]");
-  const int64_t priors = shapes[2].Count(2) / 4, classes = param.num_classes();
-  for (const int i : {0, 1}) {
-    const int64_t each = i == 1 ? classes : param.share_location() ? 4 : 4 * classes;
-    Require(shapes[i].rank() > 1 && shapes[i][0] == shapes[0][0] &&
-                shapes[i].Count(1) == Shape{priors, each}.Count(),
-            i == 0 ? "the offsets" : "the scores", ", of shape ", shapes[i], ", must have ", each,
-            " values for each of the ", priors, " priors of an image; check num_classes");
-  }
-  return priors;
-}
-
-Box Decode(const caffe::DetectionOutputParameter& param, const float* prior, const float* variances,
-           const float* offsets) {
-  using Code = caffe::PriorBoxParameter;
-  const auto d = [&](int i) {
-    return param.variance_encoded_in_target() ? offsets[i] : offsets[i] * variances[i];
-  };
-  const bool is_relative = param.code_type() != Code::CORNER;
-  const float w = is_relative ? prior[2] - prior[0] : 1, h = is_relative ? prior[3] - prior[1] : 1;
-  if (param.code_type() != Code::CENTER_SIZE)
-    return {prior[0] + d(0) * w, prior[1] + d(1) * h, prior[2] + d(2) * w, prior[3] + d(3) * h};
-  const float x = (prior[0] + prior[2]) / 2 + d(0) * w, half_w = std::exp(d(2)) * w / 2;
-  const float y = (prior[1] + prior[3]) / 2 + d(1) * h, half_h = std::exp(d(3)) * h / 2;
-  return {x - half_w, y - half_h, x + half_w, y + half_h};
-}
-
 using Detection = std::array<float, 7>;  // Image, class, score and box.
 
 // All classes are suppressed in one sweep, best score first, which can stop at keep_top_k.
@@ -191,12 +151,13 @@ std::vector<Detection> DetectInImage(const caffe::DetectionOutputParameter& para
     const auto [score, index] = ranking.Take();
     const int64_t prior = index / classes, label = index % classes;
     if (nms.has_top_k() && nms.top_k() >= 0 && offered[label]++ >= nms.top_k()) continue;
-    Box box = Decode(param, boxes + 4 * prior, boxes + 4 * (priors + prior),
-                     offsets + 4 * (param.share_location() ? prior : index));
-    if (param.clip()) {
-      for (float* side : {&box.x1, &box.y1, &box.x2, &box.y2})
-        *side = std::clamp(*side, 0.0F, 1.0F);
-    }
+    const Rectangle d = Rectangle::At(offsets + 4 * (param.share_location() ? prior : index));
+    const Rectangle v = param.variance_encoded_in_target()
+                            ? Rectangle{1, 1, 1, 1}
+                            : Rectangle::At(boxes + 4 * (priors + prior));
+    Rectangle box = BoxCode{static_cast<BoxCode::Kind>(param.code_type())}.Decode(
+        Rectangle::At(boxes + 4 * prior), d, v);
+    if (param.clip()) box = box.Clipped();
     if (!by_class[label].Keeps(box)) continue;
     found.push_back({static_cast<float>(image), static_cast<float>(label), score, box.x1, box.y1,
                      box.x2, box.y2});
@@ -216,13 +177,14 @@ std::vector<Shape> ShapesOf(const std::vector<Blob*>& blobs) {
   return ShapesOf(blobs, [](const Blob* blob) { return ShapeOf(*blob); });
 }
 
-Batch Detect(const caffe::LayerParameter& layer, const std::vector<Blob*>& bottoms) {
-  const auto priors = static_cast<int>(CountPriors(layer, ShapesOf(bottoms)));
-  const int images = bottoms[0]->shape(0);
+Batch Detect(const HostPass& pass) {
+  const caffe::DetectionOutputParameter& param = pass.param.detection_output_param();
+  const auto priors = static_cast<int>(
+      CountPriors(param.num_classes(), param.share_location(), ShapesOf(pass.bottoms)));
+  const int images = pass.bottoms[0]->shape(0);
   Floats rows;
   for (int image = 0; image < images; ++image) {
-    for (const Detection& row :
-         DetectInImage(layer.detection_output_param(), bottoms, image, priors))
+    for (const Detection& row : DetectInImage(param, pass.bottoms, image, priors))
       rows.insert(rows.end(), row.begin(), row.end());
   }
   const bool found_none = rows.empty();
@@ -232,8 +194,9 @@ Batch Detect(const caffe::LayerParameter& layer, const std::vector<Blob*>& botto
 }
 
 void LowerDetectionOutput(LayerBuilder& layer) {
-  CountPriors(layer.param, ShapesOf(layer.bottoms, &Tensor::shape));
-  layer.tops = layer.FeedFrom(Detect, {{1, 1, 1, 7}});
+  const caffe::DetectionOutputParameter& param = layer.param.detection_output_param();
+  CountPriors(param.num_classes(), param.share_location(), ShapesOf(layer.bottoms, &Tensor::shape));
+  layer.tops = layer.FeedFrom(SavingDetections(layer, Detect), {{1, 1, 1, 7}});
 }
 
 // ---- Faster R-CNN
@@ -265,7 +228,9 @@ std::vector<std::pair<float, float>> AnchorSizes(const caffe::LayerParameter& la
   return sizes;
 }
 
-Batch Propose(const caffe::LayerParameter& layer, const std::vector<Blob*>& bottoms) {
+Batch Propose(const HostPass& pass) {
+  const caffe::LayerParameter& layer = pass.param;
+  const std::vector<Blob*>& bottoms = pass.bottoms;
   const caffe::ProposalParameter& param = layer.proposal_param();
   const auto sizes = AnchorSizes(layer, ShapesOf(bottoms));
   const int64_t anchors = std::ssize(sizes), columns = bottoms[0]->width();
@@ -315,12 +280,35 @@ void LowerProposal(LayerBuilder& layer) {
 
 }  // namespace
 
+int64_t CountPriors(int64_t classes, bool share_location, const std::vector<Shape>& shapes) {
+  Require(classes > 0, "num_classes is missing or 0; set it to the classes with the background");
+  Require(
+      shapes[2].rank() >= 3 && shapes[2][0] > 0 && shapes[2][1] == 2 && shapes[2].Count(2) % 4 == 0,
+      "its third bottom, of shape ", shapes[2], ", must hold the priors, as [1, 2, 4 * priors]");
+  const int64_t priors = shapes[2].Count(2) / 4;
+  for (const int i : {0, 1}) {
+    const int64_t each = i == 1 ? classes : share_location ? 4 : 4 * classes;
+    Require(shapes[i].rank() > 1 && shapes[i][0] == shapes[0][0] &&
+                shapes[i].Count(1) == Shape{priors, each}.Count(),
+            i == 0 ? "the offsets" : "the scores", ", of shape ", shapes[i], ", must have ", each,
+            " values for each of the ", priors, " priors of an image; check num_classes");
+  }
+  return priors;
+}
+
+void RequireRows(const Shape& shape, int width, const char* what) {
+  Require(!shape.empty() && shape.back() == width, "the ", what, ", of shape ", shape,
+          ", must be rows of ", width, " values; check the order of the bottoms");
+}
+
 std::vector<LayerType> DetectionLayers() {
   constexpr LayerTraits kDetections{.role = LayerRole::kDetections, .reads_on_host = true};
   constexpr LayerTraits kProposals{.role = LayerRole::kProposals, .reads_on_host = true};
+  constexpr LayerTraits kMetric{.role = LayerRole::kMetric, .reads_on_host = true};
   return {
       {"PriorBox", {2, 2}, {1, 1}, LowerPriorBox},
       {"DetectionOutput", {3, 4}, {1, 1}, LowerDetectionOutput, {}, kDetections},
+      {"DetectionEvaluate", {2, 2}, {1, 1}, LowerDetectionEvaluate, {}, kMetric},
       {"Proposal", {3, 3}, {1, 2}, LowerProposal, {}, kProposals},
   };
 }

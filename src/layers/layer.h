@@ -5,6 +5,7 @@
 #include <any>
 #include <climits>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,9 +20,16 @@
 
 namespace doppio {
 
+// What a layer that works on the host is given for one pass.
+struct HostPass {
+  const caffe::LayerParameter& param;
+  const std::vector<Blob*>& bottoms;
+  std::optional<int64_t> first_item;  // Those of earlier batches, if the net has a data layer.
+};
+
 class LayerBuilder {
  public:
-  using HostFeed = Batch (*)(const caffe::LayerParameter&, const std::vector<Blob*>& bottoms);
+  using HostFeed = std::function<Batch(const HostPass&)>;
   // Receives the values and shapes of some tensors, after each forward pass.
   using Sink = std::function<void(const std::vector<const float*>&, const std::vector<Shape>&)>;
 

@@ -3,7 +3,8 @@
 #include <cfloat>
 
 #include "formats/files.h"
-#include "layers/layer.h"
+#include "layers/detection.h"
+#include "ops/boxes.h"
 #include "ops/classes.h"
 
 namespace doppio {
@@ -43,6 +44,9 @@ struct Classes {
     layer.CheckLabels(layer.bottoms[1], rule, static_cast<int>(scores->channels()));
     labels = Reshaped(layer.graph, layer.bottoms[1], shape);
   }
+
+  Classes(Value scores, Value labels, const IndexRule& rule)
+      : scores(scores), labels(labels), rule(rule) {}
 
   template <class Param>
   static Classes Along(LayerBuilder& layer, int axis, const Param& ignoring) {
@@ -214,6 +218,12 @@ void LowerEuclideanLoss(LayerBuilder& layer) {
   layer.tops[0] = Total(layer.graph, {fn::Square{}, 0.5F / BatchSize(layer)}, {difference});
 }
 
+// s * d^2 / 2 where |d| < 1 / s, and else |d| - 1 / (2 * s).
+Value Huber(Graph& graph, Value d, float s) {
+  Value c = Apply(graph, fn::Clip{-1 / s, 1 / s}, {d});
+  return Apply(graph, {fn::Multiply{}, s}, {c, Apply(graph, fn::Add{1, -0.5F}, {d, c})});
+}
+
 // With d = inside * (a - b), s = sigma^2 and c = d within 1 / s of 0, an element costs
 // outside * s * c * (d - c / 2). A second top has the sum of that at each position.
 void LowerSmoothL1Loss(LayerBuilder& layer) {
@@ -227,8 +237,7 @@ void LowerSmoothL1Loss(LayerBuilder& layer) {
   };
   Value d = Apply(graph, fn::Add{1, -1}, {bottom(0), bottom(1)});
   if (layer.bottoms.size() > 2) d = Apply(graph, fn::Multiply{}, {d, bottom(2)});
-  Value c = Apply(graph, fn::Clip{-1 / s, 1 / s}, {d});
-  Value costs = Apply(graph, {fn::Multiply{}, s}, {c, Apply(graph, fn::Add{1, -0.5F}, {d, c})});
+  Value costs = Huber(graph, d, s);
   if (layer.bottoms.size() > 3) costs = Apply(graph, fn::Multiply{}, {costs, bottom(3)});
   Loss param = layer.param.loss_param();
   param.clear_ignore_label();
@@ -237,6 +246,103 @@ void LowerSmoothL1Loss(LayerBuilder& layer) {
   if (layer.tops.size() == 1) return;
   layer.RequireRank(2, kMaxAxes);
   layer.tops[1] = ApplyOver(graph, fn::Identity{}, {costs}, shape, shape.With(1, 1));
+}
+
+MatchRule RuleOfMultiBox(const LayerBuilder& layer, int64_t priors) {
+  using Param = caffe::MultiBoxLossParameter;
+  const Param& p = layer.param.multibox_loss_param();
+  const bool mines = p.mining_type() != Param::NONE,
+             logistic = p.conf_loss_type() == Param::LOGISTIC;
+  Require(p.background_label_id() < p.num_classes(),
+          "background_label_id must be under num_classes");
+  Require(!p.has_do_neg_mining() || p.do_neg_mining() == mines,
+          "do_neg_mining contradicts mining_type; remove it");
+  Require(p.share_location() || !mines, "share_location: false needs mining_type: NONE");
+  Require(!logistic || (mines && p.background_label_id() == 0),
+          "conf_loss_type: LOGISTIC needs mining, and background_label_id: 0");
+  Require(!p.map_object_to_agnostic() || (p.num_classes() == 2 && p.background_label_id() == 0),
+          "map_object_to_agnostic needs num_classes: 2 and background_label_id: 0");
+  Require(p.mining_type() != Param::HARD_EXAMPLE || p.sample_size() > 0,
+          "sample_size must be at least 1");
+  const auto background = static_cast<int>(p.background_label_id());
+  IndexRule label = layer.Indices();
+  label.background = background;
+  return {.label = label,
+          .code = {static_cast<BoxCode::Kind>(p.code_type())},
+          .classes = static_cast<int>(p.num_classes()),
+          .background = background,
+          .sample_size = p.sample_size(),
+          .top_k = p.nms_param().top_k() > 0 ? p.nms_param().top_k() : static_cast<int>(priors),
+          .overlap_threshold = p.overlap_threshold(),
+          .neg_overlap = p.neg_overlap(),
+          .neg_pos_ratio = p.neg_pos_ratio(),
+          .nms_threshold = p.has_nms_param() ? p.nms_param().nms_threshold() : 0,
+          .mining = static_cast<MatchRule::Mining>(p.mining_type()),
+          .share_location = p.share_location(),
+          .per_prediction = p.match_type() == Param::PER_PREDICTION,
+          .use_prior_for_matching = p.use_prior_for_matching(),
+          .use_difficult_gt = p.use_difficult_gt(),
+          .variance_in_target = p.encode_variance_in_target(),
+          .agnostic = p.map_object_to_agnostic(),
+          .ignore_cross_boundary = p.ignore_cross_boundary_bbox(),
+          .bp_inside = p.bp_inside(),
+          .use_prior_for_nms = p.use_prior_for_nms(),
+          .smooth = p.loc_loss_type() == Param::SMOOTH_L1,
+          .logistic = logistic};
+}
+
+// The sum over scores [N, P, C] whose label is not -1.
+Value LossOfPriors(LayerBuilder& layer, Value scores, Value labels, bool logistic) {
+  Graph& graph = layer.graph;
+  const Classes classes(Reshaped(graph, scores, {labels->count(), scores->shape[2], 1}),
+                        Reshaped(graph, labels, {labels->count(), 1, 1}), layer.Indices(true, -1));
+  if (logistic) {
+    Value terms = Apply(graph, fn::CrossEntropy{}, {classes.scores, classes.OneHot(layer)});
+    return Total(graph, fn::Multiply{},
+                 {terms, Apply(graph, fn::Between{-1, INFINITY}, {classes.labels})});
+  }
+  Value loss = graph.NewTensor({});
+  graph.Add(SoftmaxLoss{classes.rule, 1, classes.scores, classes.labels, layer.clock,
+                        graph.NewTensor(classes.scores->shape), loss, graph.NewTensor({})});
+  return loss;
+}
+
+// SSD's. As there, the gradient of an error is not divided by the variance that the error is.
+void LowerMultiBoxLoss(LayerBuilder& layer) {
+  const caffe::MultiBoxLossParameter& param = layer.param.multibox_loss_param();
+  Graph& graph = layer.graph;
+  const std::vector<Value>& x = layer.bottoms;
+  const int64_t priors = CountPriors(param.num_classes(), param.share_location(),
+                                     {x[0]->shape, x[1]->shape, x[2]->shape});
+  RequireRows(x[3]->shape, 8, "labels");
+  const int64_t images = x[0]->items();
+  Require(Shape{x[3]->count(), priors}.Count() < int64_t{1} << 36,
+          "it has too many boxes for its priors");
+  MatchPriors op{RuleOfMultiBox(layer, priors),
+                 Reshaped(graph, x[0], {images, x[0]->shape.Count(1)}),
+                 Reshaped(graph, x[1], {images, priors, param.num_classes()}),
+                 x[2],
+                 Reshaped(graph, x[3], {x[3]->count() / 8, 8}),
+                 layer.clock};
+  if (!op.rule.agnostic) layer.CheckLabels(x[3], op.rule.label, op.rule.classes);
+  op.labels = graph.NewTensor({images, priors});
+  op.errors = graph.NewTensor(op.offsets->shape);
+  op.matches = graph.NewTensor({images});
+  graph.Add(op);
+  layer.backward_reads = {{x[0], nullptr}, {x[1], nullptr}};
+  const auto& flows = layer.param.propagate_down();
+  Value sum = Filled(graph, {}, 0);
+  if (flows.empty() || flows[0]) {
+    Value e = Apply(graph, fn::Surrogate{}, {op.offsets, op.errors});
+    sum = op.rule.smooth ? Total(graph, {fn::Identity{}, param.loc_weight()}, {Huber(graph, e, 1)})
+                         : Total(graph, {fn::Square{}, param.loc_weight() / 2}, {e});
+  }
+  if (flows.empty() || flows[1])
+    sum = Plus(graph, sum, LossOfPriors(layer, op.scores, op.labels, op.rule.logistic));
+  Loss loss = layer.param.loss_param();
+  loss.set_ignore_label(-1);  // So that VALID counts the matches.
+  layer.tops[0] =
+      Normalized(graph, sum, FixedDivisor(loss, Loss::VALID, images, priors), op.matches);
 }
 
 // h = max(0, 1 - x) at the label, and max(0, 1 + x) elsewhere.
@@ -341,6 +447,7 @@ void LowerAccuracy(LayerBuilder& layer) {
 
 std::vector<LayerType> LossLayers() {
   constexpr LayerTraits kLoss{.role = LayerRole::kLoss};
+  constexpr LayerTraits kBoxLoss{.role = LayerRole::kLoss, .skips_padding = true};
   constexpr LayerTraits kSoftmax{.role = LayerRole::kLoss, .deploy_form = "Softmax"};
   constexpr LayerTraits kSigmoid{.role = LayerRole::kLoss, .deploy_form = "Sigmoid"};
   return {
@@ -352,6 +459,7 @@ std::vector<LayerType> LossLayers() {
       {"EuclideanLoss", {2, 2}, {1, 1}, LowerEuclideanLoss, {}, kLoss},
       {"SmoothL1Loss", {2, 4}, {1, 2}, LowerSmoothL1Loss, {}, kLoss},
       {"SmoothL1LossOHEM", {2, 4}, {1, 2}, LowerSmoothL1Loss, {}, kLoss},
+      {"MultiBoxLoss", {4, 4}, {1, 1}, LowerMultiBoxLoss, {3}, kBoxLoss},
       {"HingeLoss", {2, 2}, {1, 1}, LowerHingeLoss, {1}, kLoss},
       {"ContrastiveLoss", {3, 3}, {1, 1}, LowerContrastiveLoss, {2}, kLoss},
       {"Accuracy", {2, 2}, {1, 2}, LowerAccuracy, {0, 1}, {.role = LayerRole::kMetric}},

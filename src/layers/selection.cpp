@@ -18,10 +18,10 @@ void LowerBatchReindex(LayerBuilder& layer) {
   layer.tops[0] = PickRows(layer, 0, layer.bottoms[1]);
 }
 
-Batch FindKeptRows(const caffe::LayerParameter& /*layer*/, const std::vector<Blob*>& bottoms) {
-  const float* selectors = bottoms.back()->cpu_data();
+Batch FindKeptRows(const HostPass& pass) {
+  const float* selectors = pass.bottoms.back()->cpu_data();
   std::vector<float> kept;
-  for (int row = 0; row < bottoms.back()->count(); ++row) {
+  for (int row = 0; row < pass.bottoms.back()->count(); ++row) {
     if (selectors[row] != 0) kept.push_back(static_cast<float>(row));
   }
   return {ArrayOf({std::ssize(kept)}, kept)};

@@ -1,6 +1,5 @@
 #include "layers/traits.h"
 
-#include "formats/text.h"
 #include "layers/layer.h"
 
 namespace doppio {
@@ -11,11 +10,6 @@ LayerTraits TraitsOf(const std::string& type) {
   if (!type.ends_with("Loss") && !type.ends_with("LossOHEM")) return {};
   return {.role = LayerRole::kLoss,
           .deploy_form = type.starts_with("Softmax") ? "Softmax" : nullptr};
-}
-
-void RefuseUnsupportedType(const std::string& type) {
-  Require(type != "AnnotatedData" && type != "MultiBoxLoss" && type != "DetectionEvaluate",
-          kNoSsdTraining);
 }
 
 }  // namespace doppio

@@ -20,6 +20,7 @@ struct LayerTraits {
   bool shares_param = false;    // Likewise for a top that is its parameter.
   bool reads_database = false;  // Its records come from an LMDB or a LevelDB.
   bool reads_memory = false;    // Its records come from the program, through a MemoryDataLayer.
+  bool skips_padding = false;   // It ignores rows of labels that are -1.
 
   // As in Caffe, if it runs backward, its bottoms get their diffs whether or not they need them.
   bool gives_all_diffs = false;
@@ -31,8 +32,5 @@ struct LayerTraits {
 
 // Of any type. For one that is not built in they are guessed from its name.
 LayerTraits TraitsOf(const std::string& type);
-
-// Fails with the reason if the type is one of a fork's that Doppio knows and does not have.
-void RefuseUnsupportedType(const std::string& type);
 
 }  // namespace doppio

@@ -42,6 +42,7 @@ class Lowering::Builder final : public LayerBuilder {
   std::vector<Value> Feed(const std::function<std::unique_ptr<Source>()>& open) override {
     if (setting_up_) {
       node_.source = open();
+      node_.pads_labels = node_.tops.size() > 1 && model_.ReadersSkipPadding(node_.tops[1]);
       node_.SetFeeds(node_.source->Read(0, model_.OrderOf(index_)), nullptr);
     }
     return Feeds();
@@ -49,7 +50,7 @@ class Lowering::Builder final : public LayerBuilder {
 
   std::vector<Value> FeedFrom(HostFeed make, const std::vector<Shape>& shapes) override {
     if (setting_up_) {
-      node_.host_feed = make;
+      node_.host_feed = std::move(make);
       Batch zeros;
       for (const Shape& shape : shapes)
         zeros.push_back(ArrayOf(shape, std::vector<float>(shape.Count())));

@@ -36,6 +36,20 @@ void Node::SetFeeds(const Batch& batch, Device* device) {
     }
   }
   if (is_there) batch.uploader->CopyTo(addresses);
+  unpadded_labels = batch.unpadded_labels;
+  if (!pads_labels && !unpadded_labels.empty()) feeds[kLabels].shape = unpadded_labels;
+}
+
+// Layers on the host read the blob, which has its true shape.
+bool Model::ReadersSkipPadding(int blob) const {
+  return std::ranges::all_of(blobs[blob].readers, [&](const std::pair<int, int>& reader) {
+    const Node& node = nodes[reader.first];
+    if (node.is_opaque() || node.type->reads_on_host || node.type->skips_padding) return true;
+    return node.type->role == LayerRole::kSplit && std::ranges::all_of(node.tops, [&](int top) {
+             return BaseOf(top, Blob::kData) == BaseOf(blob, Blob::kData) &&
+                    ReadersSkipPadding(top);
+           });
+  });
 }
 
 Order Model::OrderOf(int node) const {
@@ -49,6 +63,8 @@ uint64_t Model::ClockSeed() const {
 }
 
 std::string DescribeBadIndex(const Fault& fault) {
+  if (fault.value >= 0 && fault.value < static_cast<float>(fault.bound))
+    return Str("a box has the background's class, ", fault.value, "; check the label map");
   return Str("the label or index ", fault.value, " is out of range: it must be from 0 to ",
              fault.bound - 1, "; number the classes from 0, raise num_output, or set ignore_label");
 }

@@ -50,6 +50,8 @@ struct Node {
   std::unique_ptr<Source> source;
   int64_t batches = 0;                      // Read from the source so far.
   std::shared_ptr<const Sequence> pairing;  // If other data layers are in step with it.
+  bool pads_labels = false;                 // Plans may have them with their padding: see Batch.
+  Shape unpadded_labels;
   LayerBuilder::HostFeed host_feed;
   std::vector<StoredArray> feeds, carried, drained;
   LayerBuilder::Sink sink;
@@ -113,6 +115,9 @@ struct Model {
   bool GetsGradient(int blob, int node) const;
   // Whether a built-in layer of the range has a gradient to compute.
   bool ComputesGradients(LayerRange range) const;
+
+  // Whether no layer that reads a blob would mind rows of -1 at its end in a plan.
+  bool ReadersSkipPadding(int blob) const;
 
   int BaseOf(int blob, Blob::Part part) const { return blobs[blob].base[part]; }
   const std::shared_ptr<Storage>& StorageOf(int blob, Blob::Part part) const {

@@ -106,6 +106,14 @@ void Network::SetShapes(const Footprint& footprint, LayerRange range) {
     if (grows || !std::ranges::equal(named.blob->shape(), shape)) SetShape(*named.blob, shape);
     if (named.pinned[Blob::kDiff]) FillLossWeight(blob);
   }
+  // The storage keeps the padding that the plan writes.
+  for (const auto& [blob, shape] : footprint.blobs) {
+    const int base = model_.BaseOf(blob, Blob::kData), writer = model_.blobs[base].first_writer;
+    const Node& node = model_.nodes[writer];
+    if (node.pads_labels && !node.unpadded_labels.empty() && range.contains(writer) &&
+        base == node.tops[1])
+      SetShape(*model_.blobs[blob].blob, node.unpadded_labels);
+  }
   views_.Share(range);
 }
 

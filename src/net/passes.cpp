@@ -125,7 +125,12 @@ void Network::ReadBatches(LayerRange range, Device* device) {
           [&] { node.SetFeeds(node.source->Read(node.batches, model_.OrderOf(index)), device); });
       ++node.batches;
     } else if (node.host_feed != nullptr) {
-      node.Guard([&] { node.SetFeeds(node.host_feed(node.param(), node.bottom_blobs), device); });
+      HostPass pass{node.param(), node.bottom_blobs, std::nullopt};
+      const auto data = std::ranges::find_if(
+          model_.nodes, [](const Node& other) { return other.source && other.batches > 0; });
+      if (data != model_.nodes.end())
+        pass.first_item = (data->batches - 1) * data->feeds[0].shape[0];
+      node.Guard([&] { node.SetFeeds(node.host_feed(pass), device); });
     }
   }
 }

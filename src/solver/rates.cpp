@@ -23,6 +23,7 @@ const std::map<std::string, double (*)(const Param&, int, int&)> kPolicies{
        if (step < p.stepvalue_size() && i >= p.stepvalue(step)) ++step;
        return std::pow(p.gamma(), step);
      }},
+    {"plateau", [](const Param& p, int /*i*/, int& step) { return std::pow(p.gamma(), step); }},
     {"exp", [](const Param& p, int i, int& /*step*/) { return std::pow(p.gamma(), i); }},
     {"inv", [](const Param& p, int i,
                int& /*step*/) { return std::pow(1 + double{p.gamma()} * i, -p.power()); }},
@@ -58,7 +59,8 @@ RateSchedule::RateSchedule(const SolverDefinition& definition)
   Require(policy != "cosine" || param_.max_iter() > param_.warmup_iter(), place_,
           "lr_policy \"cosine\" needs a max_iter above warmup_iter, which is ",
           param_.warmup_iter());
-  const bool falls_by_gamma = policy == "step" || policy == "exp" || !param_.stepvalue().empty();
+  const bool falls_by_gamma = policy == "step" || policy == "exp" || !param_.stepvalue().empty() ||
+                              !param_.plateau_winsize().empty();
   LOG_IF(WARNING, falls_by_gamma && policy != "fixed" && !param_.has_gamma())
       << place_
       << "gamma is missing and counts as 0, so the rate will drop to 0; set it, to 0.1 say";
@@ -66,6 +68,18 @@ RateSchedule::RateSchedule(const SolverDefinition& definition)
 
 void RateSchedule::RequirePolicy() const {
   if (factor_ == nullptr) Fail(place_, "lr_policy is missing", ChooseOneOf("", KeysOf(kPolicies)));
+}
+
+void RateSchedule::SeeLoss(int iteration, float loss) {
+  if (loss < least_loss) {
+    least_loss = loss;
+    last_event = iteration;
+  }
+  if (step >= param_.plateau_winsize_size() ||
+      iteration - last_event < param_.plateau_winsize(step))
+    return;
+  ++step;
+  last_event = last_fall = iteration;
 }
 
 float RateSchedule::Advance(int iteration) {

@@ -16,7 +16,13 @@ class RateSchedule {
   // To be called once for each iteration in turn, since "multistep" takes at most one step a call.
   float Advance(int iteration);
 
-  int step = 0;  // Of "step" and "multistep".
+  // "plateau" takes each iteration's smoothed loss, before that iteration's rate is asked for.
+  bool follows_loss() const { return param_.lr_policy() == "plateau"; }
+  void SeeLoss(int iteration, float loss);
+
+  int step = 0;  // Of "step", "multistep" and "plateau".
+  float least_loss = 1e38F;
+  int last_event = 0, last_fall = -1;  // An event is a new least loss, or a fall of the rate.
 
  private:
   const caffe::SolverParameter& param_;

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "caffe/util/outputs.hpp"
+#include "solver/test_scores.h"
 #include "solver/trainer.h"
 
 namespace doppio {
@@ -23,7 +24,7 @@ void Trainer::Report(const caffe::SolverReport& progress) const {
 
 double Trainer::Smoothed(double loss) {
   recent_losses_.push_back(loss);
-  if (std::ssize(recent_losses_) > param().average_loss()) recent_losses_.pop_front();
+  while (std::ssize(recent_losses_) > param().average_loss()) recent_losses_.pop_front();
   return std::accumulate(recent_losses_.begin(), recent_losses_.end(), 0.0) /
          static_cast<double>(recent_losses_.size());
 }
@@ -66,6 +67,8 @@ void Trainer::Test(int index) {
   const CallLock lock = test.network().LockCall();
   test.ShareTrainedLayersWith(net.get());
   caffe::OutputMeans outputs(test);
+  PooledScores pooled(param(), test);
+  const bool pools = PooledScores::RowWidth(param()) > 0;
   double loss = 0;
   for (int batch = 0; batch < param().test_iter(index); ++batch) {
     HearRequest();
@@ -77,11 +80,12 @@ void Trainer::Test(int index) {
     test.Forward(&batch_loss);
     Report({iteration_, index, batch + 1});
     loss += batch_loss / static_cast<double>(param().test_iter(index));
-    outputs.Add();
+    pools ? pooled.Add() : outputs.Add();
   }
   LOG_IF(INFO, param().test_compute_loss()) << "Test loss: " << loss;
-  LogOutputs("Test", outputs);
-  const caffe::SolverReport result{iteration_, index, param().test_iter(index), outputs.Values()};
+  if (!pools) LogOutputs("Test", outputs);
+  const caffe::SolverReport result{iteration_, index, param().test_iter(index),
+                                   pools ? pooled.Log() : outputs.Values()};
   Report(result);
   for (const auto& [name, score] : result.values) {
     if (index == 0 && name == param().keep_best()) KeepIfBest(score);

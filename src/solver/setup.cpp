@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "formats/disk.h"
 #include "net/network.h"
+#include "solver/test_scores.h"
 
 namespace doppio {
 namespace {
@@ -54,6 +55,13 @@ void CheckCounts(const SolverDefinition& solver) {
   at_least("snapshot", p.snapshot(), 0);
   at_least("test_interval", p.test_interval(), p.test_iter().empty() ? 0 : 1);
   for (const int batches : p.test_iter()) at_least("test_iter", batches, 0);
+  const auto one_of = [&](const char* field, const std::string& value,
+                          const std::vector<std::string>& known) {
+    Require(std::ranges::count(known, value) > 0, solver.Place(field), "there is no ", field, " ",
+            Quoted(value), ChooseOneOf(value, known));
+  };
+  one_of("eval_type", p.eval_type(), {"classification", "detection", "segmentation"});
+  one_of("ap_version", p.ap_version(), {"Integral", "MaxIntegral", "11point"});
 }
 
 UpdateRule RuleOf(const SolverDefinition& solver) {
@@ -133,12 +141,23 @@ void CheckTestNets(const SolverDefinition& solver, caffe::Net<float>& net,
          known != train->source->known_labels.names.end() ? Quoted(*known) : "missing",
          "; give both the same class folders, even if some are empty");
   }
+  const int width = PooledScores::RowWidth(solver.param);
+  for (const auto& test : tests) {
+    for (const int blob : test->output_blob_indices()) {
+      const Blob& output = *test->blobs()[blob];
+      Require(width == 0 || output.count() == 1 || output.shape(-1) == width,
+              solver.Place("eval_type"), "the test net's output ", Quoted(test->blob_names()[blob]),
+              " must come from a ", width == 5 ? "Detection" : "Segmentation",
+              "Evaluate layer; remove it, or give it to a Silence layer");
+    }
+  }
   if (!solver.param.has_keep_best()) return;
   Require(!tests.empty() && solver.param.test_iter(0) > 0, solver.Place("keep_best"),
           "keep_best needs a test net; set test_iter and test_interval");
   std::vector<std::string> outputs;
   for (const int blob : tests[0]->output_blob_indices()) {
-    if (tests[0]->blobs()[blob]->count() == 1) outputs.push_back(tests[0]->blob_names()[blob]);
+    if (tests[0]->blobs()[blob]->count() == 1 || width > 0)
+      outputs.push_back(tests[0]->blob_names()[blob]);
   }
   const std::string& name = solver.param.keep_best();
   Require(std::ranges::count(outputs, name) > 0, solver.Place("keep_best"),

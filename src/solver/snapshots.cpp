@@ -197,6 +197,11 @@ void Trainer::WriteSnapshot(caffe::SolverState& state) {
   }
   state.set_iter(iteration_);
   state.set_current_step(rates_.step);
+  if (rates_.follows_loss()) {
+    state.set_minimum_loss(rates_.least_loss);
+    state.set_iter_last_event(rates_.last_event);
+    for (const double loss : recent_losses_) state.add_recent_losses(static_cast<float>(loss));
+  }
   if (const auto& scale = model().loss_scale)
     state.set_loss_scale(*static_cast<const float*>(scale->Read(nullptr)));
   for (const auto& blob : optimizer_.history) blob->ToProto(state.add_history());
@@ -245,6 +250,10 @@ void Trainer::Restore(const std::string& state_file) {
   best_checksum_ = state.best_checksum();
   iteration_ = state.iter();
   rates_.step = state.current_step();
+  rates_.least_loss = state.minimum_loss();
+  rates_.last_event = state.iter_last_event();
+  rates_.last_fall = -1;
+  recent_losses_.assign(state.recent_losses().begin(), state.recent_losses().end());
   if (state.loss_scale() > 0) SetLossScale(model(), state.loss_scale());
   for (int i = 0; i < state.history_size(); ++i)
     optimizer_.history[i]->FromProto(state.history(i), false);

@@ -140,7 +140,7 @@ void Trainer::Step(int iterations) {
   LockPrefixForSteps();
   PrepareSteps();
   stop_heard_ = stop_requested_ = false;
-  recent_losses_.clear();
+  if (!rates_.follows_loss()) recent_losses_.clear();
   displayed_iteration_ = iteration_;
   displayed_time_ = std::chrono::steady_clock::now();
   const int stop = iteration_ + std::min(iterations, INT_MAX - iteration_);
@@ -213,7 +213,8 @@ bool Trainer::AgreesAt(int iteration) const {
 // How many iterations can run before the host has something to do.
 int Trainer::Horizon(int stop) const {
   // On the CPU waiting is free, and a callback may ask what the iteration is.
-  if (CurrentEngine().traits().device == nullptr || !callbacks.empty() || network().HasHooks())
+  if (CurrentEngine().traits().device == nullptr || !callbacks.empty() || network().HasHooks() ||
+      rates_.follows_loss())
     return 1;
   const int most = std::min(stop - iteration_, Clock::kSlots / param().iter_size());
   int count = 1;
@@ -244,7 +245,8 @@ void Trainer::SetRates(int64_t last_pass, int iterations) {
 
 void Trainer::RunIteration() {
   Network& network = net->network();
-  const bool at_once = param().iter_size() == 1 && callbacks.empty() && network.UpdatesInOnePlan();
+  const bool at_once = param().iter_size() == 1 && callbacks.empty() &&
+                       network.UpdatesInOnePlan() && !rates_.follows_loss();
   optimizer_.keeps_steps = !at_once || network.diffs_watched() || !optimizer_.steps_are_histories();
   if (!at_once && callbacks.empty()) {
     network.PrepareForward(network.all(), /*goes_backward=*/true);
@@ -256,13 +258,25 @@ void Trainer::RunIteration() {
     own_passes_ = network.passes();
   }
   if (at_once) return;
-  if (!callbacks.empty() || network.HasHooks()) {  // They may run passes, or change the rate.
+  // The first two may run passes, and each may change the rate.
+  if (!callbacks.empty() || network.HasHooks() || rates_.follows_loss()) {
     CollectLosses();
+    if (rates_.follows_loss()) ShowLossToRates();
     if (network.PeekClock().failed()) return;
     Notify(&caffe::Solver<float>::Callback::on_gradients_ready);
     SetRates(network.passes() - 1, 1);
   }
   network.Update(optimizer_);
+}
+
+// Ranks must have one rate, so all take the loss of the first.
+void Trainer::ShowLossToRates() {
+  const std::deque<double> before = recent_losses_;
+  double loss = Smoothed(std::accumulate(pass_losses_.begin(), pass_losses_.end(), 0.0) /
+                         param().iter_size());
+  recent_losses_ = before;
+  if (group() != nullptr) loss = FromFirstRank(*group(), loss);
+  if (!network().PeekClock().failed()) rates_.SeeLoss(iteration_, static_cast<float>(loss));
 }
 
 void Trainer::ApplyUpdate() {
@@ -302,6 +316,12 @@ void Trainer::FinishIteration(std::optional<double> loss) {
   if (displays && loss) Display(smoothed, rate);
   LOG_IF(INFO, rates_.step != step && param().lr_policy() == "multistep")
       << "MultiStep Status: Iteration " << iteration_ << ", step = " << rates_.step;
+  LOG_IF(INFO, rates_.last_fall == iteration_)
+      << "Plateau Status: Iteration " << iteration_ << ", step = " << rates_.step;
+  LOG_IF(INFO,
+         displays && rates_.follows_loss() && iteration_ - rates_.last_event < param().display())
+      << "Plateau Status: Iteration " << iteration_
+      << ", current minimum_loss = " << rates_.least_loss;
   LOG_IF(INFO, displays) << "Iteration " << iteration_ << ", lr = " << rate;
   // On a GPU the norm is known only of the iterations for which the host waits.
   const float limit = param().clip_gradients();

@@ -55,6 +55,7 @@ class Trainer {
   void RunUntil(int end);
   void RunIteration();
   void CollectLosses();
+  void ShowLossToRates();
   // Counts and logs those that have run. An action that uses the solver comes before this.
   void FinishIterations();
   void FinishIteration(std::optional<double> loss);

@@ -399,9 +399,7 @@ def test_weights_of_a_fork(kind):
 @pytest.mark.parametrize(
     ("kind", "body", "bottoms", "message"),
     [
-        ("MultiBoxLoss", "", [X], "training and scoring SSD"),
-        ("MultiBoxLoss", "multibox_loss_param { num_classes: 3 }", [X], "training and scoring SSD"),
-        ("AnnotatedData", "transform_param { expand_param { prob: 1 } }", [], "training and scoring SSD"),
+        ("MultiBoxLoss", "multibox_loss_param { num_classes: 3 }", [X, X, priors(120), X], "check num_classes"),
         ("Pooling", "pooling_param { torch_pooling: true }", [X], "changes results"),
         ("Permute", "permute_param { order: [1, 1] }", [X], "order: 1 is given twice"),
         ("Permute", "permute_param { order: 4 }", [X], "not among the 4 axes"),

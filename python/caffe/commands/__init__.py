@@ -1,6 +1,7 @@
 """The commands of the caffe program that are written in Python.
 
-Each is a module with `add_arguments(parser)` and `run(args)`, whose docstring is its help.
+Each is a module with `add_arguments(parser)` and `run(args)`, whose docstring is its help. It may
+have a `spell_out(word)`, which rewrites each word before they are parsed.
 """
 
 import argparse
@@ -76,7 +77,8 @@ def _run(words: Sequence[str]) -> int:
         parser = _Parser(f"caffe {name}", description=command.__doc__)
         command.add_arguments(parser)
         # Like the rest of the program, take -flag for --flag.
-        command.run(parser.parse_args([re.sub(r"^-(?=[a-z]\w)", "--", w) for w in words[1:]]))
+        words = [re.sub(r"^-(?=[a-z]\w)", "--", word) for word in words[1:]]
+        command.run(parser.parse_args([*map(getattr(command, "spell_out", str), words)]))
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
         advice = f"install it: {sys.executable} -m pip install {_PACKAGES.get(module, module)}"

@@ -6,7 +6,6 @@ import os
 import shlex
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from google.protobuf import text_format
 
 from .. import _caffe, zoo
 from .._caffe import Error
+from ..annotations import in_parallel
 from ..models import fields
 from ..proto import caffe_pb2
 
@@ -79,19 +79,11 @@ def _readable(data: Path, images: Images) -> Images:
     def check(image: tuple[bytes, int]) -> bool:
         path = os.fsencode(data) + b"/" + image[0]
         if path.decode(errors="replace").encode() == path and len(path.splitlines()) == 1:
-            return _caffe.can_read_image(path.decode())
+            return _caffe.image_size(path.decode()) is not None
         print(f"Leaving out {path!r}, as a list cannot hold its name", file=sys.stderr)
         return False
 
-    kept = []
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        for first in range(0, len(images), 512):
-            part = images[first : first + 512]
-            kept += [image for image, good in zip(part, threads.map(check, part)) if good]
-            if sys.stderr.isatty():
-                print(f"Checking images: {first}/{len(images)}\r", end="", file=sys.stderr)
-    if sys.stderr.isatty():
-        print("\033[K", end="", file=sys.stderr, flush=True)
+    kept = [image for image, good in zip(images, in_parallel(check, images)) if good]
     if not kept:
         raise Error(f"none of the images of {data} to train or to test on could be read")
     return kept

@@ -6,6 +6,7 @@
 #include "engines/plain/classes.h"
 #include "engines/plain/elementwise.h"
 #include "engines/plain/indexing.h"
+#include "engines/plain/matching.h"
 #include "engines/plain/normalization.h"
 #include "engines/plain/pooling.h"
 #include "engines/plain/products.h"
@@ -47,7 +48,7 @@ std::vector<Implementation> PlainImplementations(const Backend& backend) {
       Map, Reduce, Copy, Random, MatMul, Conv, ConvDataGrad, ConvWeightGrad, Pool, PoolGrad, Lrn,
       LrnGrad, Moments, Normalize, NormalizeSums, NormalizeGrad, Softmax, SoftmaxLoss,
       SoftmaxLossGrad, Rank, TopK, Gather, ScatterAdd, RegionPool, RegionPoolGrad, Unpool,
-      Recurrence, RecurrenceGrad, Transform, Tick, Update, AllReduce>(backend);
+      MatchPriors, Recurrence, RecurrenceGrad, Transform, Tick, Update, AllReduce>(backend);
 }
 
 }  // namespace doppio
