@@ -299,11 +299,19 @@ TEST_P(GradientTest, MatchesCentralDifferences) {
 DOPPIO_ON_EVERY_ENGINE(GradientTest);
 
 TEST(GradientCases, CoverEveryLayerThatHasAGradient) {
-  std::set<std::string> covered{
-      "Silence",          "Threshold",         "ArgMax",          "Accuracy",
-      "HDF5Output",       "PriorBox",          "DetectionOutput", "Proposal",
-      "BoxAnnotatorOHEM", "DetectionEvaluate", "MultiBoxLoss"};  // Its matches jump, so test_ssd.py
-                                                                 // compares it with formulas.
+  // MultiBoxLoss's matches jump, so test_ssd.py compares it with formulas.
+  std::set<std::string> covered{"Silence",
+                                "Threshold",
+                                "ArgMax",
+                                "Accuracy",
+                                "HDF5Output",
+                                "PriorBox",
+                                "DetectionOutput",
+                                "Proposal",
+                                "BoxAnnotatorOHEM",
+                                "DetectionEvaluate",
+                                "SegmentationEvaluate",
+                                "MultiBoxLoss"};
   for (const GradientCase& test : kCases) covered.insert(test.type);
   for (const std::string& type : LayerTypeNames()) {
     EXPECT_TRUE(covered.contains(type) || FindLayerType(type)->bottoms.most == 0) << type;

@@ -135,6 +135,22 @@ ImageSize ImageBatcher::Cropped(ImageSize size) const {
   return {static_cast<int>(rows), static_cast<int>(columns)};
 }
 
+ImageSize ImageBatcher::LeastSize() const {
+  if (param_.resize() > 0 || param_.has_random_resized_crop()) return {};
+  const auto side = [&](int64_t oblong) {
+    const int64_t crop = param_.crop_size() > 0 ? param_.crop_size() : oblong;
+    return static_cast<int>(std::min(crop - int64_t{2} * param_.pad(), kMaxCount));
+  };
+  return {side(param_.crop_h()), side(param_.crop_w())};
+}
+
+BoxOf<double> ImageBatcher::BeforeResize(Box box, ImageSize size) const {
+  const ImageSize resized = Resized(size);
+  const double down = static_cast<double>(size.height) / resized.height;
+  const double across = static_cast<double>(size.width) / resized.width;
+  return {box.top * down, box.left * across, box.height * down, box.width * across};
+}
+
 Shape ImageBatcher::ShapeFor(const Picture& first) const {
   const auto [height, width] = Cropped(first.size());
   return {batch_size_, first.channels(), height, width};
@@ -224,7 +240,7 @@ void ImageBatcher::Put(const caffe::Datum& datum, const Picture& picture, int64_
   Require(SizeOf(pixels.type) == picture.value_bytes(),
           "its batch mixes records of bytes and of floats; store all alike");
   Require(
-      pixels.type == DType::kByte ||
+      pixels.type == DType::kByte || mask_padding ||
           (param_.resize() == 0 && !param_.has_random_resized_crop() && !param_.has_color_jitter()),
       "it holds floats, but resize, random_resized_crop and color_jitter are for bytes");
 
@@ -249,11 +265,17 @@ void ImageBatcher::Put(const caffe::Datum& datum, const Picture& picture, int64_
   const size_t bytes = pixels.bytes.size() / batch_size_;
   const Pixels to = Pixels::Planes(picture.channels(), cropped, &pixels.bytes[item * bytes],
                                    picture.value_bytes());
-  if (param_.has_random_resized_crop()) {
+  const Box window{top - pad, left - pad, cropped.height, cropped.width};
+  if (mask_padding) {
+    BoxOf<double> box = param_.has_random_resized_crop() ? RandomBox(size, position, seed)
+                                                         : BeforeResize(window, size);
+    if (placement[2] != 0) box = {box.top, box.left + box.width, box.height, -box.width};
+    SampleNearest(picture.Whole(), box, *mask_padding, to);
+  } else if (param_.has_random_resized_crop()) {
     Warp(picture, RandomBox(size, position, seed), to);
   } else {
     if (pad > 0) std::memset(to.data, 0, bytes);
-    Crop(picture, {top - pad, left - pad, cropped.height, cropped.width}, to);
+    Crop(picture, window, to);
   }
   if (param_.has_color_jitter()) {
     const caffe::ColorJitter& jitter = param_.color_jitter();
@@ -274,9 +296,7 @@ void ImageBatcher::Crop(const Picture& picture, Box window, const Pixels& to) co
   const Pixels inside =
       to.Crop({box.top - window.top, box.left - window.left, box.height, box.width});
   if (resized == size) return picture.Part(box).CopyTo(inside);
-  const double down = static_cast<double>(size.height) / resized.height;
-  const double across = static_cast<double>(size.width) / resized.width;
-  Warp(picture, {box.top * down, box.left * across, box.height * down, box.width * across}, inside);
+  Warp(picture, BeforeResize(box, size), inside);
 }
 
 // As torchvision draws it: ten tries at a box that fits, and else the centre.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "data/images.h"
 #include "data/source.h"
@@ -24,8 +25,12 @@ class ImageBatcher {
 
   // What an encoded image is decoded to: 1, 3, or 0 for its own channels.
   int channels = 0;
+  // If set, the images are masks of floats. Each pixel takes the nearest, or outside them this.
+  std::optional<float> mask_padding;
 
   int64_t batch_size() const { return batch_size_; }
+  // Of an image that can be cropped.
+  ImageSize LeastSize() const;
   // The shape of a batch that starts with this image.
   Shape ShapeFor(const Picture& first) const;
   // Uses all cores if that pays. Of several bad items, the first is named.
@@ -38,6 +43,7 @@ class ImageBatcher {
 
  private:
   ImageSize Cropped(ImageSize size) const;
+  BoxOf<double> BeforeResize(Box box, ImageSize size) const;
   void Crop(const Picture& picture, Box window, const Pixels& to) const;
   BoxOf<double> RandomBox(ImageSize size, int64_t position, uint64_t seed) const;
 

@@ -199,6 +199,57 @@ std::vector<ListedImage> ReadFolders(const std::string& folder,
 
 }  // namespace
 
+// Names may have separators in them, so a line is cut wherever that leaves two files.
+std::vector<std::array<std::string, 2>> ReadPairs(const caffe::ImageDataParameter& param) {
+  const std::string &source = param.source(), &root = param.root_folder();
+  std::error_code ignored;
+  Require(!source.empty() && fs::is_directory(source, ignored) == param.has_target_folder(),
+          "source must name a list of pairs, or else a folder of images beside a target_folder");
+  std::vector<std::array<std::string, 2>> pairs;
+  if (param.has_target_folder()) {
+    const auto key = [](const fs::path& path, const fs::path& folder) {
+      return path.lexically_relative(folder).replace_extension();
+    };
+    std::map<fs::path, std::string> targets;
+    for (const std::string& path : caffe::ImagesUnder(param.target_folder())) {
+      const auto [other, is_new] = targets.emplace(key(path, param.target_folder()), path);
+      Require(is_new, path, " and ", other->second, " are targets of the same name; remove one");
+    }
+    for (const std::string& path : caffe::ImagesUnder(source)) {
+      const auto target = targets.find(key(path, source));
+      Require(target != targets.end(), path, " has no file of its name in ",
+              Quoted(param.target_folder()), "; add one, or give a list of pairs");
+      pairs.push_back({path, target->second});
+    }
+  }
+  std::istringstream lines(param.has_target_folder() ? "" : ReadTextFile(source, kMaxListBytes));
+  int number = 0;
+  for (std::string line; ++number, std::getline(lines, line);) {
+    const size_t count = pairs.size();
+    for (size_t cut = 0;
+         pairs.size() == count && (cut = line.find_first_of(kSeparators, cut + 1)) < 1 << 12;) {
+      const ListedImage image = FindImage(root, Bare(std::string_view(line).substr(0, cut)));
+      const ListedImage target = FindImage(root, Bare(std::string_view(line).substr(cut)));
+      if (image.exists && target.exists && !image.name.empty() && !target.name.empty())
+        pairs.push_back({image.path, target.path});
+    }
+    Require(
+        pairs.size() > count || Bare(line).empty() || line.starts_with('#'), source, ":", number,
+        ": ", Quoted(line.substr(0, 200)),
+        " is not two files that exist; write \"image target\" on each line, and check root_folder");
+  }
+  Require(!pairs.empty(), source, " has no images");
+  return pairs;
+}
+
+ImageSize NewSizeOf(const caffe::ImageDataParameter& param) {
+  Require((param.new_height() > 0) == (param.new_width() > 0),
+          "only one of new_height and new_width is set; set both or neither");
+  Require(std::max(param.new_height(), param.new_width()) <= kMaxCount,
+          "new_height or new_width is too large for a blob");
+  return {static_cast<int>(param.new_height()), static_cast<int>(param.new_width())};
+}
+
 // Caffe puts the root in front as it is. Failing that, the root lacks its slash, the name has
 // Windows' backslashes, or it is absolute already.
 caffe::ListedImage FindImage(const std::string& root, std::string_view name) {

@@ -236,10 +236,7 @@ class ImageListReader final : public Reader {
                SortedWarning(layer, param_.source(), "set shuffle: true")) {
     Require(!param_.source().empty(),
             "image_data_param has no source; name a list of images, or a folder of class folders");
-    Require((param_.new_height() > 0) == (param_.new_width() > 0),
-            "only one of new_height and new_width is set; set both or neither");
-    Require(std::max(param_.new_height(), param_.new_width()) <= kMaxCount,
-            "new_height or new_width is too large for a blob");
+    stretch_ = NewSizeOf(param_);
     batcher_.channels = param_.is_color() ? 3 : 1;
     images_ = caffe::ReadImageList(param_.source(), param_.root_folder(), &known_labels.names);
     for (const caffe::ListedImage& image : images_) Note(image.label, image.labels, known_labels);
@@ -273,10 +270,8 @@ class ImageListReader final : public Reader {
     datum.set_encoded(true);
     datum.set_label(image.label);
     datum.mutable_labels()->Assign(image.labels.begin(), image.labels.end());
-    if (param_.new_height() == 0) return;
-    const ImageSize size{static_cast<int>(param_.new_height()),
-                         static_cast<int>(param_.new_width())};
-    StorePlanes(Stretched(Picture(datum, batcher_.channels).Whole(), size), datum);
+    if (stretch_.height > 0)
+      StorePlanes(Stretched(Picture(datum, batcher_.channels).Whole(), stretch_), datum);
   }
 
   std::string Place(const caffe::ListedImage& image) const {
@@ -284,6 +279,7 @@ class ImageListReader final : public Reader {
   }
 
   caffe::ImageDataParameter param_;
+  ImageSize stretch_;
   ImageBatcher batcher_;
   SortedLabelWatch watch_;
   std::vector<caffe::ListedImage> images_;

@@ -1,6 +1,7 @@
 // Image files and Datums, and the way from them to pixels.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -105,6 +106,12 @@ Pixels Stretched(const Pixels& image, ImageSize size);
 
 // Where the image is that a list names.
 caffe::ListedImage FindImage(const std::string& root, std::string_view name);
+
+// The paths of each image and its target, from a list of both, or two folders with like names.
+std::vector<std::array<std::string, 2>> ReadPairs(const caffe::ImageDataParameter& param);
+
+// Its new_height and new_width.
+ImageSize NewSizeOf(const caffe::ImageDataParameter& param);
 
 std::string ReadImageFile(const std::string& path);
 

@@ -272,6 +272,23 @@ Pixels Interpolated(const Pixels& image, ImageSize size, Interpolation kind) {
   return to;
 }
 
+void SampleNearest(const Pixels& plane, BoxOf<double> box, float outside, const Pixels& to) {
+  const auto nearest = [](double start, double length, int outputs, int inputs) {
+    std::vector<int> sources(outputs);
+    for (int i = 0; i < outputs; ++i) {
+      const double at = start + (i + 0.5) * length / outputs;
+      sources[i] = at >= 0 && at < inputs ? static_cast<int>(at) : -1;
+    }
+    return sources;
+  };
+  const std::vector<int> columns = nearest(box.left, box.width, to.width, plane.width);
+  auto* target = reinterpret_cast<float*>(to.data);
+  for (const int row : nearest(box.top, box.height, to.height, plane.height)) {
+    const auto* values = reinterpret_cast<const float*>(plane.At(0, std::max(row, 0)));
+    for (const int column : columns) *target++ = row < 0 || column < 0 ? outside : values[column];
+  }
+}
+
 void MapLevels(const Pixels& planes, float gain, float offset) {
   std::transform(planes.data, planes.At(planes.channels, 0), planes.data,
                  [=](uint8_t value) { return ToByte(gain * static_cast<float>(value) + offset); });

@@ -59,6 +59,10 @@ enum class Interpolation : uint8_t { kArea = 2, kNearest, kCubic, kLanczos4 };
 // Gives planes. Only kArea antialiases.
 Pixels Interpolated(const Pixels& image, ImageSize size, Interpolation kind);
 
+// Fills a plane of floats from a box of another, which is mirrored if its width is negative. Each
+// pixel takes the one that its centre is in, or else `outside`.
+void SampleNearest(const Pixels& plane, BoxOf<double> box, float outside, const Pixels& to);
+
 // v = gain * v + offset, in whole planes.
 void MapLevels(const Pixels& planes, float gain, float offset);
 

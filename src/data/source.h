@@ -114,6 +114,11 @@ std::unique_ptr<Source> OpenAnnotatedSource(const caffe::LayerParameter& layer, 
 std::unique_ptr<Source> OpenImageListSource(const caffe::LayerParameter& layer, caffe::Phase phase,
                                             const Shape& mean_shape);
 
+// The source of an ImagePairData layer, likewise. Its labels are the targets: masks of floats that
+// are already mirrored, or bytes like kPixels.
+std::unique_ptr<Source> OpenPairSource(const caffe::LayerParameter& layer, caffe::Phase phase,
+                                       const Shape& mean_shape);
+
 // The source of a MemoryData layer: likewise for Datums, but arrays come without placements, as
 // they are not to be transformed. The program supplies the rows, so it cannot seek.
 std::unique_ptr<Source> OpenMemorySource(caffe::Layer<float>& layer, const Shape& mean_shape);

@@ -44,11 +44,12 @@ void WarnOfMovedFields(LayerBuilder& layer, const Block& block, bool reads_scale
   }
 }
 
-void LowerImages(LayerBuilder& layer, decltype(OpenDatabaseSource)* open) {
-  const std::vector<Value> batch =
+std::vector<Value> LowerImages(LayerBuilder& layer, decltype(OpenDatabaseSource)* open) {
+  std::vector<Value> batch =
       layer.Feed([&] { return open(layer.param, layer.param.phase(), MeanOf(layer).shape); });
   layer.tops[0] = Transformed(layer, batch);
   if (layer.tops.size() > 1) layer.tops[1] = batch[kLabels];
+  return batch;
 }
 
 void LowerData(LayerBuilder& layer) {
@@ -66,6 +67,22 @@ void LowerAnnotatedData(LayerBuilder& layer) {
 void LowerImageData(LayerBuilder& layer) {
   WarnOfMovedFields(layer, layer.param.image_data_param());
   LowerImages(layer, OpenImageListSource);
+}
+
+// A target that has its image's channels is transformed like it. Another is only scaled.
+void LowerImagePairData(LayerBuilder& layer) {
+  WarnOfMovedFields(layer, layer.param.image_data_param());
+  std::vector<Value> batch = LowerImages(layer, OpenPairSource);
+  if (layer.param.image_data_param().target() == caffe::ImageDataParameter::MASK) return;
+  const int64_t channels = batch[kLabels]->channels();
+  const bool is_alike = channels == batch[kPixels]->channels();
+  batch[kPixels] = batch[kLabels];
+  layer.tops[1] =
+      is_alike ? Transformed(layer, batch) : layer.graph.NewTensor(batch[kPixels]->shape);
+  if (is_alike) return;
+  const std::vector<float> scales(channels, layer.param.transform_param().scale());
+  layer.graph.Add(Transform{batch[kPixels], batch[kPlacements],
+                            layer.graph.Constant({channels}, scales), nullptr, layer.tops[1]});
 }
 
 void LowerWindowData(LayerBuilder& layer) {
@@ -107,6 +124,7 @@ std::vector<LayerType> DataLayers() {
       {"Data", {0, 0}, {1, 2}, LowerData, {}, {.role = kSource, .reads_database = true}},
       {"AnnotatedData", {0, 0}, {1, 2}, LowerAnnotatedData, {}, {.role = kSource}},
       {"ImageData", {0, 0}, {2, 2}, LowerImageData, {}, {.role = kSource}},
+      {"ImagePairData", {0, 0}, {2, 2}, LowerImagePairData, {}, {.role = kSource}},
       {"WindowData", {0, 0}, {2, 2}, LowerWindowData, {}, {.role = kSource}},
       {"MemoryData", {0, 0}, {2, 2}, LowerMemoryData, {}, {.role = kSource, .reads_memory = true}},
       {"HDF5Data", {0, 0}, {1, kMany}, LowerHdf5Data, {}, {.role = kSource}},

@@ -443,11 +443,28 @@ void LowerAccuracy(LayerBuilder& layer) {
   layer.tops[1] = Reshaped(graph, Apply(graph, fn::Ratio{}, {hits, seen}), {count});
 }
 
+// For each class, the positions that both the labels and the best scores give it, and either.
+void LowerSegmentationEvaluate(LayerBuilder& layer) {
+  const caffe::AccuracyParameter& param = layer.param.accuracy_param();
+  Graph& graph = layer.graph;
+  const Classes classes = Classes::Along(layer, param.axis(), param);
+  const int64_t count = classes.scores->channels();
+  Value best = graph.NewTensor(classes.labels->shape), truth = classes.OneHot(layer);
+  graph.Add(TopK{false, classes.scores, best});
+  Value counted = ApplyOver(graph, fn::Identity{}, {truth}, truth->shape, best->shape);
+  Value guess = Apply(graph, fn::WhereLabel{}, {best, Iota(graph, count, 0, 1, 3), counted});
+  Value both = ApplyOver(graph, fn::Multiply{}, {truth, guess}, truth->shape, {1, count, 1});
+  Value sum = ApplyOver(graph, fn::Add{}, {truth, guess}, truth->shape, {1, count, 1});
+  Value either = Apply(graph, fn::Add{1, -1}, {sum, both});
+  layer.tops[0] = Reshaped(graph, Join(graph, {both, either}, 2), {count, 2});
+}
+
 }  // namespace
 
 std::vector<LayerType> LossLayers() {
   constexpr LayerTraits kLoss{.role = LayerRole::kLoss};
   constexpr LayerTraits kBoxLoss{.role = LayerRole::kLoss, .skips_padding = true};
+  constexpr LayerTraits kMetric{.role = LayerRole::kMetric};
   constexpr LayerTraits kSoftmax{.role = LayerRole::kLoss, .deploy_form = "Softmax"};
   constexpr LayerTraits kSigmoid{.role = LayerRole::kLoss, .deploy_form = "Sigmoid"};
   return {
@@ -462,7 +479,8 @@ std::vector<LayerType> LossLayers() {
       {"MultiBoxLoss", {4, 4}, {1, 1}, LowerMultiBoxLoss, {3}, kBoxLoss},
       {"HingeLoss", {2, 2}, {1, 1}, LowerHingeLoss, {1}, kLoss},
       {"ContrastiveLoss", {3, 3}, {1, 1}, LowerContrastiveLoss, {2}, kLoss},
-      {"Accuracy", {2, 2}, {1, 2}, LowerAccuracy, {0, 1}, {.role = LayerRole::kMetric}},
+      {"Accuracy", {2, 2}, {1, 2}, LowerAccuracy, {0, 1}, kMetric},
+      {"SegmentationEvaluate", {2, 2}, {1, 1}, LowerSegmentationEvaluate, {0, 1}, kMetric},
   };
 }
 
