@@ -8,12 +8,22 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 "$source/data/fashion_folders.py" clothes others --first=500 --total=700
-sed -n '/^caffe /{s/^caffe init.*/& --size=48 --epochs=4/; s/^caffe classify.*/& --top=1 --format=csv > predictions.csv/; p}' \
-  "$source/docs/tutorial.md" > commands
-[ "$(wc -l < commands)" = 4 ]
+"$source/data/fashion_scenes.py" scenes other_scenes --scenes 300 30
+grep '^caffe ' "$source/docs/tutorial.md" | sed -E '
+  /init.*clothes/ s/$/ --size=48 --epochs=4/
+  /init.*scenes/ s/$/ --size=64 --epochs=4/
+  /classify.* others/ s/$/ --top=1 --format=csv > predictions.csv/
+  /classify.*--draw/ s/$/ > found/
+  s/evaluate --model=([a-z]+).*/& > \1.txt/' > commands
+[ "$(wc -l < commands)" = 12 ]
 bash -e commands 2> log || { tail -n 20 log; exit 1; }
 [ -s finetune/metrics.png ]
 
 # A picture's folder names its class. Chance would get a tenth right.
 awk -F, 'NR > 1 { right += index($1, "/" $4 "/") > 0 }
          END { print right " of " NR - 1 " right"; exit !(NR == 201 && right >= 120) }' predictions.csv
+
+at_least() { awk -v name="$2" -v least="$3" '$1 == name { print; ok = $2 >= least } END { exit !ok }' "$1"; }
+at_least detector.txt mAP50 0.2
+at_least segmenter.txt mIoU 0.2
+[ "$(find boxes masks -type f | wc -l)" = 60 ]

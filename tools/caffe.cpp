@@ -55,6 +55,7 @@ constexpr const char* kUsage =
     "  device_query   show a GPU's properties: --gpu\n"
     "  doctor         check this build on this machine, and time its engines: [--gpu]\n"
     "  classify       find the classes, boxes or masks of images: --model --weights IMAGES\n"
+    "  evaluate       score a model on a labelled folder: --model --weights DATA\n"
     "  summary        list a net's shapes, parameters and work: --model [--plan] [--draw]\n"
     "  export         write a net as ONNX: --model --weights --output\n"
     "  import         write an ONNX model as a net: MODEL.onnx --output\n"
@@ -64,7 +65,7 @@ constexpr const char* kUsage =
 
 // These are modules of python/caffe/commands, and parse their own flags.
 bool IsInPython(const string& command) {
-  return std::set<string>{"export", "import", "init", "plot", "zoo"}.contains(command);
+  return std::set<string>{"evaluate", "export", "import", "init", "plot", "zoo"}.contains(command);
 }
 
 void RequireFlag(const string& value, const string& flag) {

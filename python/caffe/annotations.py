@@ -113,7 +113,7 @@ def read_corners(path: Path, size: Size) -> list[Box]:
         return [Box(str(int(row[0])), in_shares(row[1:], size)) for row in _rows(path)]
 
 
-def read_yolo(path: Path, _: Size) -> list[Box]:
+def read_yolo(path: Path) -> list[Box]:
     boxes = []
     with reading(path, "YOLO's lines of a class, a centre, a width and a height"):
         for label, *rest in _rows(path):

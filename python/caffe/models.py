@@ -33,7 +33,9 @@ def fields(**values: Any) -> str:
             if isinstance(item, dict):
                 parts.append(f"{name} {{ {fields(**item)} }}")
             elif item is not None:
-                parts.append(f"{name}: {item if isinstance(item, Name) else json.dumps(item)}")
+                parts.append(
+                    f"{name}: {item if isinstance(item, Name) else json.dumps(item, ensure_ascii=False)}"
+                )
     return " ".join(parts)
 
 

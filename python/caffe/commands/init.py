@@ -1,4 +1,4 @@
-"""Writes a net and a solver that fine-tune a pretrained model on a folder of class folders."""
+"""Writes a net and a solver that fine-tune a pretrained model to classify, detect or segment."""
 
 import argparse
 import math
@@ -11,15 +11,24 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from .. import _caffe, zoo
+from .. import _caffe, datasets, finetuning, zoo
 from .._caffe import Error
 from ..annotations import in_parallel
+from ..finetuning import layers_text
 from ..models import fields
 from ..proto import caffe_pb2
 
 Images = list[tuple[bytes, int]]  # Each path, from the data's folder, and label.
 NET, SOLVER, TRAIN_LIST, TEST_LIST = "train_val.prototxt", "solver.prototxt", "train.txt", "val.txt"
 _AFTER_HEAD = "Softmax", "Flatten", "Pooling", "ReLU"
+MIRROR_NOTE = (
+    "# Remove `mirror: true` if left and right matter to your classes, as they do for text.\n"
+)
+SCORING: dict[str, dict[str, Any]] = {
+    "classify": {"keep_best": "accuracy"},
+    "detect": {"keep_best": "mAP", "eval_type": "detection", "ap_version": "MaxIntegral"},
+    "segment": {"keep_best": "mIoU", "eval_type": "segmentation"},
+}
 
 
 def positive(text: str) -> int:
@@ -30,7 +39,13 @@ def positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", required=True, metavar="FOLDER", help="class folders, or train/ and val/ of them")
+    add(
+        "--data",
+        required=True,
+        metavar="FOLDER",
+        help="class folders, or pictures with boxes or masks",
+    )
+    add("--task", choices=datasets.TASKS, help="the default is what the folder has labels for")
     add(
         "--from",
         dest="model",
@@ -38,37 +53,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a model of the zoo, or a folder with {zoo.DEPLOY} and {zoo.WEIGHTS}",
     )
     add("--output", default="finetune", metavar="FOLDER", help="the default is finetune")
-    add("--size", type=positive, help="the side of the net's input; the default is the model's")
+    add("--size", type=positive, help="the side of the net's input")
     add("--epochs", type=positive, default=10, help="the default is 10")
-    add("--batch_size", type=positive, default=32, help="the default is 32")
+    add("--batch_size", type=positive, help="the default is 32 to classify, and else 16")
     add("--validation", type=float, default=0.1, help="the share held out if there is no val/")
     add("--seed", type=positive, default=1, help="decides the split and the training")
 
 
 def _find_images(data: Path, share: float, seed: int) -> tuple[list[bytes], Images, Images]:
     """The names of the classes, and the images to train and to test on."""
-    if not data.is_dir():
-        raise Error(f"--data={data} is not a folder")
     parts = {path.name.lower(): path for path in data.iterdir() if path.is_dir()}
     train = parts.get("train", data)
     if not any(path.is_dir() for path in train.iterdir()):
         train = data  # A class of trains.
-    tests = [parts[name] for name in ("val", "valid", "validation") if name in parts]
+    test = datasets.validation_folder(data) if train != data else None
 
     def read(folder: Path, share: float | None) -> tuple[list[bytes], list[Images]]:
         names, *lists = _caffe.read_class_folders(os.fspath(folder), share, seed)
         prefix = os.fsencode(folder.name + "/") if folder != data else b""
         return names, [[(prefix + path, label) for path, label in part] for part in lists]
 
-    has_test = train != data and bool(tests)
-    classes, (images, held_out) = read(train, None if has_test else share)
+    classes, (images, held_out) = read(train, None if test else share)
     if len(classes) < 2:
         raise Error(f"{train} has one class folder; telling classes apart takes two or more")
-    if has_test:
-        names, (held_out, _) = read(tests[0], None)
+    if test:
+        names, (held_out, _) = read(test, None)
         numbers = {name: number for number, name in enumerate(classes)}
         if unknown := [os.fsdecode(name) for name in names if name not in numbers]:
-            raise Error(f"{tests[0]} has the class {unknown[0]!r}, which {train} lacks")
+            raise Error(f"{test} has the class {unknown[0]!r}, which {train} lacks")
         held_out = [(path, numbers[names[label]]) for path, label in held_out]
     return classes, _readable(data, images), _readable(data, held_out)
 
@@ -144,11 +156,6 @@ def _adapt(path: Path, classes: int, size: int | None) -> Any:
     return net
 
 
-def _text(layers: Any) -> str:
-    lines = (text_format.MessageToString(one, as_one_line=True, as_utf8=True) for one in layers)
-    return "".join(f"layer {{ {line} }}\n" for line in lines)
-
-
 def _training_text(net: Any, data: Path, output: Path, batches: tuple[int, int]) -> str:
     first, *body, _ = net.layer
     tops, ends = [first.top[0], "label"], [body[-1].top[0], "label"]
@@ -168,13 +175,12 @@ def _training_text(net: Any, data: Path, output: Path, batches: tuple[int, int])
     score = caffe_pb2.LayerParameter(
         name="accuracy", type="Accuracy", bottom=ends, top=["accuracy"]
     )
-    return (
-        "# Remove `mirror: true` if left and right matter to your classes, as they do for text.\n"
-        f"{fields(name=net.name)}\n{_text([*readers, *body, loss, score])}"
-    )
+    return layers_text([*readers, *body, loss, score])
 
 
-def _solver_text(output: Path, epoch: int, test_iter: int, args: argparse.Namespace) -> str:
+def _solver_text(
+    output: Path, epoch: int, test_iter: int, task: str, args: argparse.Namespace
+) -> str:
     interval = max(epoch, 10)
     iterations = math.ceil(args.epochs * epoch / interval) * interval
     solver = caffe_pb2.SolverParameter(
@@ -191,7 +197,7 @@ def _solver_text(output: Path, epoch: int, test_iter: int, args: argparse.Namesp
         test_iter=[test_iter],
         test_interval=interval,
         test_initialization=False,
-        keep_best="accuracy",
+        **SCORING[task],
         snapshot=5000,
         snapshot_prefix=str(output / "model"),
         random_seed=args.seed,
@@ -212,12 +218,19 @@ def run(args: argparse.Namespace) -> None:
         raise Error(f"a solver cannot name weights in {output}, as commas separate them; rename it")
     if data in output.parents and not (data / "train").is_dir():
         raise Error(f"{output} would look like one more class; choose an --output outside {data}")
-    classes, train, test = _find_images(data, args.validation, args.seed)
-    batch = min(args.batch_size, len(train))
+    if labelled := datasets.read(data, args.task):
+        classes = [os.fsencode(name) for name in labelled.names]
+        parts = finetuning.split(labelled, args.validation, args.seed)
+        to_train, to_test = map(len, parts)
+    else:
+        classes, train, test = _find_images(data, args.validation, args.seed)
+        to_train, to_test = len(train), len(test)
+    task = labelled.task if labelled else "classify"
+    batch = min(args.batch_size or (16 if labelled else 32), to_train)
     # A test should see each image once, as nearly as whole batches allow.
-    test_batch = min(range(batch, batch // 2, -1), key=lambda size: -len(test) % size)
-    test_batch = min(test_batch, len(test)) if len(test) > batch else len(test)
-    test_iter, epoch = math.ceil(len(test) / test_batch), math.ceil(len(train) / batch)
+    test_batch = min(range(batch, batch // 2, -1), key=lambda size: -to_test % size)
+    test_batch = min(test_batch, to_test) if to_test > batch else to_test
+    test_iter, epoch = math.ceil(to_test / test_batch), math.ceil(to_train / batch)
 
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
@@ -229,31 +242,40 @@ def run(args: argparse.Namespace) -> None:
                 f"--from={source} has no {zoo.WEIGHTS}; copy the weights there by that name"
             )
         net = _adapt(source / zoo.DEPLOY, len(classes), args.size)
+        (draft := Path(scratch, "draft")).mkdir()
+        title, batches = f"{fields(name=net.name)}\n", (batch, test_batch)
+        if labelled:
+            size = args.size or finetuning.usual_size(labelled)
+            job = finetuning.Job(labelled, parts, batches, size, draft, output)
+            training, deployed = job.nets(net, source / zoo.DEPLOY)
+        else:
+            training, deployed = _training_text(net, data, output, batches), layers_text(net.layer)
+            (draft / TRAIN_LIST).write_bytes(_list_bytes(train))
+            (draft / TEST_LIST).write_bytes(_list_bytes(test))
         files = {
-            NET: _training_text(net, data, output, (batch, test_batch)).encode(),
-            SOLVER: _solver_text(output, epoch, test_iter, args).encode(),
-            zoo.DEPLOY: f"{fields(name=net.name)}\n{_text(net.layer)}".encode(),
+            NET: os.fsencode(MIRROR_NOTE + title + training),
+            SOLVER: _solver_text(output, epoch, test_iter, task, args).encode(),
+            zoo.DEPLOY: os.fsencode(title + deployed),
             zoo.LABELS: b"".join(name + b"\n" for name in classes),
-            TRAIN_LIST: _list_bytes(train),
-            TEST_LIST: _list_bytes(test),
             "pretrained.caffemodel": (source / zoo.WEIGHTS).read_bytes(),
         }
-        (draft := Path(scratch, "draft")).mkdir()
         for name, content in files.items():
             (draft / name).write_bytes(content)
         if output.exists():
-            for name in files:
-                (draft / name).rename(output / name)
+            for path in [*draft.iterdir()]:
+                path.rename(output / path.name)
         else:
             draft.rename(output)
 
     def flag(name: str, file: str) -> str:
         return f"--{name}={shlex.quote(os.path.join(args.output, file))}"
 
+    model = f"{flag('model', zoo.DEPLOY)} {flag('weights', 'model_best.caffemodel')}"
     print(
-        f"Wrote {args.output}: {len(classes)} classes, {len(train)} images to train on and "
-        f"{len(test)} to test on. Next, with --gpu=0 if you have one:\n"
+        f"Wrote {args.output}: {len(classes)} classes{f' to {task}' if labelled else ''}, "
+        f"{to_train} images to train on and {to_test} to test on. "
+        "Next, with --gpu=0 if you have one:\n"
         f"  caffe train {flag('solver', SOLVER)} {flag('metrics', 'metrics.csv')}\n"
-        f"  caffe classify {flag('model', zoo.DEPLOY)} {flag('weights', 'model_best.caffemodel')}"
-        " IMAGES"
+        f"  caffe classify {model} IMAGES\n"
+        f"  caffe evaluate {model} LABELLED_FOLDER"
     )

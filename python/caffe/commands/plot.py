@@ -7,7 +7,9 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from .._caffe import Error
 from .._files import write_whole
@@ -82,39 +84,46 @@ def read(path: Path) -> dict[str, dict[str, dict[int, float]]]:
     return curves
 
 
-def run(args: argparse.Namespace) -> None:
+@contextmanager
+def drawing(path: Path, inches: tuple[float, float]) -> Iterator[Any]:
+    """A figure, which is saved at the end."""
     import matplotlib
     from matplotlib.figure import Figure
+
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise Error(f"{path} must end in .png, .svg or .pdf")
+    matplotlib.rcParams.update({"text.parse_math": False, "svg.fonttype": "none"})
+    yield (figure := Figure(inches, dpi=120, layout="constrained"))
+    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower())
+    write_whole(path, picture.getvalue())
+
+
+def run(args: argparse.Namespace) -> None:
     from matplotlib.ticker import MaxNLocator
 
     runs = {path: read(path) for path in args.files}
     first = args.files[0]
     output = args.output or Path(re.sub(r"(?i)\.(csv|log|txt)$", "", str(first)) + ".png")
-    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise Error(f"--output={output} must end in .png, .svg or .pdf")
     names = list(dict.fromkeys(name for curves in runs.values() for name in curves))
     names.sort(key=lambda name: (name.endswith("]"), name == "lr", name != "loss"))
     if len(names) > MOST_PANELS:
         print(f"Drawing the first {MOST_PANELS} of {len(names)} values", file=sys.stderr)
         del names[MOST_PANELS:]
 
-    matplotlib.rcParams.update({"text.parse_math": False, "svg.fonttype": "none"})
     rows = -(-len(names) // 3)
     columns = -(-len(names) // rows)
-    figure = Figure((4.8 * columns, 3.6 * rows), dpi=120, layout="constrained")
     colors: dict[str, str] = {}  # A curve has the same in each panel.
-    for place, name in enumerate(names, 1):
-        panel = figure.add_subplot(rows, columns, place, title=name, xlabel="iteration")
-        labels = []
-        for path, curves in runs.items():
-            for net, values in sorted(curves.get(name, {}).items(), reverse=True):
-                labels.append(f"{path}: {net}" if len(runs) > 1 else net)
-                color = colors.setdefault(labels[-1], f"C{len(colors)}")
-                style = "." if len(values) <= 50 else ""
-                panel.plot(*zip(*sorted(values.items())), color=color, marker=style)
-        panel.legend(panel.get_lines(), labels)
-        panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
-        panel.grid(alpha=0.3)
-    figure.savefig(picture := io.BytesIO(), format=output.suffix[1:].lower())
-    write_whole(output, picture.getvalue())
+    with drawing(output, (4.8 * columns, 3.6 * rows)) as figure:
+        for place, name in enumerate(names, 1):
+            panel = figure.add_subplot(rows, columns, place, title=name, xlabel="iteration")
+            labels = []
+            for path, curves in runs.items():
+                for net, values in sorted(curves.get(name, {}).items(), reverse=True):
+                    labels.append(f"{path}: {net}" if len(runs) > 1 else net)
+                    color = colors.setdefault(labels[-1], f"C{len(colors)}")
+                    style = "." if len(values) <= 50 else ""
+                    panel.plot(*zip(*sorted(values.items())), color=color, marker=style)
+            panel.legend(panel.get_lines(), labels)
+            panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
+            panel.grid(alpha=0.3)
     print(f"Wrote {output}")
