@@ -72,10 +72,13 @@ def time_gpu(weights: Path) -> None:
         net.blobs["data"].data[...] = x
         net.forward()
 
-    ways = {"forward(data=x)": lambda: net.forward(data=x), "forward()": net.forward}
-    for name, call in (ways | {"data[...] = x; forward()": assign}).items():
-        seconds = quickest(lambda call=call: [call() for _ in range(10)]) / 10
+    def report(name: str, call: Callable[[], object]) -> None:
+        seconds = quickest(lambda: [call() for _ in range(10)]) / 10
         print(f"tf32, batch 64, {name}: {seconds * 1e3:.2f} ms", flush=True)
+
+    report("forward(data=x)", lambda: net.forward(data=x))
+    report("forward()", net.forward)
+    report("data[...] = x; forward()", assign)
 
 
 def main() -> None:

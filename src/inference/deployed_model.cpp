@@ -28,6 +28,7 @@ bool IsInput(const LayerParameter& layer) {
 NetDefinition ReadForPrediction(const std::string& file, caffe::DeployOptions options) {
   options.losses = caffe::DeployOptions::kDrop;
   NetDefinition net = ReadDeployed(file, options);
+  net.is_quiet = true;
   for (LayerParameter& layer : *net.param.mutable_layer()) {
     if (layer.has_detection_output_param())
       layer.mutable_detection_output_param()->clear_save_output_param();
