@@ -41,6 +41,9 @@ find_sources(kernels src/engines/plain/*.cpp src/engines/cpu/*.cpp src/engines/c
 if(NOT SANITIZE AND NOT MSVC)
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 endif()
+if(NOT MSVC)  # A GPU must resize to the same bytes.
+  set_property(SOURCE src/data/pixels.cpp APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=off)
+endif()
 
 add_library(caffe SHARED ${sources} ${kernels} ${proto_sources})
 target_include_directories(caffe PUBLIC include src)

@@ -2,6 +2,7 @@
 
 input.py TOOLS lmdb SHARED_BENCH FASHION_MNIST   on a GPU: a step from an LMDB, and from DummyData
 input.py TOOLS jpeg PHOTO...                     images/s from JPEG files, beside PyTorch's loader
+input.py TOOLS resnet SHARED_BENCH PHOTO...      on a GPU: ResNet-50's step from JPEG files
 input.py TOOLS convert CAFFE_1_0_BIN PHOTO...    convert_imageset, beside that of Caffe 1.0
 """
 
@@ -85,6 +86,28 @@ def lmdb(tools: Path, bench: Path, fashion: Path) -> None:
         )
 
 
+def jpeg_layer(batch: int) -> str:
+    return (
+        "layer { type: 'ImageData' top: ['data', 'label'] "
+        f"image_data_param {{ source: 'images' batch_size: {batch} }} "
+        f"transform_param {{ random_resized_crop {{}} crop_size: 224 mirror: true {MEAN} }} }}\n"
+    )
+
+
+def resnet(tools: Path, bench: Path, photos: list[Image.Image]) -> None:
+    sys.path.insert(0, str(bench))
+    from nets import NETS
+
+    write_jpegs(photos, (500, 375), 256, 256)
+    batch, cores = NETS["resnet50"].gpu_batch, len(os.sched_getaffinity(0))
+    dummy = NETS["resnet50"].prototxt(batch, train=True)
+    ideal = step_seconds(tools, dummy, 20)
+    real = step_seconds(tools, jpeg_layer(batch) + dummy.partition("\n")[2], 20)
+    print(
+        f"{cores} cores: DummyData {ideal * 1e3:.4g} ms, JPEG {real * 1e3:.4g} ms, {ideal / real:.1%}"
+    )
+
+
 def loader_rate(batch: int, count: int, **dataset: Any) -> float:
     import torch
     from torchvision.datasets import ImageFolder
@@ -107,10 +130,7 @@ def jpeg(tools: Path, photos: list[Image.Image]) -> None:
 
     batch, cores = 128, len(os.sched_getaffinity(0))
     write_jpegs(photos, (500, 375), 256, 256)
-    net = (
-        "layer { type: 'ImageData' top: ['data', 'label'] "
-        f"image_data_param {{ source: 'images' batch_size: {batch} }} "
-        f"transform_param {{ random_resized_crop {{}} crop_size: 224 mirror: true {MEAN} }} }} "
+    net = jpeg_layer(batch) + (
         "layer { type: 'Silence' bottom: 'label' } "
         "layer { type: 'Reduction' bottom: 'data' top: 'sum' }"
     )
@@ -148,7 +168,7 @@ def convert(tools: Path, caffe_1_0: Path, photos: list[Image.Image]) -> None:
 
 
 def main() -> None:
-    if len(sys.argv) < 4 or sys.argv[2] not in ("lmdb", "jpeg", "convert"):
+    if len(sys.argv) < 4 or sys.argv[2] not in ("lmdb", "jpeg", "resnet", "convert"):
         sys.exit(__doc__)
     job = sys.argv.pop(2)
     tools, *paths = (Path(word).absolute() for word in sys.argv[1:])
@@ -159,7 +179,8 @@ def main() -> None:
         elif job == "jpeg":
             jpeg(tools, [Image.open(path).convert("RGB") for path in paths])
         else:
-            convert(tools, paths[0], [Image.open(path).convert("RGB") for path in paths[1:]])
+            photos = [Image.open(path).convert("RGB") for path in paths[1:]]
+            (resnet if job == "resnet" else convert)(tools, paths[0], photos)
 
 
 if __name__ == "__main__":

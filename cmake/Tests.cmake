@@ -43,6 +43,7 @@ foreach(source ${tests})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+target_link_libraries(gpu_jpeg_test PRIVATE PkgConfig::JPEG)
 if(SANITIZE MATCHES fuzzer)
   add_executable(fuzz_inputs tests/fuzz/inputs.cpp)
   set_target_properties(fuzz_inputs PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)

@@ -12,6 +12,7 @@
 
 #include "core/blob_proto.h"
 #include "core/error.h"
+#include "core/jpeg_decoder.h"
 #include "core/threads.h"
 #include "data/prefetch.h"
 #include "formats/files.h"
@@ -56,6 +57,19 @@ void CheckSettings(const caffe::TransformationParameter& param) {
 }
 
 }  // namespace
+
+struct ImageBatcher::Deferred {
+  // Returns whether the GPU can fill `target` from this box of this part.
+  bool Take(const Picture& picture, Box part, BoxOf<double> box, ResizeFilter filter,
+            const Pixels& target) {
+    if (!picture.Describe(*job)) return false;
+    Describe(part, box, filter, to = target, *job);
+    return true;
+  }
+
+  JpegJob* job = nullptr;
+  Pixels to, planes;  // Where its result goes, and the whole item, which may have padding.
+};
 
 Mean::Mean(const caffe::TransformationParameter& param)
     : values(param.mean_value().begin(), param.mean_value().end()) {
@@ -200,12 +214,17 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
   });
   report();
 
+  std::vector<JpegJob> jobs(batch.jpeg_decoder != nullptr ? batch_size_ : 0);
+  std::vector<Deferred> deferred(jobs.size());
+  for (size_t item = 0; item < jobs.size(); ++item) deferred[item].job = &jobs[item];
+  bool defers = !jobs.empty();
   const auto put = [&](int64_t item, int /*thread*/) {
     thread_local caffe::Datum scratch;
     guarded(item, [&] {
       const DatumView view = item == 0 ? *first : items.load(item, scratch);
       Put(*view.datum, item == 0 ? *first_picture : Picture(view, channels), item,
-          order.Position(number, batch_size_, item), order.seed, batch);
+          order.Position(number, batch_size_, item), order.seed, batch,
+          defers ? &deferred[item] : nullptr);
     });
   };
   constexpr size_t kWorthWaking = 1 << 19;  // Bytes that one core copies in about 50 us.
@@ -216,11 +235,22 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
   } else {
     for (int64_t item = 0; item < batch_size_; ++item) put(item, 0);
   }
+  if (std::exchange(defers, false)) {
+    const std::vector<const uint8_t*> results = batch.jpeg_decoder->Decode(jobs);
+    const auto finish = [&](int64_t item, int thread) {
+      const auto& [job, to, planes] = deferred[item];
+      if (job->scan.empty()) return;
+      if (results[item] == nullptr) return put(item, thread);
+      Pixels::Planes(to.channels, {to.height, to.width}, results[item]).CopyTo(to);
+      Jitter(planes, order.Position(number, batch_size_, item), order.seed);
+    };
+    ParallelTasks(batch_size_, finish, PoolKind::kReaders);
+  }
   report();
 }
 
 void ImageBatcher::Put(const caffe::Datum& datum, const Picture& picture, int64_t item,
-                       int64_t position, uint64_t seed, Batch& batch) const {
+                       int64_t position, uint64_t seed, Batch& batch, Deferred* deferred) const {
   const ImageSize size = picture.size(), resized = Resized(size), cropped = Cropped(size);
   const auto pad = static_cast<int>(param_.pad());
   const std::array<int64_t, 3> whole{picture.channels(), resized.height + 2 * pad,
@@ -272,31 +302,38 @@ void ImageBatcher::Put(const caffe::Datum& datum, const Picture& picture, int64_
     if (placement[2] != 0) box = {box.top, box.left + box.width, box.height, -box.width};
     SampleNearest(picture.Whole(), box, *mask_padding, to);
   } else if (param_.has_random_resized_crop()) {
-    Warp(picture, RandomBox(size, position, seed), to);
+    Warp(picture, RandomBox(size, position, seed), to, deferred);
   } else {
     if (pad > 0) std::memset(to.data, 0, bytes);
-    Crop(picture, window, to);
+    Crop(picture, window, to, deferred);
   }
-  if (param_.has_color_jitter()) {
-    const caffe::ColorJitter& jitter = param_.color_jitter();
-    const RandomWords colors = ItemWords(seed, position, kColorDraws);
-    const auto factor = [&](int i, float amount) {
-      return Between(colors.word[i], 1 - amount, 1 + amount);
-    };
-    Recolor(to, factor(0, jitter.brightness()), factor(1, jitter.contrast()),
-            factor(2, jitter.saturation()));
-  }
+  if (deferred != nullptr) deferred->planes = to;
+  if (deferred == nullptr || deferred->job->scan.empty()) Jitter(to, position, seed);
+}
+
+void ImageBatcher::Jitter(const Pixels& planes, int64_t position, uint64_t seed) const {
+  if (!param_.has_color_jitter()) return;
+  const caffe::ColorJitter& jitter = param_.color_jitter();
+  const RandomWords colors = ItemWords(seed, position, kColorDraws);
+  const auto factor = [&](int i, float amount) {
+    return Between(colors.word[i], 1 - amount, 1 + amount);
+  };
+  Recolor(planes, factor(0, jitter.brightness()), factor(1, jitter.contrast()),
+          factor(2, jitter.saturation()));
 }
 
 // `window` is in the resized image. What it has outside that is left as it is.
-void ImageBatcher::Crop(const Picture& picture, Box window, const Pixels& to) const {
+void ImageBatcher::Crop(const Picture& picture, Box window, const Pixels& to,
+                        Deferred* deferred) const {
   const ImageSize size = picture.size(), resized = Resized(size);
   const Box box = Intersection(window, {0, 0, resized.height, resized.width});
   if (box.height <= 0 || box.width <= 0) return;
   const Pixels inside =
       to.Crop({box.top - window.top, box.left - window.left, box.height, box.width});
-  if (resized == size) return picture.Part(box).CopyTo(inside);
-  Warp(picture, BeforeResize(box, size), inside);
+  if (resized != size) return Warp(picture, BeforeResize(box, size), inside, deferred);
+  const BoxOf<double> all{0, 0, 1.0 * box.height, 1.0 * box.width};
+  if (deferred == nullptr || !deferred->Take(picture, box, all, ResizeFilter::kBilinear, inside))
+    picture.Part(box).CopyTo(inside);
 }
 
 // As torchvision draws it: ten tries at a box that fits, and else the centre.
@@ -322,7 +359,8 @@ BoxOf<double> ImageBatcher::RandomBox(ImageSize size, int64_t position, uint64_t
 
 // Decodes no more of the picture than the filter reaches, and no finer than is needed. A test keeps
 // twice the pixels, so as to stay close to what resizing the whole image gives.
-void ImageBatcher::Warp(const Picture& picture, BoxOf<double> box, const Pixels& to) const {
+void ImageBatcher::Warp(const Picture& picture, BoxOf<double> box, const Pixels& to,
+                        Deferred* deferred) const {
   const double scale = std::min(box.height / to.height, box.width / to.width);
   const ResizeFilter filter = param_.interpolation() == caffe::TransformationParameter::BICUBIC
                                   ? ResizeFilter::kBicubic
@@ -341,7 +379,9 @@ void ImageBatcher::Warp(const Picture& picture, BoxOf<double> box, const Pixels&
   };
   const auto [top, height] = reach(box.top, box.height, to.height, picture.size().height);
   const auto [left, width] = reach(box.left, box.width, to.width, picture.size().width);
-  Resample(picture.Part({top, left, height, width}, shrink), box, filter, to);
+  const Box part{top, left, height, width};
+  if (deferred == nullptr || shrink > 1 || !deferred->Take(picture, part, box, filter, to))
+    Resample(picture.Part(part, shrink), box, filter, to);
 }
 
 }  // namespace doppio

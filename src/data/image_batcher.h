@@ -19,6 +19,8 @@ class ImageBatcher {
     bool are_files = false;
   };
 
+  struct Deferred;  // The pixels of an item that a GPU is to make.
+
   // `mean_shape` is the shape that every image must have before the crop, or empty.
   ImageBatcher(const caffe::TransformationParameter& param, caffe::Phase phase, int64_t batch_size,
                Shape mean_shape);
@@ -37,14 +39,16 @@ class ImageBatcher {
   void Fill(int64_t number, const Order& order, const Items& items, Batch& batch) const;
   // One item of a batch whose arrays have their shapes. The Datum gives only the labels.
   void Put(const caffe::Datum& datum, const Picture& picture, int64_t item, int64_t position,
-           uint64_t seed, Batch& batch) const;
+           uint64_t seed, Batch& batch, Deferred* deferred = nullptr) const;
   ImageSize Resized(ImageSize size) const;
-  void Warp(const Picture& picture, BoxOf<double> box, const Pixels& to) const;
+  void Warp(const Picture& picture, BoxOf<double> box, const Pixels& to,
+            Deferred* deferred = nullptr) const;
 
  private:
   ImageSize Cropped(ImageSize size) const;
   BoxOf<double> BeforeResize(Box box, ImageSize size) const;
-  void Crop(const Picture& picture, Box window, const Pixels& to) const;
+  void Crop(const Picture& picture, Box window, const Pixels& to, Deferred* deferred) const;
+  void Jitter(const Pixels& planes, int64_t position, uint64_t seed) const;
   BoxOf<double> RandomBox(ImageSize size, int64_t position, uint64_t seed) const;
 
   caffe::TransformationParameter param_;  // Less what does not apply in this phase.

@@ -41,6 +41,8 @@ class Picture {
   // A box of the image as it is once its sides are divided by `shrink`, rounding up.
   Pixels Part(Box box, int shrink = 1) const;
   Pixels Whole() const { return Part({0, 0, pixels_.height, pixels_.width}); }
+  // Gives the job its frame and its scan, if this is a JPEG of a kind that a GPU decodes.
+  bool Describe(JpegJob& job) const;
 
  private:
   void Open(std::string_view file, int channels);

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/inline.h"
+#include "core/jpeg_decoder.h"
 #include "data/image_metadata.h"
 #include "data/images.h"
 
@@ -51,6 +52,32 @@ int OrientationOf(const Decompressor& jpeg) {
     if (data.starts_with(kExifPrefix)) return OrientationIn(data);
   }
   return 1;
+}
+
+// One baseline scan without restarts, of grey or of YCbCr at 4:4:4, 4:2:2 or 4:2:0.
+bool IsUsual(const Decompressor& jpeg) {
+  const int count = jpeg.num_components;
+  bool is_usual = jpeg.progressive_mode == 0 && jpeg.arith_code == 0 && jpeg.data_precision == 8 &&
+                  jpeg.restart_interval == 0 && jpeg.comps_in_scan == count && jpeg.Se == 63 &&
+                  jpeg.jpeg_color_space == (count == 1 ? JCS_GRAYSCALE : JCS_YCbCr);
+  for (int c = 0; is_usual && c < count; ++c) {
+    const jpeg_component_info& one = *jpeg.cur_comp_info[c];
+    is_usual = one.component_index == c && one.v_samp_factor <= one.h_samp_factor &&
+               one.h_samp_factor <= (c == 0 ? 2 : 1);
+  }
+  return is_usual;
+}
+
+// The coded data, in which a 0 follows each FF. Empty unless it ends the image.
+std::string Unstuffed(std::string_view data) {
+  std::string scan;
+  scan.reserve(data.size());
+  for (size_t at = 0; (at = data.find('\xFF')) < data.size() - 1; data.remove_prefix(at + 2)) {
+    if (data[at + 1] == '\xD9') return std::move(scan += data.substr(0, at));
+    if (data[at + 1] != 0) break;
+    scan += data.substr(0, at + 1);
+  }
+  return {};
 }
 
 // The file has each ink inverted, as Adobe's programs store it.
@@ -120,6 +147,36 @@ void Picture::OpenJpeg(std::string_view file, int channels) {
   pixels_ = {channels > 0 ? channels : jpeg.num_components == 1 ? 1 : 3, height, width};
   if (orientation_ > 4) std::swap(pixels_.height, pixels_.width);
   jpeg_ = file;
+}
+
+bool Picture::Describe(JpegJob& job) const {
+  // A small image is not worth it, and a large one would hold up the GPU.
+  constexpr int kLeastSide = 64, kMostPixels = 1 << 21, kMostBytes = 1 << 21;
+  const auto [height, width] = size();
+  if (jpeg_.empty() || jpeg_.size() > kMostBytes || is_turned() ||
+      std::min(height, width) < kLeastSide || height * width > kMostPixels)
+    return false;
+  Decompressor jpeg(jpeg_);
+  if (!IsUsual(jpeg)) return false;
+  jpeg_start_decompress(&jpeg);  // Checks the tables.
+  JpegFrame& frame = job.frame;
+  frame.height = height;
+  frame.width = width;
+  frame.components = jpeg.num_components;
+  frame.down = frame.components == 1 ? 1 : jpeg.max_v_samp_factor;
+  frame.across = frame.components == 1 ? 1 : jpeg.max_h_samp_factor;
+  JpegFrame::HuffmanTable* table = frame.tables;
+  for (int c = 0; c < frame.components; ++c) {
+    const jpeg_component_info& one = jpeg.comp_info[c];
+    std::ranges::copy(one.quant_table->quantval, frame.quantizers[c]);
+    for (const JHUFF_TBL* codes :
+         {jpeg.dc_huff_tbl_ptrs[one.dc_tbl_no], jpeg.ac_huff_tbl_ptrs[one.ac_tbl_no]}) {
+      std::copy_n(codes->bits + 1, 16, table->counts);
+      std::ranges::copy(codes->huffval, table++->symbols);
+    }
+  }
+  job.scan = Unstuffed(jpeg_.substr(jpeg_.size() - jpeg.src->bytes_in_buffer));
+  return !job.scan.empty();
 }
 
 Pixels Picture::DecodeJpeg(Box box, int shrink) const {

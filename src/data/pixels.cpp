@@ -6,7 +6,10 @@
 #include <cstring>
 #include <numbers>
 #include <numeric>
+#include <tuple>
 #include <vector>
+
+#include "core/jpeg_decoder.h"
 
 namespace doppio {
 namespace {
@@ -27,11 +30,10 @@ double Sinc(double x) {
 float Rounded(float level) {
   return static_cast<float>(static_cast<int>(level + 0.5F));  // NOLINT(*-incorrect-roundings)
 }
-uint8_t ToByte(float value) { return static_cast<uint8_t>(std::clamp(value + 0.5F, 0.0F, 255.0F)); }
 
-// Along one axis: output i is the sum of `taps` weights times the inputs from first[i] on.
-struct Filter {
-  Filter(ResizeFilter kind, int inputs, double start, double length, int outputs) : first(outputs) {
+struct Filter : FilterTaps {
+  Filter(ResizeFilter kind, int inputs, double start, double length, int outputs) {
+    first.resize(outputs);
     const double scale = length / outputs;
     const double unit = std::max(scale, 1.0), radius = SupportOf(kind) * unit;
     taps = std::min(inputs, static_cast<int>(std::ceil(2 * radius)));
@@ -52,7 +54,8 @@ struct Filter {
   }
 
   // OpenCV's, which repeat the edge. Unless both axes shrink, kArea takes in one input's length.
-  Filter(Interpolation kind, int inputs, int outputs, bool both_shrink) : first(outputs) {
+  Filter(Interpolation kind, int inputs, int outputs, bool both_shrink) {
+    first.resize(outputs);
     const double scale = 1 / (1.0 * outputs / inputs);
     const bool is_box = kind == Interpolation::kArea || kind == Interpolation::kNearest;
     const int reach = kind == Interpolation::kNearest ? 1
@@ -79,23 +82,18 @@ struct Filter {
       for (int t = 0; t < taps; ++t) row[t] /= total;
     }
   }
-
-  int taps;
-  std::vector<int> first;
-  std::vector<float> weights;
 };
 
-// Sums rows in 16 bits, 8 of them for the fraction, which fills vectors twice as well as floats.
+// Fixed point fills vectors twice as well as floats.
 void MixRows(const Pixels& image, const Filter& down, int row, std::vector<uint16_t>& sums) {
   const size_t count = sums.size();
   uint16_t* __restrict to = sums.data();
   std::fill_n(to, count, 0);
   for (int t = 0; t < down.taps; ++t) {
-    const auto weight = static_cast<uint16_t>(down.weights[int64_t{row} * down.taps + t] * 65535);
+    const float weight = down.weights[int64_t{row} * down.taps + t];
     const uint8_t* __restrict from = image.At(0, down.first[row] + t);
-    for (size_t i = 0; weight != 0 && i < count; ++i) {
-      to[i] += static_cast<uint16_t>(uint32_t{static_cast<uint16_t>(from[i] << 8)} * weight >> 16);
-    }
+    if (weight == 0) continue;
+    for (size_t i = 0; i < count; ++i) to[i] += FixedPointTerm(from[i], weight);
   }
 }
 
@@ -231,12 +229,10 @@ void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter, const
   const int64_t width = to.width;
   std::vector<uint16_t> sums(int64_t{from.width} * from.channels);
   std::vector<float> line(sums.size() + kLanes), mixed(width * kLanes);
-  // Rounds, and makes up for the half of a last place that each tap of MixRows loses.
-  const float bias = std::min(0.5F + static_cast<float>(down.taps) / 512, 0.99F);
   for (int row = 0; row < to.height; ++row) {
     MixRows(from, down, row, sums);
     std::ranges::transform(sums, line.begin(),
-                           [=](uint16_t sum) { return static_cast<float>(sum) / 256 + bias; });
+                           [taps = down.taps](uint16_t sum) { return FromFixedPoint(sum, taps); });
     for (int channel = 0; channel < to.channels; ++channel) {
       if (channel % kLanes == 0) mix_columns(&line[channel], from.channels, across, mixed.data());
       const float* __restrict values = &mixed[channel % kLanes];
@@ -244,6 +240,15 @@ void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter, const
       for (int64_t i = 0; i < width; ++i) target[i] = static_cast<uint8_t>(values[i * kLanes]);
     }
   }
+}
+
+void Describe(Box part, BoxOf<double> box, ResizeFilter filter, const Pixels& to, JpegJob& job) {
+  std::tie(job.top, job.left, job.height, job.width) =
+      std::tie(part.top, part.left, part.height, part.width);
+  job.channels = to.channels;
+  job.down = Filter(filter, part.height, box.top, box.height, to.height);
+  job.across = Filter(filter, part.width, box.left, box.width, to.width);
+  job.is_bicubic = filter == ResizeFilter::kBicubic;
 }
 
 Pixels Interpolated(const Pixels& image, ImageSize size, Interpolation kind) {

@@ -6,6 +6,8 @@
 
 namespace doppio {
 
+struct JpegJob;
+
 // A height and width, or zeros to keep the image's own.
 struct ImageSize {
   int height = 0, width = 0;
@@ -52,6 +54,9 @@ constexpr int SupportOf(ResizeFilter filter) { return filter == ResizeFilter::kB
 // Fills the planes `to` from a box of the image. The filter widens as the image shrinks, like the
 // antialiased ones of Pillow and torchvision.
 void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter, const Pixels& to);
+
+// Tells a GPU to do the same with a part of its JPEG. The box counts from the part's corner.
+void Describe(Box part, BoxOf<double> box, ResizeFilter filter, const Pixels& to, JpegJob& job);
 
 // OpenCV's ways of resizing, numbered as in ResizeParameter. For its linear one, see Stretched().
 enum class Interpolation : uint8_t { kArea = 2, kNearest, kCubic, kLanczos4 };

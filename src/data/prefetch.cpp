@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -12,11 +13,38 @@
 #include "caffe/util/locks.hpp"
 #include "core/device.h"
 #include "core/error.h"
+#include "core/jpeg_decoder.h"
 #include "core/os.h"
 #include "core/uploader.h"
 
 namespace doppio {
 namespace {
+
+// A GPU decodes JPEGs only once the CPU has proved too slow, as that takes some of the net's time.
+// Both give the same bytes.
+class DecoderChoice {
+ public:
+  void Fill(Reader& reader, int64_t number, const Order& order, Device* device, Batch& batch) {
+    using namespace std::chrono_literals;
+    constexpr int kLateBatches = 8;  // More than it takes to fill the usual queue.
+    if (device != std::exchange(device_, device)) decoder_.reset();
+    if (device != nullptr && !decoder_ && late_batches_ >= kLateBatches) {
+      decoder_.reset(reinterpret_cast<decltype(&DoppioNewJpegDecoder)>(
+          LoadFunction("doppio_gpu", "DoppioNewJpegDecoder"))(device));
+    }
+    batch.jpeg_decoder = decoder_.get();
+    const auto start = std::chrono::steady_clock::now();
+    reader.Fill(number, order, batch);
+    const auto rest = start - std::exchange(end_, std::chrono::steady_clock::now());
+    late_batches_ = end_ - start > 2ms && end_ - start > 10 * rest ? late_batches_ + 1 : 0;
+  }
+
+ private:
+  Device* device_ = nullptr;
+  std::unique_ptr<JpegDecoder> decoder_;
+  std::chrono::steady_clock::time_point end_ = std::chrono::steady_clock::now();
+  int64_t late_batches_ = 0;  // In a row, that took long and had hardly a rest before them.
+};
 
 // A thread that keeps a queue of the next batches.
 class BatchQueue {
@@ -79,7 +107,7 @@ class BatchQueue {
       try {
         const ReaderLock reading;
         if (slot.batch.uploader) slot.batch.uploader->WaitForUpload();
-        reader_.Fill(slot.number, slot.order, slot.batch);
+        decoder_choice_.Fill(reader_, slot.number, slot.order, device, slot.batch);
         StartUpload(slot.batch, device);
       } catch (...) {
         slot.error = std::current_exception();
@@ -103,7 +131,8 @@ class BatchQueue {
 
   Reader& reader_;
   const int64_t asked_depth_;
-  Slot current_;  // The caller's alone.
+  Slot current_;                  // The caller's alone.
+  DecoderChoice decoder_choice_;  // The thread's alone.
 
   std::mutex mutex_;
   std::condition_variable room_, filled_;

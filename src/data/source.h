@@ -18,6 +18,7 @@ class Layer;
 
 namespace doppio {
 
+class JpegDecoder;
 class Uploader;
 class Device;
 
@@ -38,6 +39,8 @@ struct Batch : std::vector<HostArray> {
   // If the batch has been sent ahead: to which GPU, and who has it there.
   Device* device = nullptr;
   std::shared_ptr<Uploader> uploader;
+
+  JpegDecoder* jpeg_decoder = nullptr;  // If set, whoever fills the batch should use it.
 };
 
 // How the items of a source are ordered, which paired data layers share: see layers/pairing.h.

@@ -1,0 +1,327 @@
+// Decodes and resizes one baseline JPEG with one block of threads. The same code runs on the host,
+// one index after another, which is how it is tested without a GPU.
+//
+// A Huffman code has no known starting points, but a decoder that starts anywhere soon falls into
+// step with the true symbols. So each thread decodes a segment from a guess, and again from where
+// the segment before it ended, until no start changes (Weissenberger and Schmidt, 2021). The
+// integer arithmetic after that has the precision and rounding of libjpeg's defaults.
+#pragma once
+
+#include <cstddef>
+
+#include "core/jpeg_decoder.h"
+
+namespace doppio::cuda {
+
+// A JpegJob as the kernel takes it. Its arrays are at offsets in bytes.
+struct JpegTask {
+  struct Axis {
+    int start, length;    // Of the part, in pixels.
+    int first_mcu, mcus;  // Those that its pixels and their neighbours are in.
+    int outputs, taps;
+    size_t first, weights;  // In the input.
+  };
+  JpegFrame frame;
+  Axis down, across;
+  int channels, bits;
+  bool is_bicubic;
+  size_t scan;            // In the input, followed by four words of zeros.
+  size_t blocks, colors;  // In the scratch memory.
+  size_t planes;          // In the output, after one byte for each task: 1 if it has succeeded.
+};
+
+class JpegBlock {
+ public:
+  static constexpr int kSegments = 512;
+  static constexpr int kLookupBits = 10;
+
+  // Where a decoder is between two symbols.
+  struct Place {
+    int bit;
+    int16_t block, index;  // Within the MCU; and within the block, in zigzag order.
+  };
+  // The blocks that have ended, and the sum of each component's DC differences.
+  struct Tally {
+    int blocks;
+    uint32_t dc[3];
+  };
+  struct Shared {
+    uint16_t lookup[6][1 << kLookupBits];  // FindCode() of the short codes, and else 0.
+    uint8_t unzigzag[64];
+    Place starts[kSegments], ends[kSegments];
+    Tally tallies[kSegments];
+    bool is_stale[kSegments];
+    int rounds_needed;
+    bool is_damaged, has_ended;
+  };
+
+  DOPPIO_INLINE JpegBlock(const std::byte* input, std::byte* scratch, uint8_t* output, int index,
+                          Shared& shared)
+      : task_(reinterpret_cast<const JpegTask*>(input)[index]),
+        frame_(task_.frame),
+        shared_(shared),
+        input_(input),
+        blocks_(reinterpret_cast<int16_t*>(scratch + task_.blocks)),
+        colors_(reinterpret_cast<uint8_t*>(scratch + task_.colors)),
+        output_(output),
+        index_(index),
+        lumas_(frame_.down * frame_.across),
+        mcu_blocks_(lumas_ + frame_.components - 1) {}
+
+  DOPPIO_INLINE void Run() const {
+    const int blocks = task_.down.mcus * task_.across.mcus * mcu_blocks_;
+    ForEach(blocks * 64, [&](int i) { blocks_[i] = 0; });
+    Prepare();
+    if (FindStarts()) ForEach(kSegments, [&](int i) { Scan<true>(i, shared_.tallies[i]); });
+    ForEach(blocks * 8,
+            [&](int i) { InverseDct</*kOfRow=*/false>(blocks_ + (i / 8 * 64 + i % 8)); });
+    ForEach(blocks * 8, [&](int i) { InverseDct</*kOfRow=*/true>(blocks_ + int64_t{i} * 8); });
+    ForEach(task_.down.length * task_.across.length, [&](int i) { StoreColor(i); });
+    ForEach(task_.down.outputs * task_.across.outputs, [&](int i) { Resample(i); });
+    ForEach(1, [&](int) { output_[index_] = shared_.has_ended && !shared_.is_damaged ? 1 : 0; });
+  }
+
+ private:
+  template <class Work>
+  DOPPIO_INLINE static void ForEach(int count, const Work& work) {
+#ifdef __CUDA_ARCH__
+    for (int i = threadIdx.x; i < count; i += blockDim.x) work(i);
+    __syncthreads();
+#else
+    for (int i = 0; i < count; ++i) work(i);
+#endif
+  }
+
+  template <class T>
+  DOPPIO_INLINE const T* Input(size_t offset) const {
+    return reinterpret_cast<const T*>(input_ + offset);
+  }
+  DOPPIO_INLINE int segment_bits() const { return Max(CeilDiv(task_.bits, kSegments), 512); }
+
+  // 256 times the length of the code that these 16 bits start with, plus its symbol; or 0.
+  DOPPIO_INLINE int FindCode(int table, int bits, int longest) const {
+    const JpegFrame::HuffmanTable& codes = frame_.tables[table];
+    for (int length = 1, first = 0, before = 0; length <= longest; ++length) {
+      const int count = codes.counts[length - 1], rank = (bits >> (16 - length)) - first;
+      if (rank < count) return length << 8 | codes.symbols[before + rank];
+      first = (first + count) * 2;
+      before += count;
+    }
+    return 0;
+  }
+
+  DOPPIO_INLINE void Prepare() const {
+    ForEach(2 * frame_.components << kLookupBits, [&](int i) {
+      const int table = i >> kLookupBits, bits = i % (1 << kLookupBits);
+      shared_.lookup[table][bits] = FindCode(table, bits << (16 - kLookupBits), kLookupBits);
+    });
+    ForEach(32 + 4, [&](int i) {  // The zigzag is the same when it is turned upside down.
+      int diagonal = 0, along = i;
+      while (along > diagonal) along -= ++diagonal;
+      const int row = diagonal % 2 == 1 ? along : diagonal - along;
+      shared_.unzigzag[i] = 8 * row + diagonal - row;
+      if (diagonal < 7) shared_.unzigzag[63 - i] = 63 - shared_.unzigzag[i];
+    });
+    ForEach(kSegments, [&](int i) {
+      shared_.starts[i] = {i * segment_bits(), 0, 0};
+      shared_.is_stale[i] = true;
+      if (i > 0) return;
+      shared_.rounds_needed = 1;
+      shared_.is_damaged = shared_.has_ended = false;
+    });
+  }
+
+  // Leaves each segment its true start, and the tally of all before it. It gives up on a file that
+  // is slow to fall into step.
+  DOPPIO_INLINE bool FindStarts() const {
+    constexpr int kMostRounds = 48;
+    for (int round = 1; round <= shared_.rounds_needed; ++round) {
+      if (round > kMostRounds) return false;
+      ForEach(kSegments, [&](int i) {
+        if (shared_.is_stale[i]) shared_.tallies[i] = Scan<false>(i, {});
+      });
+      ForEach(kSegments, [&](int i) {
+        const Place old = shared_.starts[i], next = i > 0 ? shared_.ends[i - 1] : old;
+        shared_.starts[i] = next;
+        shared_.is_stale[i] =
+            i * segment_bits() < task_.bits &&
+            (next.bit != old.bit || next.block != old.block || next.index != old.index);
+        if (shared_.is_stale[i]) shared_.rounds_needed = round + 1;
+      });
+    }
+    ForEach(1, [&](int) {
+      Tally sum{};
+      for (Tally& tally : shared_.tallies) {
+        const Tally own = tally;
+        tally = sum;
+        sum.blocks += own.blocks;
+        for (int c = 0; c < 3; ++c) sum.dc[c] += own.dc[c];
+      }
+    });
+    return true;
+  }
+
+  // The 64 values of a block, or null if its MCU is not kept.
+  DOPPIO_INLINE int16_t* BlockAt(int mcu_row, int mcu_column, int block) const {
+    const int row = mcu_row - task_.down.first_mcu, column = mcu_column - task_.across.first_mcu;
+    if (row < 0 || row >= task_.down.mcus || column < 0 || column >= task_.across.mcus)
+      return nullptr;
+    return blocks_ + int64_t{64} * ((row * task_.across.mcus + column) * mcu_blocks_ + block);
+  }
+
+  // No picture gives more, and libjpeg-turbo's vector code would overflow.
+  DOPPIO_INLINE int16_t Checked(int64_t value, int limit = 1 << 13) const {
+    if (value > -limit && value < limit) return static_cast<int16_t>(value);
+    shared_.is_damaged = true;
+    return 0;
+  }
+
+  // Decodes the symbols that start in a segment. Once the starts are true, it stores the values.
+  template <bool kStores>
+  DOPPIO_INLINE Tally Scan(int segment, Tally tally) const {
+    const int columns = CeilDiv(frame_.width, 8 * frame_.across);
+    const int total = CeilDiv(frame_.height, 8 * frame_.down) * columns * mcu_blocks_;
+    const int end = Min((segment + 1) * segment_bits(), task_.bits);
+    const auto next_block = [&] {
+      const int mcu = tally.blocks / mcu_blocks_;
+      return kStores ? BlockAt(mcu / columns, mcu % columns, tally.blocks % mcu_blocks_) : nullptr;
+    };
+    const auto* next_word = Input<uint32_t>(task_.scan);
+    const auto read_word = [&] {
+      const uint32_t x = *next_word++;
+      return x << 24 | (x & 0xFF00) << 8 | (x >> 8 & 0xFF00) | x >> 24;
+    };
+    Place at = shared_.starts[segment];
+    next_word += Min(at.bit, end) / 32;
+    uint64_t window = read_word();  // The word that at.bit is in, and the next.
+    window = window << 32 | read_word();
+    int16_t* block = next_block();
+    while (at.bit < end && (!kStores || tally.blocks < total)) {
+      const auto bits = static_cast<uint32_t>(window << at.bit % 32 >> 32);
+      const bool is_dc = at.index == 0;
+      const int component = Max(at.block - lumas_ + 1, 0), table = 2 * component + (is_dc ? 0 : 1);
+      int code = shared_.lookup[table][bits >> (32 - kLookupBits)];
+      if (code == 0) code = FindCode(table, static_cast<int>(bits >> 16), 16);
+      // A symbol gives the zeros to skip and the size of the value, which is negative if it starts
+      // with a 0.
+      const int length = Max(code >> 8, 1), zeros = code >> 4 & 15, size = code & 15;
+      int value = static_cast<int>(bits << length >> 1 >> (31 - size));
+      if (2 * value < 1 << size) value -= (1 << size) - 1;
+      if (at.bit % 32 + length + size >= 32) window = window << 32 | read_word();
+      at.bit += length + size;
+      for (int c = 0; c < 3; ++c) {
+        if (is_dc && c == component) value = static_cast<int>(tally.dc[c] += value);
+      }
+      const int index = !is_dc && size == 0 && zeros < 15 ? 63 : at.index + zeros;
+      if (kStores && (code == 0 || index > 63)) shared_.is_damaged = true;
+      if (block != nullptr && value != 0 && index <= 63) {
+        const int place = shared_.unzigzag[index];
+        block[place] = Checked(int64_t{value} * frame_.quantizers[component][place]);
+      }
+      at.index = static_cast<int16_t>(index < 63 ? index + 1 : 0);
+      if (at.index > 0) continue;
+      at.block = static_cast<int16_t>(at.block + 1 < mcu_blocks_ ? at.block + 1 : 0);
+      ++tally.blocks;
+      block = next_block();
+      if (kStores && tally.blocks == total)
+        shared_.has_ended = at.bit <= task_.bits && task_.bits - at.bit < 8;
+    }
+    if (!kStores) shared_.ends[segment] = at;
+    return tally;
+  }
+
+  // Of a column, and later of a row, in place. The cosines have 13 bits, and the columns keep 2.
+  template <bool kOfRow>
+  DOPPIO_INLINE void InverseDct(int16_t* values) const {
+    constexpr int kStep = kOfRow ? 1 : 8, kShift = kOfRow ? 18 : 11;
+    int x[8];
+    for (int i = 0; i < 8; ++i) x[i] = values[int64_t{i} * kStep];
+    const int sum = (x[0] + x[4]) * 8192, difference = (x[0] - x[4]) * 8192;
+    const int outer = 10703 * x[2] + 4433 * x[6], inner = 4433 * x[2] - 10704 * x[6];
+    const int even[]{sum + outer, difference + inner, difference - inner, sum - outer};
+    const int odd[]{11363 * x[1] + 9633 * x[3] + 6437 * x[5] + 2260 * x[7],
+                    9633 * x[1] - 2259 * x[3] - 11362 * x[5] - 6436 * x[7],
+                    6437 * x[1] - 11362 * x[3] + 2261 * x[5] + 9633 * x[7],
+                    2260 * x[1] - 6436 * x[3] + 9633 * x[5] - 11363 * x[7]};
+    for (int i = 0; i < 8; ++i) {
+      const int scaled = i < 4 ? even[i] + odd[i] : even[7 - i] - odd[7 - i];
+      const int y = (scaled + (1 << (kShift - 1))) >> kShift;
+      values[int64_t{i} * kStep] = kOfRow ? Clamped(Checked(y, 512) + 128) : Checked(y);
+    }
+  }
+
+  DOPPIO_INLINE static uint8_t Clamped(int value) { return Min(Max(value, 0), 255); }
+
+  // Cb and Cr less 128. Along an axis of half the samples, the nearer one counts three times.
+  DOPPIO_INLINE void Chroma(int y, int x, int (&chroma)[2]) const {
+    const auto source = [](int at, int factor, int side, bool is_far) {
+      const int shift = factor - 1, step = is_far ? shift * (at % 2 * 2 - 1) : 0;
+      return Min(Max((at >> shift) + step, 0), (side - 1) >> shift);
+    };
+    const int rounding = lumas_ == 4 ? 8 - x % 2 : 4 + x % 2 * 4;  // In sixteenths.
+    chroma[0] = chroma[1] = rounding;
+    for (int corner = 0; corner < 4; ++corner) {
+      const int row = source(y, frame_.down, frame_.height, corner >= 2);
+      const int column = source(x, frame_.across, frame_.width, corner % 2 == 1);
+      const int16_t* cb = BlockAt(row / 8, column / 8, lumas_) + (row % 8 * 8 + column % 8);
+      const int weight = corner == 0 ? 9 : corner == 3 ? 1 : 3;
+      chroma[0] += weight * cb[0];
+      chroma[1] += weight * cb[64];
+    }
+    for (int& value : chroma) value = value / 16 - 128;
+  }
+
+  DOPPIO_INLINE void StoreColor(int pixel) const {
+    const int y = task_.down.start + pixel / task_.across.length;
+    const int x = task_.across.start + pixel % task_.across.length;
+    const int tall = frame_.down - 1, wide = frame_.across - 1;
+    const int block = (y / 8 & tall) * frame_.across + (x / 8 & wide);
+    const int luma = BlockAt(y / 8 >> tall, x / 8 >> wide, block)[y % 8 * 8 + x % 8];
+    int chroma[2]{};
+    if (frame_.components == 3 && task_.channels == 3) Chroma(y, x, chroma);
+    const int cb = chroma[0], cr = chroma[1];
+    const int shifts[]{116130 * cb, -22554 * cb - 46802 * cr, 91881 * cr};  // JFIF's, in 16 bits.
+    for (int c = 0; c < 3; ++c)
+      colors_[int64_t{pixel} * 3 + c] = Clamped(luma + ((shifts[c] + 32768) >> 16));
+  }
+
+  // As Resample() of data/pixels.h does it, in the same order.
+  DOPPIO_INLINE void Resample(int pixel) const {
+    const JpegTask::Axis &down = task_.down, &across = task_.across;
+    const int y = pixel / across.outputs, x = pixel % across.outputs;
+    const float* row_weights = Input<float>(down.weights) + int64_t{y} * down.taps;
+    const float* column_weights = Input<float>(across.weights) + int64_t{x} * across.taps;
+    const int corner = Input<int>(down.first)[y] * across.length + Input<int>(across.first)[x];
+    const int rows = down.taps, columns = across.taps, pitch = across.length;
+    for (int c = 0; c < task_.channels; ++c) {
+      const auto value = [&](int row, int column) {
+        return colors_[(corner + row * pitch + column) * 3 + c];
+      };
+      float sum = 0;
+      for (int row = 0; task_.is_bicubic && row < rows; ++row) {
+        float line = 0;
+        for (int column = 0; column < columns; ++column)
+          line += RoundedProduct(column_weights[column], value(row, column));
+        sum += RoundedProduct(row_weights[row], ToByte(line));
+      }
+      for (int column = 0; !task_.is_bicubic && column < columns; ++column) {
+        uint16_t line = 0;
+        for (int row = 0; row < rows; ++row)
+          line += FixedPointTerm(value(row, column), row_weights[row]);
+        sum += RoundedProduct(column_weights[column], FromFixedPoint(line, rows));
+      }
+      output_[task_.planes + int64_t{c} * down.outputs * across.outputs + pixel] =
+          task_.is_bicubic ? ToByte(sum) : static_cast<uint8_t>(sum);
+    }
+  }
+
+  const JpegTask& task_;
+  const JpegFrame& frame_;
+  Shared& shared_;
+  const std::byte* input_;
+  int16_t* blocks_;  // Coefficients, and then samples.
+  uint8_t *colors_, *output_;
+  int index_, lumas_, mcu_blocks_;
+};
+
+}  // namespace doppio::cuda
