@@ -11,6 +11,7 @@
 #include "core/uploader.h"
 #include "engines/plain/blas.h"
 #include "engines/registry.h"
+#include "engines/views.h"
 #include "ops/conv.h"
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
@@ -182,11 +183,31 @@ void RunRounded(const Op& op, const Kernel& kernel, const KernelContext& context
   kernel.run(context);
 }
 
+// The convolution's kernel as two steps: it stores its bare result, and then finishes that.
+template <class T>
+std::optional<Kernel> RoundingTwice(const Implementation& implementation, T conv, Value y) {
+  const Epilogue epilogue = std::exchange(conv.epilogue, {});
+  const auto bare = std::make_shared<OpOf<T>>(conv);
+  std::optional<Kernel> kernel = implementation.make(*bare, 0);
+  if (!kernel) return std::nullopt;
+  const Format format = y->type == DType::kHalf ? kHalf : kBfloat16;
+  kernel->run = [=, bare = bare, run = kernel->run](const KernelContext& context) {
+    run(context);
+    const ImageView result(y);
+    const EpilogueView finish(epilogue);
+    for (int i = 0; i < result.count(); ++i) {
+      const Position at = result.At(i);
+      result.Set(at, finish.Apply(format.Decode(format.Encode(result.Get(at))), at));
+    }
+  };
+  return kernel;
+}
+
 class RoundingBlas : public Engine {
  public:
-  RoundingBlas(const std::string& name, Precision precision)
+  RoundingBlas(const std::string& name, Precision precision, const std::set<int>& cudnn_layers)
       : Engine({.name = name, .device_name = "CPU", .precision = precision},
-               Rounding(BlasImplementations(), precision == Precision::kTf32)) {}
+               Rounding(precision == Precision::kTf32, cudnn_layers)) {}
 
   // Takes back the layout pass's 16-bit copies of depthwise weights.
   void Rewrite(Graph& graph, Moment moment, bool /*eager*/) override {
@@ -202,10 +223,18 @@ class RoundingBlas : public Engine {
   }
 
  private:
-  static std::vector<Implementation> Rounding(std::vector<Implementation> all, bool tf32) {
+  static std::vector<Implementation> Rounding(bool tf32, const std::set<int>& cudnn_layers) {
+    std::vector<Implementation> all = BlasImplementations();
     for (Implementation& one : all) {
-      one.make = [tf32, make = one.make](const Op& op, int variant) -> std::optional<Kernel> {
-        const std::optional<Kernel> exact = make(op, variant);
+      one.make = [=, plain = one](const Op& op, int variant) -> std::optional<Kernel> {
+        std::optional<Kernel> exact = plain.make(op, variant);
+        const auto is_cudnns = [&](int layer) { return cudnn_layers.contains(layer); };
+        if (op.stage == Stage::kForward && std::ranges::any_of(op.layers, is_cudnns)) {
+          if (const auto* p = op.As<Conv>(); p != nullptr && SizeOf(p->y->type) == 2)
+            exact = RoundingTwice(plain, *p, p->y);
+          if (const auto* p = op.As<ConvDataGrad>(); p != nullptr && SizeOf(p->dx->type) == 2)
+            exact = RoundingTwice(plain, *p, p->dx);
+        }
         if (!exact) return std::nullopt;
         const auto run = [&op, tf32, kernel = *exact](const KernelContext& context) {
           RunRounded(op, kernel, context, tf32);
@@ -233,9 +262,10 @@ std::string PlanningEngine(const std::string& engine, const std::string& archite
   return name;
 }
 
-std::string RoundingEngine(const std::string& precision) {
+std::string RoundingEngine(const std::string& precision, const std::set<int>& cudnn_layers) {
   std::string name = "blas rounded to " + precision;
-  AddEngine(name, std::make_unique<RoundingBlas>(name, PrecisionNamed(precision)));
+  for (const int layer : cudnn_layers) name += Str(", twice in layer ", layer);
+  AddEngine(name, std::make_unique<RoundingBlas>(name, PrecisionNamed(precision), cudnn_layers));
   return name;
 }
 

@@ -1,6 +1,7 @@
 // Engines that stand in for a GPU on a machine that has none.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,8 @@ std::string PlanningEngine(const std::string& engine, const std::string& archite
                            const std::string& precision);
 
 // The blas engine, rounding where a GPU's kernels do in this precision: the tensors that a 16-bit
-// plan stores, and the operands of tf32's products.
-std::string RoundingEngine(const std::string& precision);
+// plan stores, and the operands of tf32's products. The convolutions of `cudnn_layers` also round
+// their results before the epilogue, since cuDNN stores them and a second kernel finishes them.
+std::string RoundingEngine(const std::string& precision, const std::set<int>& cudnn_layers = {});
 
 }  // namespace doppio

@@ -1,6 +1,8 @@
 // Every engine, pass and kernel against the oracle: blas, in NCHW, with no pass at all.
+#include <cstring>
 #include <map>
 #include <numeric>
+#include <set>
 #include <span>
 
 #include "gpu_models.h"
@@ -167,6 +169,21 @@ void ExpectSameRounding(const Results& got, const Results& rounded, const Result
   }
 }
 
+// The layers whose forward convolution is cuDNN's in the last plan that trains.
+struct CudnnLayers {
+  std::set<int> latest, in_training;
+
+  void Hear(const Task& task) {
+    if (task.op->stage == Stage::kBackward) in_training = latest;
+    if (task.op->stage != Stage::kForward || std::strstr(task.op->kind(), "Conv") == nullptr)
+      return;
+    for (const int layer : task.op->layers) {
+      latest.erase(layer);
+      if (task.name.starts_with("cudnn ")) latest.insert(layer);
+    }
+  }
+};
+
 using Candidate = std::pair<std::string, int>;  // An implementation, and one of its variants.
 
 using Setting = std::pair<std::string, Bounds>;  // The engine's name first.
@@ -180,19 +197,30 @@ class RandomNetTest : public ScratchTest, public testing::WithParamInterface<Set
       const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
       return doppio::Run(text, seed);
     }();
-    std::map<bool, Results> rounded;  // By whether the plan is fused, which saves roundings.
+    // By whether the plan is fused, which saves roundings, and by the layers that cuDNN runs.
+    std::map<std::pair<bool, std::set<int>>, Results> rounded;
     const auto check = [&](const std::string& how, PlanOptions options) {
       SCOPED_TRACE(how);
       options.poison = true;
       options.eager = seed % 3 != 1;
-      if (bounds.rounds() && !rounded.contains(options.fuse)) {
-        const UseEngine oracle(RoundingEngine(bounds.precision), "fp32", {.fuse = options.fuse});
-        rounded[options.fuse] = doppio::Run(text, seed);
-      }
-      const UseEngine engine(GetParam().first, bounds.precision, options);
-      const Results got = doppio::Run(text, seed);
+      CudnnLayers cudnn;
+      options.on_select = [&cudnn, other = options.on_select](const Task& task) {
+        cudnn.Hear(task);
+        if (other) other(task);
+      };
+      const Results got = [&] {
+        const UseEngine engine(GetParam().first, bounds.precision, options);
+        return doppio::Run(text, seed);
+      }();
       ExpectAgreement(got, wanted, bounds);
-      if (bounds.rounds()) ExpectSameRounding(got, rounded.at(options.fuse), wanted, bounds);
+      if (!bounds.rounds()) return;
+      const auto [found, is_new] = rounded.try_emplace({options.fuse, cudnn.in_training});
+      if (is_new) {
+        const UseEngine oracle(RoundingEngine(bounds.precision, cudnn.in_training), "fp32",
+                               {.fuse = options.fuse});
+        found->second = doppio::Run(text, seed);
+      }
+      ExpectSameRounding(got, found->second, wanted, bounds);
     };
 
     // Each candidate that accepts an op of this net, and has not been forced often enough yet.
