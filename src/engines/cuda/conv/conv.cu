@@ -34,7 +34,7 @@ ConvAxis AxisOf(const WindowAxis& axis, int spread, int phase) {
 // The untuned choice, among the tiles that fit. A tile's time is taken to be that of its loads.
 ConvTile Guess(const ConvTiles& tiles, const ConvProblem& p, int groups) {
   return *std::ranges::min_element(tiles, {}, [&](const ConvTile& tile) {
-    if (ResidentBlocks(tile.kernel, 2 * tile.rows, tile.shared_bytes) == 0) return INT64_MAX;
+    if (ResidentBlocks(tile.kernel, tile.threads, tile.shared_bytes) == 0) return INT64_MAX;
     const int64_t blocks =
         int64_t{CeilDiv(p.pixels, tile.rows)} * groups * CeilDiv(p.group_outputs, tile.columns);
     return CeilDiv(blocks, TargetDevice().processors) * (tile.rows + tile.columns);
@@ -45,11 +45,12 @@ std::optional<Kernel> MakeConv(const PackedConv& op, const ConvTiles& tiles, int
   std::vector<ConvProblem> phases = PhasesOf(op);
   const ConvTile tile =
       variant == 0 ? Guess(tiles, phases[0], op.groups) : tiles[(variant - 1) % tiles.size()];
-  const int resident = ResidentBlocks(tile.kernel, 2 * tile.rows, tile.shared_bytes);
+  const int resident = ResidentBlocks(tile.kernel, tile.threads, tile.shared_bytes);
   if (resident == 0) return std::nullopt;
   int parts = 0;
   for (ConvProblem& p : phases) {
     p.steps = Max(1, CeilDiv(p.chunks, kRowChunks));
+    p.stages = tile.stages;
     p.SetTiles(tile.rows, tile.columns, op.groups, resident);
     parts += p.row_blocks;
   }
@@ -59,7 +60,7 @@ std::optional<Kernel> MakeConv(const PackedConv& op, const ConvTiles& tiles, int
     for (ConvProblem p : phases) {
       p.x = Rows(op.x);
       p.w = FilterRows(op.w);
-      Launch(tile.kernel, {p.blocks(), dim3(2 * tile.rows), tile.shared_bytes}, context, p, view);
+      Launch(tile.kernel, {p.blocks(), dim3(tile.threads), tile.shared_bytes}, context, p, view);
       view.partials += StatsBytes(op.stats, op.y, p.row_blocks) / sizeof(float);
     }
     ReduceStats(context, op.stats, whole, parts);

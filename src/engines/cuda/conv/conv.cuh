@@ -2,28 +2,30 @@
 //
 // A block owns kColumns output channels, and works through tiles of kRows pixels. A step of its
 // main loop multiplies 128 bytes of the depth. Threads gather the operands with cp.async, 16 bytes
-// each, into a pipeline of kStages buffers. As each thread locates its own chunk, the taps follow
+// each, into a pipeline of a few stages. As each thread locates its own chunk, the taps follow
 // one another with no gaps however few the channels are. The pipeline runs on into the next tile
 // during the epilogue of this one.
 #pragma once
 
 #include "engines/cuda/conv/conv_tile.cuh"
+#include "engines/cuda/primitives/warp_product.cuh"
 
 namespace doppio::cuda {
 
 // A thread's share of the copies: one chunk of the depth, for a few pixels and a few filters.
-template <class T, int kRows, int kColumns, int kStages>
+template <class T, int kRows, int kColumns, int kThreads>
 class ConvLoader {
  public:
-  static constexpr int kStageBytes = (kRows + kColumns) * kRowBytes;
+  static constexpr int kStageBytes = (kRows + kColumns) * kRowBytes, kShares = 1;
 
   __device__ ConvLoader(const ConvProblem& problem, const Direction& direction, uint32_t shared,
-                        const TilePlace& place)
+                        int stages, const TilePlace& place)
       : p_(problem),
         direction_(direction),
         x_(problem.x.At<T>(0, place.group * problem.group_inputs)),
         w_(problem.w.At<T>(place.first + row(), 0)),
         shared_(shared),
+        stages_(stages),
         filters_left_(place.end - place.first - row()),
         tile_(place.row_block) {
     LocateTile();
@@ -31,13 +33,37 @@ class ConvLoader {
 
   // Starts the copies of the next step, if there is one.
   __device__ void Next() {
+    Copy(0);
+    Advance();
+  }
+
+  // The two halves of Next(), for MultiplySteps().
+  __device__ void Copy(int /*share*/) const {
+    if (tile_ * kRows >= p_.pixels) return;
+    const uint32_t stage = shared_ + slot_ * kStageBytes;
+    if (p_.is_thin) {
+      const int left = (p_.group_inputs - vector_ * kLanes<T>)*static_cast<int>(sizeof(T));
+      CopyPixels<true>(stage, Max(0, Min(left, kVectorBytes)));
+    } else {
+      CopyPixels<false>(stage, kVectorBytes);
+    }
+    if (!copies_filters_) return;
+    const std::byte* w = w_ + (tap_start_ + vector_) * kVectorBytes;
+#pragma unroll
+    for (int i = 0; i < kColumns; i += kRowsAtOnce) {
+      CopyChunk(stage + ChunkOffset(kRows + ColumnOf<T>(row()) + ColumnOf<T>(i), chunk()),
+                OffsetBy(w, i, p_.w.pitch),
+                tap_start_ >= 0 && i < filters_left_ ? kVectorBytes : 0);
+    }
+  }
+
+  __device__ void Advance() {
     if (tile_ * kRows < p_.pixels) {
-      Copy();
-      if (++slot_ == kStages) {
+      if (++slot_ == stages_) {
         slot_ = 0;
         // If the steps of a tile divide the stages, each stage always gets the same part of the
         // filter, which need not be copied again.
-        copies_filters_ = p_.steps != 1 && p_.steps != kStages && 2 * p_.steps != kStages;
+        copies_filters_ = p_.steps != 1 && p_.steps != stages_ && 2 * p_.steps != stages_;
       }
       vector_ += kRowChunks;
       if (++step_ == p_.steps) {
@@ -51,7 +77,7 @@ class ConvLoader {
   }
 
  private:
-  static constexpr int kRowsAtOnce = 2 * kRows / kRowChunks;
+  static constexpr int kRowsAtOnce = kThreads / kRowChunks;
   static constexpr int kOwnRows = kRows / kRowsAtOnce;
 
   __device__ static int row() { return threadIdx.x / kRowChunks; }
@@ -89,30 +115,12 @@ class ConvLoader {
   }
 
   template <bool kCached>
-  __device__ void CopyPixels(uint32_t to, int bytes) const {
+  __device__ void CopyPixels(uint32_t stage, int bytes) const {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      CopyChunk<kCached>(to + i * kRowsAtOnce * kRowBytes,
+      CopyChunk<kCached>(stage + ChunkOffset(row(), chunk()) + i * kRowsAtOnce * kRowBytes,
                          OffsetBy(x_ + vector_ * kVectorBytes, origin_[i] + shift_, p_.x.pitch),
                          (real_rows_ & 1 << i) != 0 ? bytes : 0);
-    }
-  }
-
-  __device__ void Copy() const {
-    const uint32_t stage = shared_ + slot_ * kStageBytes;
-    if (p_.is_thin) {
-      const int left = (p_.group_inputs - vector_ * kLanes<T>)*static_cast<int>(sizeof(T));
-      CopyPixels<true>(stage + ChunkOffset(row(), chunk()), Max(0, Min(left, kVectorBytes)));
-    } else {
-      CopyPixels<false>(stage + ChunkOffset(row(), chunk()), kVectorBytes);
-    }
-    if (!copies_filters_) return;
-    const std::byte* w = w_ + (tap_start_ + vector_) * kVectorBytes;
-#pragma unroll
-    for (int i = 0; i < kColumns; i += kRowsAtOnce) {
-      CopyChunk(stage + ChunkOffset(kRows + ColumnOf<T>(row()) + ColumnOf<T>(i), chunk()),
-                OffsetBy(w, i, p_.w.pitch),
-                tap_start_ >= 0 && i < filters_left_ ? kVectorBytes : 0);
     }
   }
 
@@ -120,14 +128,14 @@ class ConvLoader {
   const Direction& direction_;
   const std::byte *x_, *w_;
   uint32_t shared_;
-  int filters_left_, tile_, step_, slot_ = 0;
+  int stages_, filters_left_, tile_, step_, slot_ = 0;
   bool copies_filters_ = true;
   int origin_[kOwnRows], down_[kOwnRows], across_[kOwnRows];
   int vector_, shift_, real_rows_, tap_start_;  // Of this thread's chunk in this step.
 };
 
-// One step by plain multiply-adds, for fp32 and for GPUs with no wgmma. It lays d out as wgmma
-// does, so that the epilogue is the same.
+// One step by plain multiply-adds, for fp32. It lays d out as wgmma does, so that the epilogue is
+// the same.
 template <class T, int kColumns>
 __device__ void MultiplyExactly(float (&d)[kColumns / 2], const std::byte* a, const std::byte* b) {
   const int lane = threadIdx.x % kWarp;
@@ -147,86 +155,167 @@ __device__ void MultiplyExactly(float (&d)[kColumns / 2], const std::byte* a, co
   }
 }
 
-template <class T, bool kExact, unsigned kFeatures, int kRows, int kColumns, int kStages>
-__global__ void __launch_bounds__(2 * kRows, 2)
-    ConvKernel(const __grid_constant__ ConvProblem p, const __grid_constant__ EpilogueParams view) {
-  using Loader = ConvLoader<T, kRows, kColumns, kStages>;
+// Starts one step by wgmma.
+template <class T, int kCount>
+__device__ __forceinline__ void StartWgmma(float (&d)[kCount], const std::byte* a,
+                                           const std::byte* b) {
+  const int row = threadIdx.x / kWarp * 16;
+  const uint64_t filters = MatrixDescriptor(SharedAddress(b));
+  if constexpr (std::is_same_v<T, float>) {
+    uint32_t x[4][4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      LoadFragment(x[k], SharedAddress(a), row, 2 * k);
+      for (uint32_t& word : x[k]) word = RoundToTf32(word);
+    }
+    PinRegisters(d);
+    FenceWgmma();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) Wgmma<T>(d, x[k], filters + 2 * k);
+  } else {
+    const uint64_t x = MatrixDescriptor(SharedAddress(a) + row / 64 * 64 * kRowBytes);
+    PinRegisters(d);
+    FenceWgmma();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) Wgmma<T>(d, x + 2 * k, filters + 2 * k);
+  }
+  CommitWgmma();
+}
+
+// One slice of a warp's operands for mma.sync. Its pixels and its filters start at these rows of
+// the stage.
+template <class T, int kParts, int kColumns>
+__device__ __forceinline__ void LoadSlice(Fragments<T, kParts, kColumns>& to,
+                                          const std::byte* stage, int pixel, int filter,
+                                          int slice) {
+  const int lane = threadIdx.x % kWarp;
+  const auto load = [&](auto& words, int row, int chunk, int part) {
+    const uint32_t first = SharedAddress(stage) + ChunkOffset(row, chunk);
+    LoadMatrices(words, (first ^ 2 * slice * kVectorBytes) + 16 * part * kRowBytes);
+  };
+  Each<kParts, 1>([&](int i, int) { load(to.a[i], pixel + lane % 16, lane / 16, i); });
+  Each<kColumns / 16, 1>(
+      [&](int j, int) { load(to.b[j], filter + lane / 16 * 8 + lane % 8, lane / 8 % 2, j); });
+  if constexpr (std::is_same_v<T, float>) {
+    Each<kParts, 4>([&](int i, int k) { to.a[i][k] = RoundForMma(to.a[i][k]); });
+  }
+}
+
+// A block's tile, which kDown by kAcross warps share. Registers are kept for kBlocks blocks on a
+// multiprocessor. With no kStages, the pipeline has ConvProblem::stages.
+template <Instruction kBy, int kTileRows, int kTileColumns, int kFixedStages,
+          int kWarpsDown = kTileRows / 16, int kWarpsAcross = 1, int kLeastBlocks = 2>
+struct Tiling {
+  static constexpr Instruction kInstruction = kBy;
+  static constexpr int kRows = kTileRows, kColumns = kTileColumns, kStages = kFixedStages;
+  static constexpr int kDown = kWarpsDown, kAcross = kWarpsAcross, kBlocks = kLeastBlocks;
+  static constexpr int kWarpRows = kRows / kDown, kWarpColumns = kColumns / kAcross;
+  static constexpr int kThreads = kDown * kAcross * kWarp;
+  // Large tiles have no registers to spare while they multiply.
+  static constexpr bool kFetchesEarly = kBlocks * kRows * kColumns <= 2 * 128 * 64;
+
+  template <class T>
+  using Loader = ConvLoader<T, kRows, kColumns, kThreads>;
+  // The warps that have the same columns share one.
+  template <class T, unsigned kFeatures>
+  using Epilogue =
+      TileEpilogue<T, kFeatures, kWarpColumns, kDown, kWarpRows / 16, kWarpColumns == 128 ? 4 : 8>;
+};
+
+template <class T, unsigned kFeatures, class Tile>
+__device__ __forceinline__ void Convolve(const ConvProblem& p, const EpilogueParams& view) {
+  using Loader = typename Tile::template Loader<T>;
+  using Epilogue = typename Tile::template Epilogue<T, kFeatures>;
+  constexpr int kRows = Tile::kRows, kWarpColumns = Tile::kWarpColumns;
+  constexpr int kSharers = Tile::kDown * kWarp;
   extern __shared__ __align__(1024) std::byte shared[];
-  const TilePlace place(p, kColumns);
-  const int row_block = place.row_block, first = place.first, end = place.end;
-  Loader loader(p, view, SharedAddress(shared), place);
+  const TilePlace place(p, Tile::kColumns);
+  const int stages = Tile::kStages > 0 ? Tile::kStages : p.stages;
+  Loader loader(p, view, SharedAddress(shared), stages, place);
+  StageReader<Loader::kStageBytes> reader(shared, stages);
   AwaitEarlierKernels();
 #pragma unroll 1
-  for (int i = 0; i < kStages - 1; ++i) loader.Next();
-  // Wide tiles have no registers to spare while they multiply.
-  constexpr bool kFetchesEarly = kColumns <= 64;
-  const TileEpilogue<T, kFeatures, kColumns, kRows / 16, 1, kColumns == 128 ? 4 : 8> epilogue(
-      view, shared + kStages * Loader::kStageBytes, first, end, threadIdx.x);
-  const int warp_row = threadIdx.x / kWarp * 16;
-  unsigned count = 0;
-  for (int pixel = row_block * kRows; pixel < p.pixels; pixel += p.row_blocks * kRows) {
-    auto pending = epilogue.Locate(p, p.Directed<kRows>(view, pixel) + warp_row);
-    if (kFetchesEarly) epilogue.FetchFirst(pending);
-    epilogue.Prefetch(pending, kFetchesEarly);
-    float tile[1][kColumns / 2] = {};
-    auto& d = tile[0];
+  for (int i = 0; i < stages - 1; ++i) loader.Next();
+  const int across = Tile::kAcross == 1 ? 0 : threadIdx.x / kSharers;
+  const int thread = threadIdx.x - across * kSharers, row = thread / kWarp * Tile::kWarpRows;
+  const int first = place.first + across * kWarpColumns;
+  const Epilogue epilogue(view,
+                          shared + stages * Loader::kStageBytes + across * Epilogue::kSharedBytes,
+                          first, Min(first + kWarpColumns, place.end), thread);
+  for (int pixel = place.row_block * kRows; pixel < p.pixels; pixel += p.row_blocks * kRows) {
+    auto pending = epilogue.template Locate<16>(p, p.Directed<kRows>(view, pixel) + row);
+    if (Tile::kFetchesEarly) epilogue.FetchFirst(pending);
+    epilogue.Prefetch(pending, Tile::kFetchesEarly);
+    float d[Tile::kWarpRows / 16][kWarpColumns / 2] = {};
+    if constexpr (Tile::kInstruction == Instruction::kMma) {
+      MultiplySteps<T>(d, p.steps, reader, loader,
+                       [&](auto& to, const std::byte* stage, int slice) {
+                         LoadSlice(to, stage, row, kRows + across * kWarpColumns, slice);
+                       });
+    } else {
 #pragma unroll 1
-    for (int step = 0; step < p.steps; ++step) {
-      AwaitCopies<kStages - 2>(!kExact);
-      const std::byte* a = shared + count++ % kStages * Loader::kStageBytes;
-      const std::byte* b = a + kRows * kRowBytes;
-      if constexpr (kExact || !kHasWgmma) {
-        loader.Next();
-        MultiplyExactly<T, kColumns>(d, a, b);
-      } else {
-        const uint64_t filters = MatrixDescriptor(SharedAddress(b));
-        if constexpr (std::is_same_v<T, float>) {
-          uint32_t x[4][4];
-#pragma unroll
-          for (int k = 0; k < 4; ++k) {
-            LoadFragment(x[k], SharedAddress(a), warp_row, 2 * k);
-            for (uint32_t& word : x[k]) word = RoundToTf32(word);
-          }
-          PinRegisters(d);
-          FenceWgmma();
-#pragma unroll
-          for (int k = 0; k < 4; ++k) Wgmma<T>(d, x[k], filters + 2 * k);
+      for (int step = 0; step < p.steps; ++step) {
+        const std::byte* a = reader.Await(Tile::kInstruction == Instruction::kWgmma);
+        if constexpr (Tile::kInstruction == Instruction::kFma) {
+          loader.Next();
+          MultiplyExactly<T, kWarpColumns>(d[0], a, a + kRows * kRowBytes);
         } else {
-          const uint64_t x = MatrixDescriptor(SharedAddress(a) + warp_row / 64 * 64 * kRowBytes);
-          PinRegisters(d);
-          FenceWgmma();
-#pragma unroll
-          for (int k = 0; k < 4; ++k) Wgmma<T>(d, x + 2 * k, filters + 2 * k);
+          StartWgmma<T>(d[0], a, a + kRows * kRowBytes);
+          loader.Next();
+          AwaitWgmma<0>();
+          PinRegisters(d[0]);
         }
-        CommitWgmma();
-        loader.Next();
-        AwaitWgmma<0>();
-        PinRegisters(d);
       }
     }
-    if (!kFetchesEarly) epilogue.FetchFirst(pending);
-    epilogue.Apply(pending, tile);
+    if (!Tile::kFetchesEarly) epilogue.FetchFirst(pending);
+    epilogue.Apply(pending, d);
   }
   if (!epilogue.takes_stats()) return;
   __syncthreads();
-  epilogue.StoreStats(row_block);
+  epilogue.StoreStats(place.row_block);
 }
 
-template <class T, int kRows, int kColumns, int kStages, bool kExact = false>
-ConvTile TileOf(unsigned features) {
-  return WithFeatures(features, [](auto compiled) {
-    return ConvTile{ConvKernel<T, kExact, compiled(), kRows, kColumns, kStages>, kRows, kColumns,
-                    kStages * ConvLoader<T, kRows, kColumns, kStages>::kStageBytes +
-                        TileEpilogue<T, compiled(), kColumns, kRows / 16>::kSharedBytes};
+template <class T, unsigned kFeatures, class Tile>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
+    ConvKernel(const __grid_constant__ ConvProblem p, const __grid_constant__ EpilogueParams view) {
+  if constexpr (IsCompiled<T>(Tile::kInstruction)) Convolve<T, kFeatures, Tile>(p, view);
+}
+
+template <class T, class Tile>
+ConvTile TileOf(unsigned features, int stages = Tile::kStages) {
+  return WithFeatures(features, [=](auto compiled) {
+    return ConvTile{ConvKernel<T, compiled(), Tile>,
+                    Tile::kRows,
+                    Tile::kColumns,
+                    stages * Tile::template Loader<T>::kStageBytes +
+                        Tile::kAcross * Tile::template Epilogue<T, compiled()>::kSharedBytes,
+                    Tile::kThreads,
+                    stages};
   });
+}
+
+template <class T, Instruction kInstruction, int kRows, int kColumns, int kStages>
+ConvTile TileOf(unsigned features) {
+  return TileOf<T, Tiling<kInstruction, kRows, kColumns, kStages>>(features);
 }
 
 // At least two blocks of each tile fit in a Hopper multiprocessor, so that one multiplies while
 // another stores.
 template <class T>
 ConvTiles ConvTilesOf(unsigned features) {
-  return {TileOf<T, 128, 32, 4>(features), TileOf<T, 128, 64, 4>(features),
-          TileOf<T, 128, 96, 3>(features), TileOf<T, 128, 128, 3>(features)};
+  constexpr Instruction kWgmma = Instruction::kWgmma, kMma = Instruction::kMma;
+  if (TargetDevice().wgmma) {
+    return {TileOf<T, kWgmma, 128, 32, 4>(features), TileOf<T, kWgmma, 128, 64, 4>(features),
+            TileOf<T, kWgmma, 128, 96, 3>(features), TileOf<T, kWgmma, 128, 128, 3>(features)};
+  }
+  ConvTiles tiles;
+  for (const int stages : {3, 2}) {
+    tiles.push_back(TileOf<T, Tiling<kMma, 128, 32, 0, 4, 1, 4>>(features, stages));
+    tiles.push_back(TileOf<T, Tiling<kMma, 128, 64, 0, 4, 1, 3>>(features, stages));
+    tiles.push_back(TileOf<T, Tiling<kMma, 64, 128, 0, 2, 2, 3>>(features, stages));
+    tiles.push_back(TileOf<T, Tiling<kMma, 128, 128, 0, 2, 2, 2>>(features, stages));
+  }
+  return tiles;
 }
 
 }  // namespace doppio::cuda

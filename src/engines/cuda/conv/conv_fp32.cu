@@ -3,7 +3,8 @@
 namespace doppio::cuda {
 
 ConvTiles ExactConvTiles(unsigned features) {
-  return {TileOf<float, 64, 32, 4, true>(features), TileOf<float, 128, 64, 3, true>(features)};
+  return {TileOf<float, Instruction::kFma, 64, 32, 4>(features),
+          TileOf<float, Instruction::kFma, 128, 64, 3>(features)};
 }
 
 }  // namespace doppio::cuda

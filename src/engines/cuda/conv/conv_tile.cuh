@@ -34,6 +34,7 @@ struct ConvProblem {
   bool is_thin;                       // Then x is read through L1, and may end within a vector.
 
   bool is_direct;  // Whether the results are y's pixels, in order.
+  int stages;      // Of the pipeline, for a kernel that is not compiled for one number.
 
   // Cuts the product in tiles of this size, for a grid of at most about `most_blocks`.
   void SetTiles(int rows, int columns, int groups, int most_blocks) {
@@ -99,7 +100,7 @@ __host__ __device__ constexpr int ColumnOf(int channel) {
 }
 
 // The epilogue of one warp's part of a tile of kColumns channels, in a block of kWarps such warps.
-// The warp has kParts groups of 16 rows, 64 rows apart. To bound its registers, a thread handles at
+// The warp has kParts groups of 16 rows. To bound its registers, a thread handles at
 // most kMostPackets at once.
 template <class T, unsigned kFeatures, int kColumns, int kWarps, int kParts = 1,
           int kMostPackets = 8>
@@ -136,12 +137,14 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
     typename Base::template Block<kOwnRows * kBands> input;
   };
 
+  // The warp's groups start kPartRows apart.
+  template <int kPartRows = 64>
   __device__ Pending Locate(const ConvProblem& problem, int first_pixel) const {
     Pending pending{{.c = first_ + thread_ % 4 * V}};
     pending.place.bands = CeilDiv(Max(end_ - pending.place.c, 0), Base::kBandChannels);
     const int pixel = first_pixel + thread_ % kWarp / 4;
     Each<kParts, 2>([&](int part, int half) {
-      pending.place.rows[2 * part + half] = problem.OutputRow(pixel + 64 * part + 8 * half);
+      pending.place.rows[2 * part + half] = problem.OutputRow(pixel + kPartRows * part + 8 * half);
     });
     return pending;
   }
@@ -244,7 +247,7 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
 // A compiled tile shape.
 struct ConvTile {
   void (*kernel)(ConvProblem, EpilogueParams);
-  int rows, columns, shared_bytes;
+  int rows, columns, shared_bytes, threads, stages;
 };
 
 using ConvTiles = std::vector<ConvTile>;

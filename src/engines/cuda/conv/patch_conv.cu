@@ -258,7 +258,7 @@ bool FitsPatches(const PackedConv& op) {
 }
 
 Implementations PatchConvKernels(Precision precision) {
-  if (precision == Precision::kFp32 || TargetDevice().version < 80) return {};
+  if (precision == Precision::kFp32) return {};
   const auto make = [precision](const PackedConv& op, int variant) -> std::optional<Kernel> {
     const bool may_win = op.window.taps() > 1 && op.w->channels() <= kMostPatchDepth &&
                          op.y->type == NarrowType(precision);

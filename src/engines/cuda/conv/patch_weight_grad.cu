@@ -280,7 +280,7 @@ std::optional<Kernel> MakePatchWeightGrad(const PackedWeightGrad& op, const Choi
 }  // namespace
 
 Implementations PatchWeightGradKernels(Precision precision) {
-  if (precision == Precision::kFp32 || TargetDevice().version < 80) return {};
+  if (precision == Precision::kFp32) return {};
   const auto make = [](const PackedWeightGrad& op, int variant) -> std::optional<Kernel> {
     constexpr int kMostRows = 4 * kRows * kWarps;  // Beyond, too many blocks load each tile.
     const Packing& packing = op.packing;

@@ -187,7 +187,7 @@ std::optional<Kernel> Guess(const PackedConv& op, const std::vector<Choice>& cho
 }  // namespace
 
 Implementations SmallConvKernels(Precision precision) {
-  if (precision == Precision::kFp32 || TargetDevice().version < 80) return {};
+  if (precision == Precision::kFp32) return {};
   const DType type = NarrowType(precision);
   const std::vector<Choice> choices = ChoicesFor(type);
   const auto make = [=](const PackedConv& op, int variant) -> std::optional<Kernel> {

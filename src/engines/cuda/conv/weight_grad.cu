@@ -22,18 +22,21 @@ struct WeightGradProblem : Direction {
   int chunks;    // Vectors of real taps and inputs.
   int pitch;     // Of the result. It has one more vector if that starts with the bias's gradient.
   float* parts;  // [gridDim.y][outputs][pitch]
+  int stages;    // Of the pipeline. The kernels that use wgmma have Panels::kStages.
 };
 
 // A thread's share of the copies into the pipeline's stages, by cp.async.
-template <class T, int kColumns>
+template <class T, int kColumns, int kThreads, int kCopyShares>
 class Loader {
  public:
   using P = Panels<T, kColumns>;
+  static constexpr int kShares = kCopyShares;
 
-  __device__ Loader(const WeightGradProblem& p, std::byte* shared, int group, int first_row,
-                    int first_column)
+  __device__ Loader(const WeightGradProblem& p, std::byte* shared, int stages, int group,
+                    int first_row, int first_column)
       : p_(p),
         shared_(SharedAddress(shared)),
+        stages_(stages),
         pixel_(blockIdx.y * P::kWidth + threadIdx.x / kRowChunks) {
     const int chunk = threadIdx.x % kRowChunks;
 #pragma unroll
@@ -51,10 +54,17 @@ class Loader {
   }
 
   __device__ void Next() {
-    const uint32_t stage = shared_ + count_++ % P::kStages * P::kStageBytes +
+    Each<kShares, 1>([&](int share, int) { Copy(share); });
+    Advance();
+  }
+
+  // Next() in pieces: each of kShares shares of the copies, and then Advance().
+  __device__ void Copy(int share) const {
+    const uint32_t stage = shared_ + slot_ * P::kStageBytes +
                            ChunkOffset(threadIdx.x / kRowChunks, threadIdx.x % kRowChunks);
 #pragma unroll
     for (int row = 0; row < P::kWidth; row += kRowsAtOnce) {
+      if (row * kShares / P::kWidth != share) continue;
       const bool real = pixel_ + row < p_.pixels;
       const int pixel = real ? p_.Nth(pixel_ + row, p_.pixels) : 0;
       const Pixel at = p_.output.At(pixel);
@@ -73,6 +83,10 @@ class Loader {
                   real && i * P::kWidth < columns_left_ ? kVectorBytes : 0);
       }
     }
+  }
+
+  __device__ void Advance() {
+    if (++slot_ == stages_) slot_ = 0;
     pixel_ += gridDim.y * P::kWidth;
     CommitCopies();
   }
@@ -82,14 +96,13 @@ class Loader {
 
   const WeightGradProblem& p_;
   uint32_t shared_;
-  int pixel_, columns_left_;
-  unsigned count_ = 0;
+  int stages_, slot_ = 0, pixel_, columns_left_;
   const std::byte* dy_;
   int channel_[P::kOfX], down_[P::kOfX], across_[P::kOfX];
 };
 
 // The bias's gradient. A thread keeps one vector of dy's columns, and visits some of its pixels.
-template <class T, int kColumns>
+template <class T, int kColumns, int kThreads>
 class ColumnSums {
  public:
   __device__ void Add(const std::byte* dy) {
@@ -118,46 +131,54 @@ class ColumnSums {
   float sums_[V] = {};
 };
 
-template <class T, bool kExact, int kColumns>
-__global__ void __launch_bounds__(kThreads, kColumns > 128 ? 1 : 2)
-    WeightGradKernel(const __grid_constant__ WeightGradProblem p) {
+template <class T, class Product, int kColumns>
+__device__ __forceinline__ void MultiplyTile(const WeightGradProblem& p) {
   using P = Panels<T, kColumns>;
-  constexpr bool kWgmma = kHasWgmma && !kExact;
-  using Product =
-      std::conditional_t<kWgmma, std::conditional_t<sizeof(T) == 2, NarrowProduct, Tf32Product>,
-                         ExactProduct>;
+  constexpr int kThreads = Product::kThreads, kParts = Product::kParts;
+  constexpr int kCount = kTileRows * kColumns / kThreads / kParts, kDy = P::kOfX * P::kBytes;
+  constexpr bool kWgmma = Product::kInstruction == Instruction::kWgmma;
   extern __shared__ __align__(1024) std::byte shared[];
   int group = blockIdx.x;
   const int first_row = p.row_tiles.Split(group) * kTileRows;
   const int first_column = p.column_tiles.Split(group) * kColumns;
-  Loader<T, kColumns> loader(p, shared, group, first_row, first_column);
+  const int stages = kWgmma ? P::kStages : p.stages;
+  Loader<T, kColumns, kThreads, Product::kCopyShares> loader(p, shared, stages, group, first_row,
+                                                             first_column);
+  StageReader<P::kStageBytes> reader(shared, stages);
   AwaitEarlierKernels();
 #pragma unroll 1
-  for (int i = 0; i < P::kStages - 1; ++i) loader.Next();
+  for (int i = 0; i < stages - 1; ++i) loader.Next();
 
-  float d[kColumns / 2] = {};
-  ColumnSums<T, kColumns> sums;
+  float d[kParts][kCount] = {};
+  ColumnSums<T, kColumns, kThreads> sums;
   const int length = p.chunks * kLanes<T>;
   const bool sums_columns = p.pitch > length && first_row + kTileRows >= length;
-  unsigned count = 0;
+  if constexpr (Product::kInstruction == Instruction::kMma) {
+    const int steps = CeilDiv(CeilDiv(p.pixels, P::kWidth) - blockIdx.y, gridDim.y);
+    MultiplySteps<T>(d, steps, reader, loader, [&](auto& to, const std::byte* x, int slice) {
+      Product::Load(to, x, x + kDy, slice);
+      if (slice == 0 && sums_columns) sums.Add(x + kDy);
+    });
+  } else {
 #pragma unroll 1
-  for (int pixel = blockIdx.y * P::kWidth; pixel < p.pixels; pixel += gridDim.y * P::kWidth) {
-    AwaitCopies<P::kStages - 2>(kWgmma && sizeof(T) == 2);
-    const std::byte* x = shared + count++ % P::kStages * P::kStageBytes;
-    Product::template Start<T>(d, x, x + P::kOfX * P::kBytes, shared + P::kStages * P::kStageBytes);
-    loader.Next();
-    if (sums_columns) sums.Add(x + P::kOfX * P::kBytes);
-    if constexpr (kWgmma) AwaitWgmma<0>();
-    PinRegisters(d);
+    for (int pixel = blockIdx.y * P::kWidth; pixel < p.pixels; pixel += gridDim.y * P::kWidth) {
+      const std::byte* x = reader.Await(kWgmma && sizeof(T) == 2);
+      Product::template Start<T>(d[0], x, x + kDy, shared + stages * P::kStageBytes);
+      loader.Next();
+      if (sums_columns) sums.Add(x + kDy);
+      if constexpr (kWgmma) AwaitWgmma<0>();
+      PinRegisters(d[0]);
+    }
   }
   AwaitCopies<0>(false);
 
   float* part = p.parts + (int64_t{blockIdx.y} * p.outputs + group * p.group_outputs) * p.pitch;
 #pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i) {
+  for (int i = 0; i < kParts * kCount; ++i) {
     const int row = first_row + Product::Row(threadIdx.x / kWarp, threadIdx.x % kWarp / 4, i);
     const int column = first_column + Product::Column(threadIdx.x % 4, i);
-    if (row < length && column < p.group_outputs) part[int64_t{column} * p.pitch + row] = d[i];
+    if (row < length && column < p.group_outputs)
+      part[int64_t{column} * p.pitch + row] = d[i / kCount][i % kCount];
   }
   if (!sums_columns) return;
   const float total = sums.Total(reinterpret_cast<float*>(shared));
@@ -166,14 +187,40 @@ __global__ void __launch_bounds__(kThreads, kColumns > 128 ? 1 : 2)
     part[int64_t{column} * p.pitch + length] = total;
 }
 
+template <class T, class Product, int kColumns>
+__global__ void __launch_bounds__(Product::kThreads, kColumns > 128 ? 1 : 2)
+    WeightGradKernel(const __grid_constant__ WeightGradProblem p) {
+  if constexpr (IsCompiled<T>(Product::kInstruction)) MultiplyTile<T, Product, kColumns>(p);
+}
+
 struct Tile {
   void (*kernel)(WeightGradProblem);
-  int columns, shared_bytes;
+  int columns, threads, stages, shared_bytes;
 };
 
-template <class T, bool kExact, int... kColumns>
+template <class T, class Product, int kColumns>
+Tile TileOf() {
+  using P = Panels<T, kColumns>;
+  // After the stages, Tf32Product has room for dy transposed.
+  const int spare = std::is_same_v<Product, Tf32Product> ? P::kOfDy * P::kBytes : 0;
+  const int stages = Product::kInstruction == Instruction::kWgmma
+                         ? P::kStages
+                         : std::clamp(TargetDevice().block_shared_bytes / P::kStageBytes, 2, 3);
+  return {WeightGradKernel<T, Product, kColumns>, kColumns, Product::kThreads, stages,
+          stages * P::kStageBytes + spare};
+}
+
+template <class T, class Product, int... kColumns>
 std::vector<Tile> TilesOf() {
-  return {{WeightGradKernel<T, kExact, kColumns>, kColumns, Panels<T, kColumns>::kSharedBytes}...};
+  return {TileOf<T, Product, kColumns>()...};
+}
+
+template <class T>
+std::vector<Tile> TensorCoreTiles() {
+  using Hoppers = std::conditional_t<sizeof(T) == 2, NarrowProduct, Tf32Product>;
+  if (TargetDevice().wgmma) return TilesOf<T, Hoppers, 64, 128, 192, 256>();
+  return {TileOf<T, MmaProduct<T, 32, 64, 1, 1>, 64>(),
+          TileOf<T, MmaProduct<T, 64, 64, 2, 3>, 128>()};
 }
 
 // Variant 0 is the guess. Then each tile is tried with blocks that fill the GPU, half of it and a
@@ -200,8 +247,9 @@ std::optional<Kernel> MakeWeightGrad(const PackedWeightGrad& op, const std::vect
   const bool wide_fits = tiles[1].shared_bytes <= TargetDevice().block_shared_bytes;
   const size_t guess = p.group_outputs > 64 && wide_fits ? 1 : 0;
   const Tile tile = tiles[variant == 0 ? guess : (variant - 1) / kFillings];
-  const int resident = ResidentBlocks(tile.kernel, kThreads, tile.shared_bytes);
+  const int resident = ResidentBlocks(tile.kernel, tile.threads, tile.shared_bytes);
   if (resident == 0) return std::nullopt;
+  p.stages = tile.stages;
   p.row_tiles = Divisor(CeilDiv(p.chunks * lanes, kTileRows));
   p.column_tiles = Divisor(CeilDiv(p.group_outputs, tile.columns));
   const int blocks = p.row_tiles.value * p.column_tiles.value * op.groups;
@@ -212,7 +260,8 @@ std::optional<Kernel> MakeWeightGrad(const PackedWeightGrad& op, const std::vect
     placed.x = Rows(op.x);
     placed.dy = Rows(op.dy);
     placed.parts = static_cast<float*>(context.scratch);
-    Launch(tile.kernel, {dim3(blocks, splits), kThreads, tile.shared_bytes}, context, placed);
+    Launch(tile.kernel, {dim3(blocks, splits), dim3(tile.threads), tile.shared_bytes}, context,
+           placed);
     UnpackGradient(context, {placed.parts, DType::kFloat, splits, p.pitch}, op.packing, op.dw,
                    op.bias_gradient);
   };
@@ -220,10 +269,8 @@ std::optional<Kernel> MakeWeightGrad(const PackedWeightGrad& op, const std::vect
 }
 
 std::vector<Tile> TilesFor(Precision precision) {
-  if (precision == Precision::kBf16) return TilesOf<__nv_bfloat16, false, 64, 128, 192, 256>();
-  if (precision == Precision::kFp16) return TilesOf<__half, false, 64, 128, 192, 256>();
-  return precision == Precision::kTf32 ? TilesOf<float, false, 64, 128, 192, 256>()
-                                       : TilesOf<float, true, 64, 128>();
+  if (precision == Precision::kFp32) return TilesOf<float, ExactProduct, 64, 128>();
+  return WithType(NarrowType(precision), []<class T>(T) { return TensorCoreTiles<T>(); });
 }
 
 }  // namespace

@@ -1,13 +1,12 @@
-// The main loop's step for weight_grad.cu, in three forms. Both operands arrive in shared memory
+// The main loop's step for weight_grad.cu, in four forms. Both operands arrive in shared memory
 // with a pixel in each row, in panels that are 128 bytes of channels wide. The pixels are the
 // product's depth, so both are the transpose of what a tensor core usually takes.
 #pragma once
 
-#include "engines/cuda/primitives/tiles.cuh"
+#include "engines/cuda/primitives/warp_product.cuh"
 
 namespace doppio::cuda::weights {
 
-constexpr int kThreads = 256;
 constexpr int kTileRows = 128;  // Of taps and inputs.
 
 template <class T, int kColumns>
@@ -17,24 +16,31 @@ struct Panels {
   static constexpr int kOfX = kTileRows / kWidth, kOfDy = kColumns / kWidth;
   static constexpr int kStageBytes = (kOfX + kOfDy) * kBytes;
   static constexpr int kStages = kColumns == 128 || sizeof(T) == 4 ? 3 : 4;
-  // After the stages, floats have room for dy transposed.
-  static constexpr int kSharedBytes = kStages * kStageBytes + (sizeof(T) == 4 ? kOfDy * kBytes : 0);
 };
+
+template <class T>
+__device__ int OffsetOf(int pixel, int channel) {
+  using P = Panels<T, 64>;
+  return channel / P::kWidth * P::kBytes + ChunkOffset(pixel, channel % P::kWidth / kLanes<T>) +
+         channel % kLanes<T> * sizeof(T);
+}
 
 // V channels of one pixel.
 template <class T, int V>
 __device__ Packet<T, V> Read(const std::byte* panels, int pixel, int channel) {
-  using P = Panels<T, 64>;
-  return Packet<T, V>::Load(panels + channel / P::kWidth * P::kBytes +
-                            ChunkOffset(pixel, channel % P::kWidth / kLanes<T>) +
-                            channel % kLanes<T> * sizeof(T));
+  return Packet<T, V>::Load(panels + OffsetOf<T>(pixel, channel));
 }
 
 // In each form, lane (g, t) = (lane / 4, lane % 4) of warp w holds in d[i] the sum for Row(w, g, i)
-// and Column(t, i).
+// and Column(t, i). In the first three, each of eight warps has 16 rows, and all the columns.
+template <Instruction kBy>
+struct RowsByWarp {
+  static constexpr Instruction kInstruction = kBy;
+  static constexpr int kThreads = 256, kParts = 1, kCopyShares = 1;
+};
 
 // wgmma transposes 16-bit operands itself.
-struct NarrowProduct {
+struct NarrowProduct : RowsByWarp<Instruction::kWgmma> {
   __device__ static int Row(int w, int g, int i) { return w * 16 + g + i % 4 / 2 * 8; }
   __device__ static int Column(int t, int i) { return i / 4 * 8 + 2 * t + i % 2; }
 
@@ -57,7 +63,7 @@ struct NarrowProduct {
 // squares of 4 by 4. They reorder pixels and columns on the way, so that no access has a bank
 // conflict: chunk k of a transposed row has every second pixel from 8 * (k / 2) + k % 2, and in
 // each 32 rows, row 8j + q has column 4q + j.
-struct Tf32Product {
+struct Tf32Product : RowsByWarp<Instruction::kWgmma> {
   __device__ static int Row(int w, int g, int i) { return w * 16 + 2 * g + i % 4 / 2; }
   __device__ static int Column(int t, int i) {
     return i / 16 * 32 + 4 * (2 * t + i % 2) + i / 4 % 4;
@@ -98,7 +104,7 @@ struct Tf32Product {
 };
 
 // Without tensor cores.
-struct ExactProduct {
+struct ExactProduct : RowsByWarp<Instruction::kFma> {
   __device__ static int Row(int w, int g, int i) { return w * 16 + 2 * g + i % 2; }
   __device__ static int Column(int t, int i) { return i / 8 * 16 + 4 * t + i / 2 % 4; }
 
@@ -115,6 +121,64 @@ struct ExactProduct {
         for (int i = 0; i < 8; ++i) d[first + i] += a[i % 2] * b[i / 2];
       }
     }
+  }
+};
+
+// With mma.sync: see warp_product.cuh. A warp has kRows rows and kColumns columns, and kAcross
+// warps share their rows. ldmatrix transposes 16-bit operands. Floats are read four channels at a
+// time, from every second pixel so that no access has a bank conflict, and each channel of the four
+// goes to another group of rows or columns.
+template <class T, int kRows, int kColumns, int kAcross, int kShares>
+struct MmaProduct {
+  static constexpr Instruction kInstruction = Instruction::kMma;
+  static constexpr int kDown = kTileRows / kRows, kThreads = kDown * kAcross * kWarp;
+  static constexpr int kParts = kRows / 16, kCount = kColumns / 2, kCopyShares = kShares;
+
+  __device__ static int Row(int w, int g, int i) {
+    const int part = i / kCount, half = i % 4 / 2;
+    if (sizeof(T) == 2) return w % kDown * kRows + 16 * part + 8 * half + g;
+    return w % kDown * kRows + part / 2 * 32 + 4 * g + part % 2 * 2 + half;
+  }
+  __device__ static int Column(int t, int i) {
+    using Like = std::conditional_t<sizeof(T) == 2, NarrowProduct, Tf32Product>;
+    return FirstColumn() + Like::Column(t, i % kCount);
+  }
+
+  __device__ static void Load(Fragments<T, kParts, kColumns>& to, const std::byte* x,
+                              const std::byte* dy, int slice) {
+    const unsigned lane = threadIdx.x % kWarp, row = threadIdx.x / kWarp % kDown * kRows;
+    if constexpr (sizeof(T) == 2) {
+      const auto load = [&](auto& words, const std::byte* panels, int pixel, int channel) {
+        const int offset = OffsetOf<T>(pixel, channel) + 16 * slice * kRowBytes;
+        LoadMatrices<true>(words, SharedAddress(panels) + offset);
+      };
+      Each<kParts, 1>([&](int i, int) {
+        load(to.a[i], x, lane / 16 * 8 + lane % 8, row + 16 * i + lane / 8 % 2 * 8);
+      });
+      Each<kColumns / 16, 1>([&](int j, int) {
+        load(to.b[j], dy, lane % 16, FirstColumn() + 16 * j + lane / 16 * 8);
+      });
+    } else {
+      const auto read = [&](const std::byte* panels, int half, int channel) {
+        return Read<T, 4>(panels + 8 * slice * kRowBytes, lane % 4 * 2 + half,
+                          channel + lane / 4 * 4);
+      };
+      Each<kRows / 32, 2>([&](int panel, int half) {
+        const Packet<T> four = read(x, half, row + 32 * panel);
+        for (int i = 0; i < 4; ++i)
+          to.a[2 * panel + i / 2][2 * half + i % 2] = RoundForMma(four.word[i]);
+      });
+      Each<kColumns / 32, 2>([&](int panel, int half) {
+        const Packet<T> four = read(dy, half, FirstColumn() + 32 * panel);
+        for (int i = 0; i < 4; ++i)
+          to.b[2 * panel + i / 2][i % 2 * 2 + half] = RoundForMma(four.word[i]);
+      });
+    }
+  }
+
+ private:
+  __device__ static int FirstColumn() {
+    return kAcross == 1 ? 0 : threadIdx.x / (kDown * kWarp) * kColumns;
   }
 };
 

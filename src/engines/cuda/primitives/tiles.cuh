@@ -28,6 +28,7 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
 }
 
 // Starts to copy the first `bytes` of a chunk, and zeroes the rest. kCached goes through L1.
+// Turing has no cp.async, so there the copy goes through registers, and the thread waits for it.
 template <bool kCached = false>
 __device__ __forceinline__ void CopyChunk(uint32_t to, const void* from, int bytes) {
 #if __CUDA_ARCH__ >= 800
@@ -36,6 +37,13 @@ __device__ __forceinline__ void CopyChunk(uint32_t to, const void* from, int byt
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
   }
+#else
+  Packet<float> chunk = {};
+  if (bytes > 0) chunk = Packet<float>::Load(from);
+  Each<4, 1>([&](int i, int) {
+    if (bytes % kVectorBytes > 0 && bytes < 4 * i + 4) chunk.word[i] &= bytes > 4 * i ? 0xFFFF : 0;
+  });
+  chunk.Store(__cvta_shared_to_generic(to));
 #endif
 }
 
@@ -44,6 +52,8 @@ __device__ __forceinline__ void CopyHalfChunk(uint32_t to, const void* from, boo
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
                "r"(wanted ? 8 : 0));
+#else
+  (wanted ? Packet<float, 2>::Load(from) : Packet<float, 2>{}).Store(__cvta_shared_to_generic(to));
 #endif
 }
 
@@ -61,22 +71,41 @@ __device__ __forceinline__ void ShareWithWgmma() {
   __syncthreads();
 }
 
-// Waits until the whole block's copies have arrived, but for the last kPending commits.
+// Waits until this thread's copies have arrived, but for the last kPending commits.
 template <int kPending>
-__device__ __forceinline__ void AwaitCopies(bool for_wgmma) {
+__device__ __forceinline__ void AwaitOwnCopies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
+}
+
+// The same for the whole block's.
+template <int kPending>
+__device__ __forceinline__ void AwaitCopies(bool for_wgmma) {
+  AwaitOwnCopies<kPending>();
   for_wgmma ? ShareWithWgmma() : __syncthreads();
+}
+
+// Loads four matrices of 8 chunks each. Lane 8i + r names chunk r of matrix i, and lane 4g + t gets
+// word t of chunk g of each. If kTransposed, it gets the g-th 16 bits of chunks 2t and 2t + 1.
+template <bool kTransposed = false>
+__device__ __forceinline__ void LoadMatrices(uint32_t (&to)[4], uint32_t chunk) {
+#define DOPPIO_LDMATRIX(kind)                                                  \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" kind " {%0, %1, %2, %3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])            \
+               : "r"(chunk)                                                    \
+               : "memory")
+  if constexpr (kTransposed) {
+    DOPPIO_LDMATRIX(".trans.shared.b16");
+  } else {
+    DOPPIO_LDMATRIX(".shared.b16");
+  }
 }
 
 // This lane's part of a warp's A operand: 16 rows from `row`, and two chunks from `chunk`.
 __device__ __forceinline__ void LoadFragment(uint32_t (&a)[4], uint32_t tile, int row, int chunk) {
   const int lane = threadIdx.x % kWarp;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-               : "r"(tile + ChunkOffset(row + lane % 16, chunk + lane / 16))
-               : "memory");
+  LoadMatrices(a, tile + ChunkOffset(row + lane % 16, chunk + lane / 16));
 }
 
 // d[16, 8] += a * b for a warp, 32 bytes deep. With g = lane / 4 and t = lane % 4, a lane has the
@@ -95,6 +124,16 @@ __device__ __forceinline__ void Mma(float* d, const uint32_t (&a)[4], uint32_t b
     DOPPIO_MMA("m16n8k16.row.col.f32.f16.f16.f32");
   } else {
     DOPPIO_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  }
+#else
+  // Turing's tensor cores are half as deep, and take only fp16.
+  if constexpr (std::is_same_v<T, __half>) {
+    Each<2, 1>([&](int k, int) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+          "{%0, %1, %2, %3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+          : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(k == 0 ? b0 : b1));
+    });
   }
 #endif
 }

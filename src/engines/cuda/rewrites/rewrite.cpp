@@ -297,16 +297,14 @@ Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows) {
 }
 
 void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& target, bool eager) {
-  // The convolution kernels need Ampere's asynchronous copies.
-  const bool has_convolutions = target.device.version >= 80;
+  const bool has_tensor_cores = HasTensorCores(target.device, target.precision);
+  const bool has_convolutions = has_tensor_cores || target.precision == Precision::kFp32;
   // These give the engine's own kernels work that cuDNN would not take, or would be slow at.
   const bool restates = has_convolutions && (eager || !target.prefers_cudnn);
-  const bool has_tensor_cores = target.device.wgmma && target.precision != Precision::kFp32;
   if (moment == Engine::Moment::kBeforeBackward)
     RestateAsImages(graph, restates, has_tensor_cores, eager);
-  if (moment == Engine::Moment::kBeforeBackward && restates && (eager || target.device.wgmma)) {
+  if (moment == Engine::Moment::kBeforeBackward && restates)
     FoldBatchNorms(graph, target.precision, eager);
-  }
   if (moment == Engine::Moment::kBeforeLayout) RewriteDensePrediction(graph);
   if (moment == Engine::Moment::kBeforeLayout && has_convolutions) {
     MoveStridesToChannels(graph, kLeastMovedStride, kMostMovedChannels);

@@ -7,10 +7,15 @@
 
 namespace doppio::cuda {
 
+// Whether the GPU has tensor cores for this precision. Turing's take only fp16.
+inline bool HasTensorCores(const DeviceInfo& device, Precision precision) {
+  return precision == Precision::kFp16 || (precision != Precision::kFp32 && device.version >= 80);
+}
+
 struct RewriteTarget {
   Precision precision;
   DeviceInfo device;
-  bool prefers_cudnn;  // As it does where the engine's own convolutions have no tensor cores.
+  bool prefers_cudnn;  // As it does in fp32, and on Turing.
 };
 
 void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& target, bool eager);

@@ -50,9 +50,12 @@ void ImposeLimits(DeviceInfo& device) {
   const char* architecture = std::getenv("DOPPIO_IMPOSE_GPU");  // NOLINT(concurrency-mt-unsafe)
   if (architecture == nullptr) return;
   const DeviceInfo& limits = TypicalDevice(architecture);
+  if (device.wgmma && !limits.wgmma) {
+    Fail("DOPPIO_IMPOSE_GPU is ", Quoted(architecture), ", but this build has only Hopper's ",
+         "convolutions for this GPU; build with CUDA_ARCH=80-virtual, or unset it");
+  }
   device.name += Str(" as ", architecture);
   device.version = std::min(device.version, limits.version);
-  device.wgmma = device.wgmma && limits.wgmma;
   device.processors = std::min(device.processors, limits.processors);
   device.block_shared_bytes = std::min(device.block_shared_bytes, limits.block_shared_bytes);
 }

@@ -78,8 +78,11 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
 }
 
 RewriteTarget TargetOf(const DeviceInfo& device, Precision precision, bool with_cudnn) {
-  const bool has_tensor_cores = device.wgmma && precision != Precision::kFp32;
-  return {precision, device, with_cudnn && !has_tensor_cores};
+  if (precision == Precision::kTf32 && !HasTensorCores(device, precision))
+    precision = Precision::kFp32;
+  // On Turing the engine's own kernels wait for each copy, as there is no cp.async.
+  const bool is_fast = HasTensorCores(device, precision) && device.version >= 80;
+  return {precision, device, with_cudnn && !is_fast};
 }
 
 // The part of an engine that needs no GPU: it rewrites graphs, and chooses kernels by their shapes.
