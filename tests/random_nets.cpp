@@ -290,6 +290,7 @@ class Writer {
     if (seed_ % 8 == 3) Pixels(x);
     if (seed_ % 6 == 3) Sequences(x);
     if (seed_ % 12 == 0) LargeWindows(x);
+    if (seed_ % 4 == 1) Add("Softmax", Dense(y, Pick({3, 20, 50})));
   }
 
   // Filters that are larger than any tile's.

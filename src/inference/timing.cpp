@@ -12,7 +12,7 @@ using doppio::Node;
 
 // A plan runs on guesses, is then tuned, and is then captured. Backward takes one pass more.
 constexpr int kWarmUps = 4;
-constexpr int kMostProfiles = 5;
+constexpr int kMostProfiles = 5, kMostGroups = 100;
 
 void Fill(Blob<float>& blob, Blob<float>::Part part, const FillerParameter& filler) {
   auto* values = static_cast<float*>(blob.storage(part)->Overwrite(nullptr));
@@ -72,6 +72,30 @@ class MutedSinks {
   vector<pair<Node*, doppio::LayerBuilder::Sink>> kept_;
 };
 
+// A mark holds a GPU up for 3 microseconds, a tenth of a small net's pass. So a long run of forward
+// passes is timed in groups, and each pass is given the mean of its group.
+NetTiming TimePasses(Net<float>& net, int iterations, bool has_backward) {
+  const int group = has_backward ? 1 : doppio::CeilDiv(iterations, kMostGroups);
+  const std::unique_ptr<doppio::Stopwatch> stopwatch = doppio::CurrentEngine().NewStopwatch();
+  stopwatch->Mark();
+  for (int left = iterations; left > 0; left -= group) {
+    for (int i = 0; i < std::min(left, group); ++i) net.Forward();
+    stopwatch->Mark();
+    if (!has_backward) continue;
+    net.Backward();
+    stopwatch->Mark();
+  }
+  const vector<double> laps = stopwatch->Laps();
+  auto lap = laps.begin();
+  NetTiming timing;
+  for (int left = iterations; left > 0; left -= group) {
+    const int passes = std::min(left, group);
+    timing.forward.insert(timing.forward.end(), passes, *lap++ / passes);
+    timing.backward.insert(timing.backward.end(), passes, has_backward ? *lap++ : 0);
+  }
+  return timing;
+}
+
 }  // namespace
 
 Timer::Timer() = default;
@@ -100,21 +124,7 @@ NetTiming TimeNet(Net<float>& net, int iterations) {
     if (has_backward) net.Backward();
   }
 
-  const std::unique_ptr<doppio::Stopwatch> stopwatch = doppio::CurrentEngine().NewStopwatch();
-  stopwatch->Mark();
-  for (int i = 0; i < iterations; ++i) {
-    net.Forward();
-    stopwatch->Mark();
-    if (!has_backward) continue;
-    net.Backward();
-    stopwatch->Mark();
-  }
-  const vector<double> laps = stopwatch->Laps();
-  NetTiming timing;
-  for (auto lap = laps.begin(); lap != laps.end();) {
-    timing.forward.push_back(*lap++);
-    timing.backward.push_back(has_backward ? *lap++ : 0);
-  }
+  NetTiming timing = TimePasses(net, iterations, has_backward);
 
   const int profiles = std::min(iterations, kMostProfiles);
   for (int round = 0; round < profiles; ++round) {

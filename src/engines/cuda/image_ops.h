@@ -1,8 +1,9 @@
-// The ops that the GPU engines put in place of 3-D windows, upsampling and classes at each pixel.
+// The ops that the GPU engines put in place of 3-D windows, upsampling and the scores of classes.
 #pragma once
 
 #include "ops/classes.h"
 #include "ops/conv.h"
+#include "ops/matmul.h"
 
 namespace doppio::cuda {
 
@@ -64,6 +65,15 @@ struct ChannelUpsample {
     epilogue.Declare(operands);
     operands.Write(y, Role::kImage);
   }
+};
+
+// A classifier's head: a small product, whose y receives the softmax of each row of its result.
+struct ProductSoftmax {
+  static constexpr const char* kKind = "ProductSoftmax";
+  static constexpr int kMostClasses = 64;
+  MatMul product;
+
+  void Declare(Operands& operands) { product.Declare(operands); }
 };
 
 // An op of ops/classes.h that takes its scores as the layer before it leaves them, with any number

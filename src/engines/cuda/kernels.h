@@ -15,7 +15,8 @@
 
 namespace doppio {
 struct GemmProblem;
-}
+struct MatMul;
+}  // namespace doppio
 
 namespace doppio::cuda {
 
@@ -105,6 +106,8 @@ void ApplyEpilogue(const KernelContext& context, const float* result, int64_t pi
                    const Epilogue& epilogue, Value y);
 // Products of up to this many multiplications take about as long as a launch.
 constexpr int64_t kMostSmallProduct = 1 << 27;
+// Whether the small products' kernel takes the op on this GPU.
+bool IsSmallProduct(const MatMul& op, Precision precision);
 
 // A separate pass for what a kernel cannot fuse: it applies an epilogue to y in place, and takes
 // the sums of `stats`. All the images must have vectors.

@@ -3,7 +3,6 @@
 // and its warps split the depth between them. Each loads both operands straight to registers, with
 // all of its loads in flight at once. The warps' sums are then added in shared memory.
 #include "engines/cuda/conv/conv_tile.cuh"
-#include "engines/cuda/primitives/channel_loop.cuh"
 #include "engines/cuda/primitives/staging.h"
 
 namespace doppio::cuda {

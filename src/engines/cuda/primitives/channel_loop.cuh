@@ -14,14 +14,6 @@ namespace doppio::cuda {
 constexpr int kLoopThreads = 256;
 constexpr int kLoopVectors = 32;  // The most that a block has along x.
 
-// Whether a kernel that reads x may load these weights before AwaitEarlierKernels(), which overlaps
-// the loads with the kernel before. That is safe for constants, which are complete before a program
-// starts, unless this is the program that makes them.
-inline bool ReadsEarly(Value x, std::initializer_list<Value> weights) {
-  return !x->constant &&
-         std::ranges::all_of(weights, [](Value each) { return each == nullptr || each->constant; });
-}
-
 // The grid for a ChannelLoop. Threads along x and blocks along y cover a pixel's vectors; threads
 // along y and blocks along x share the items. It has no more blocks than can run at once, and gives
 // a thread at least `least_items` if there are that many.

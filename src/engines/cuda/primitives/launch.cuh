@@ -1,6 +1,7 @@
 // Launching kernels, and small things that all of them use.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "engines/cuda/kernels.h"
@@ -17,6 +18,14 @@ __device__ __forceinline__ void AwaitEarlierKernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Whether a kernel that reads x may load these weights before AwaitEarlierKernels(), which overlaps
+// the loads with the kernel before. That is safe for constants, which are complete before a program
+// starts, unless this is the program that makes them.
+inline bool ReadsEarly(Value x, std::initializer_list<Value> weights) {
+  return !x->constant &&
+         std::ranges::all_of(weights, [](Value each) { return each == nullptr || each->constant; });
 }
 
 // Calls visit(i, j) for every i < kOuter and j < kInner. The loop is unrolled, because an array

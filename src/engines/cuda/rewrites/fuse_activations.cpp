@@ -1,10 +1,11 @@
 // Rewrites that fuse activations other than ReLU with the product before them.
 #include <algorithm>
 
+#include "engines/cuda/image_ops.h"
 #include "engines/cuda/kernels.h"
 #include "engines/cuda/rewrites/rewrite.h"
 #include "ops/build.h"
-#include "ops/matmul.h"
+#include "ops/shapes.h"
 
 namespace doppio::cuda {
 namespace {
@@ -82,6 +83,23 @@ void DeferBias(Graph& graph, Op& op, MatMul product, bool eager) {
   graph.Add(Map{fn::Add{}, {product.y, Aligned(graph, bias, 1, 2)}, y});
 }
 
+// A launch is most of the time of a softmax over few classes.
+void FuseSoftmax(Graph& graph, Op& op, const Softmax& softmax, Precision precision) {
+  Value scores = softmax.x;
+  std::vector<Op*> absorbed;
+  for (; IsPrivate(scores) && ProducerAs<Reshape>(scores); scores = ProducerAs<Reshape>(scores)->x)
+    absorbed.push_back(scores->producer);
+  const auto* product = ProducerAs<MatMul>(scores);
+  if (product == nullptr || !IsPrivate(scores) || !IsSmallProduct(*product, precision) ||
+      softmax.x->pixels() != 1 || softmax.x->channels() != scores->channels() ||
+      scores->channels() > ProductSoftmax::kMostClasses || scores->producer->stage != op.stage)
+    return;
+  absorbed.push_back(scores->producer);
+  ProductSoftmax fused{*product};
+  fused.product.y = softmax.y;
+  graph.Replace(op, fused, absorbed);
+}
+
 }  // namespace
 
 void FuseActivations(Graph& graph, Precision precision, bool eager) {
@@ -90,6 +108,8 @@ void FuseActivations(Graph& graph, Precision precision, bool eager) {
     FuseFunctor<Depthwise>(graph, op, map, precision);
   });
   graph.ForEach(FuseResidual);
+  graph.ForEach<Softmax>(
+      [&](Op& op, const Softmax& softmax) { FuseSoftmax(graph, op, softmax, precision); });
   graph.ForEach<MatMul>(
       [&](Op& op, const MatMul& product) { DeferBias(graph, op, product, eager); });
 }

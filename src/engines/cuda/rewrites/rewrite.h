@@ -76,7 +76,8 @@ void RegroupByViews(Graph& graph);
 void FuseWindows(Graph& graph, Precision precision);
 
 // Moves PReLU, ReLU6, Sigmoid, Swish and TanH, and a sum after them, into the convolution before.
-// Moves a large product's bias the other way, to be chained with the activation after it.
+// Moves a softmax into a small product. Moves a large product's bias the other way, to be chained
+// with the activation after it.
 void FuseActivations(Graph& graph, Precision precision, bool eager);
 
 }  // namespace doppio::cuda
