@@ -75,11 +75,21 @@ std::string PixelLoss(const std::string& scores, const std::string& loss = "") {
          LayerText("Eltwise", "loss percent", "y");
 }
 
+std::string DeconvText(const std::string& x, const std::string& y, int outputs,
+                       const std::string& rest) {
+  return LayerText("Deconvolution", x, y,
+                   Str("convolution_param { num_output: ", outputs, " ", rest, " }"));
+}
+
+// An activation between two convolutions, whose gradient joins that of the second.
+std::string Between(const std::string& activation, const std::string& second) {
+  return ConvText("x", "a", 40, k1x1) + LayerText(activation, "a", "b") +
+         ConvText("b", "y", 40, second);
+}
+
 std::string Upsampling(const std::string& x, const std::string& y, int channels,
                        const std::string& rest) {
-  return LayerText(
-      "Deconvolution", x, y,
-      Str("convolution_param { num_output: ", channels, " group: ", channels, " ", rest, " }"));
+  return DeconvText(x, y, channels, Str("group: ", channels, " ", rest));
 }
 
 const Case kCases[] = {
@@ -133,6 +143,32 @@ const Case kCases[] = {
      {2, 24, 7, 6},
      LayerText("Deconvolution", "x", "y",
                "convolution_param { num_output: 40 kernel_size: 4 stride: 2 pad: 1 }")},
+    {"ManyTilesOfUnevenPhases",
+     {5, 80, 61, 59},
+     DeconvText("x", "y", 24, k3x3 + " stride: 2"),
+     "cuda tma conv"},
+    {"DilatedPhases",
+     {3, 32, 9, 7},
+     DeconvText("x", "y", 40, "kernel_h: 3 kernel_w: 5 stride_h: 2 stride_w: 3 pad: 2 dilation: 2"),
+     "cuda tma conv"},
+    {"PictureByDeconvolution",
+     {3, 40, 17, 13},
+     DeconvText("x", "y", 3, "kernel_h: 4 kernel_w: 7 stride_h: 2 stride_w: 3 pad: 1"),
+     "cuda col2im"},
+    {"PictureByConvolution",
+     {3, 40, 27, 23},
+     Only(2, "kernel_h: 3 kernel_w: 5 pad: 1"),
+     "cuda patch weight gradient"},
+    {"SlopeOfRelu6", {3, 24, 13, 14}, Between("ReLU6", k3x3 + " stride: 2")},
+    {"SlopeOfElu", {3, 24, 13, 14}, Between("ELU", k3x3)},
+    {"SlopeOfTanH", {3, 8, 13, 14}, Between("TanH", k1x1)},
+    {"SlopeOfSigmoid", {3, 8, 13, 14}, Between("Sigmoid", k3x3 + " group: 40")},
+    {"SlopeOfSwish", {3, 8, 13, 14}, Between("Swish", "kernel_size: 5 pad: 2 stride: 2 group: 40")},
+    {"LeakBeforeSum",
+     {3, 24, 13, 14},
+     ConvText("x", "a", 24, k3x3) +
+         LayerText("ReLU", "a", "b", "relu_param { negative_slope: 0.25 }") +
+         LayerText("Eltwise", "x b", "y")},
     {"ThinUpsampling",
      {2, 8, 5, 5},
      ConvText("x", "a", 8, k3x3) + Relu("a") +

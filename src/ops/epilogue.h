@@ -19,7 +19,7 @@ struct EpilogueFunctor {
 // What an op does to each result before it stores it, with v = result + bias[channel] + residual:
 // y = activation(v), or with a gate, y = v * activation.Slope(gate). The first serves forward, the
 // second backward, where the gate is the activation's output. A functor is applied to
-// result + bias, before the residual is added.
+// result + bias, before the residual is added. With a gate, y = v * functor.Slope(gate) instead.
 struct Epilogue {
   Value bias = nullptr;
   Value residual = nullptr;

@@ -67,6 +67,21 @@ struct ChannelUpsample {
   }
 };
 
+// The second half of a 2-D deconvolution with no dilation. Channel c * taps + t of a pixel of
+// `columns` is its term for channel c of the pixel of y at tap t of its window.
+struct Col2Im {
+  static constexpr const char* kKind = "Col2Im";
+  Window window;
+  Value columns = nullptr, y = nullptr;
+  Epilogue epilogue;
+
+  void Declare(Operands& operands) {
+    operands.Read(columns, Role::kImage);
+    epilogue.Declare(operands);
+    operands.Write(y, Role::kAny);
+  }
+};
+
 // A classifier's head: a small product, whose y receives the softmax of each row of its result.
 struct ProductSoftmax {
   static constexpr const char* kKind = "ProductSoftmax";

@@ -56,13 +56,13 @@ struct ConvProblem {
     return at;
   }
 
-  // The row of y that a result goes to, or -1 if it has none.
-  __device__ int OutputRow(int pixel) const {
+  // The row of y that a result goes to, or -1 if it has none. `shift` is added to the phase.
+  __device__ int OutputRow(int pixel, Pixel shift) const {
     if (pixel >= pixels) return -1;
     if (is_direct) return pixel;
     const Pixel at = ResultAt(pixel);
-    const int row = at.down * down.spread + down.phase,
-              column = at.across * across.spread + across.phase;
+    const int row = at.down * down.spread + down.phase + shift.down,
+              column = at.across * across.spread + across.phase + shift.across;
     return output.Has(row, column) ? output.Row(at.item, row, column) : -1;
   }
 };
@@ -139,12 +139,13 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
 
   // The warp's groups start kPartRows apart.
   template <int kPartRows = 64>
-  __device__ Pending Locate(const ConvProblem& problem, int first_pixel) const {
+  __device__ Pending Locate(const ConvProblem& problem, int first_pixel, Pixel shift = {}) const {
     Pending pending{{.c = first_ + thread_ % 4 * V}};
     pending.place.bands = CeilDiv(Max(end_ - pending.place.c, 0), Base::kBandChannels);
     const int pixel = first_pixel + thread_ % kWarp / 4;
     Each<kParts, 2>([&](int part, int half) {
-      pending.place.rows[2 * part + half] = problem.OutputRow(pixel + kPartRows * part + 8 * half);
+      pending.place.rows[2 * part + half] =
+          problem.OutputRow(pixel + kPartRows * part + 8 * half, shift);
     });
     return pending;
   }
@@ -256,7 +257,8 @@ using ConvTiles = std::vector<ConvTile>;
 // constant.
 template <class Visit>
 auto WithFeatures(unsigned features, const Visit& visit) {
-  if ((features & kFunctor) != 0) return visit(std::integral_constant<unsigned, kWithFunctor>{});
+  if ((features & (kFunctor | kSlope)) != 0)
+    return visit(std::integral_constant<unsigned, kWithFunctor>{});
   if ((features & kMoments) != 0) return visit(std::integral_constant<unsigned, kWithMoments>{});
   if ((features & kGradients) != 0)
     return visit(std::integral_constant<unsigned, kWithGradients>{});

@@ -169,9 +169,6 @@ __device__ void LoadFilters(const float* from, int c, int channels, float (&w)[k
   Each<V, kTaps>([&](int i, int tap) { w[tap][i] = from[Min(c + i, channels - 1) * kTaps + tap]; });
 }
 
-// The epilogues that are compiled in. Others are seldom wanted, and are left to an EpiloguePass.
-constexpr unsigned kBackward = kGate | kGradients;
-
 // A step makes R results of one row.
 template <class T, int kSide, int kStride, int R, unsigned kForward>
 __global__ void __launch_bounds__(kLoopThreads, kSide == 3 ? 2 : 1)
@@ -207,13 +204,14 @@ __global__ void __launch_bounds__(kLoopThreads, kSide == 3 ? 2 : 1)
 // Both gradients in one pass, at stride S. Along an axis, padded input S * a + e meets output a - k
 // at tap S * k + e. A step has the inputs of one a down and of R across. The source also serves as
 // the gate, or as the x of BatchNorm's sums. `filters` gets each block's partial dw, as
-// [blocks][channels][taps].
-template <class T, int kSide, int S, int R>
+// [blocks][channels][taps]. A functor's slope has a gate of its own.
+template <class T, int kSide, int S, int R, unsigned kBackward>
 __global__ void __launch_bounds__(kLoopThreads, kSide == 3 && R * kWordLanes<T> <= 8 ? 2 : 1)
     DepthwiseGradKernel(const __grid_constant__ EpilogueParams view,
                         const __grid_constant__ DepthwiseProblem p,
                         const __grid_constant__ NormalizeGradView before, float* filters) {
   constexpr int V = kWordLanes<T>, kTaps = kSide * kSide, K = (kSide - 1) / S, kInputs = S * R;
+  constexpr bool kHasSlope = (kBackward & kSlope) != 0;
   const ChannelLoop<T, V, kBackward> loop(view);
   const int c = loop.channel;
   float w[kTaps][V] = {}, dw[kTaps * V] = {}, sums[2 * V] = {};
@@ -226,10 +224,11 @@ __global__ void __launch_bounds__(kLoopThreads, kSide == 3 && R * kWordLanes<T> 
                        S * (top + end) - 1 - p.pad_down);
     const Strip outputs(p.output, item, left - K, R + K, top + end - 1);
     Slider<GradientReader<T, R + K>, K + 1, 1> dy(gradient, outputs, top + begin - K);
-    typename SourceReader<T, kInputs>::Line next[S] = {};
+    typename SourceReader<T, kInputs>::Line next[S] = {}, gates[S] = {};
     int down = S * (top + begin) - p.pad_down;
     const auto fetch = [&](int e, int row) {
       if (p.source.x.present()) source.Fetch(inputs, row, next[e]);
+      if constexpr (kHasSlope) inputs.Load<T>(view.gate, row, c, gates[e].x);
     };
     Each<S, 1>([&](int e, int) { fetch(e, down + e); });
     dy.Fill();
@@ -237,7 +236,7 @@ __global__ void __launch_bounds__(kLoopThreads, kSide == 3 && R * kWordLanes<T> 
     for (int step = begin; step < end; ++step, down += S) {
       dy.Advance();
       Each<S, 1>([&](int e, int) {
-        const auto line = next[e];
+        const auto line = next[e], gate = kHasSlope ? gates[e] : next[e];
         fetch(e, down + e + S);
         float x[kInputs][V], v[kInputs][V] = {};
         source.Read(inputs, down + e, line, x);
@@ -253,7 +252,7 @@ __global__ void __launch_bounds__(kLoopThreads, kSide == 3 && R * kWordLanes<T> 
         typename EpilogueWriter<T, V, kBackward>::template InputsOf<kInputs> in;
         Each<kInputs, 1>([&](int j, int) {
           place.rows[j] = inputs.Row(down + e, j);
-          in.gate.at[j] = in.x.at[j] = line.x[j];
+          in.gate.at[j] = in.x.at[j] = gate.x[j];
         });
         loop.Apply(v, in, place, sums);
       });
@@ -337,18 +336,23 @@ std::optional<Kernel> MakeDepthwise(const Depthwise& op) {
 
 std::optional<Kernel> MakeDepthwiseGrad(const DepthwiseGrad& op) {
   const NormalizeGrad before = op.before.value_or(NormalizeGrad{.dy = op.dy});
+  const unsigned features = FeaturesOf(op.epilogue, op.stats);
+  constexpr unsigned kOnlySlope = kGate | kSlope;
   const auto choice = KernelFor(
-      before.dy->type, op.window, []<class T, int kSide, int kStride>(Kind<T, kSide, kStride>) {
+      before.dy->type, op.window, [&]<class T, int kSide, int kStride>(Kind<T, kSide, kStride>) {
         constexpr int R = kSide == 3 && kStride == 1 ? 7 : 4 / kWordLanes<T>;
-        return std::pair{&DepthwiseGradKernel<T, kSide, kStride, R>, R};
+        return std::pair{features == kOnlySlope
+                             ? &DepthwiseGradKernel<T, kSide, kStride, R, kOnlySlope>
+                             : &DepthwiseGradKernel<T, kSide, kStride, R, kGate | kGradients>,
+                         R};
       });
   // The kernel reads one image of dx's shape.
   NormalizedInput source = op.source;
   Value wanted = op.stats.gradients ? op.stats.gradients->norm.x : op.epilogue.gate;
   if (source.x == nullptr) source.x = wanted;
-  const unsigned features = FeaturesOf(op.epilogue, op.stats);
-  const bool fused =
-      features == 0 || ((features == kGate || features == kGradients) && wanted == source.x);
+  // Other epilogues are seldom wanted, and are left to an EpiloguePass.
+  const bool fused = features == 0 || features == kOnlySlope ||
+                     ((features == kGate || features == kGradients) && wanted == source.x);
   const Epilogue epilogue = fused ? op.epilogue : Epilogue{};
   const ChannelStats stats = fused ? op.stats : ChannelStats{};
   Value dx = op.dx != nullptr ? op.dx : source.x;

@@ -218,7 +218,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
-// The second variant takes half the GPU, which halves the parts to add up.
+// Variant 0 is the guess, which declines few channels. Variant 2 takes half the GPU, which halves
+// the parts to add up.
 std::optional<Kernel> MakeHaloWeightGrad(const PackedWeightGrad& op, int variant) {
   constexpr int kLeastChannels = kTile / 2, kLeastStages = 3, kMostStages = 6;
   const auto suits = [](const WindowAxis& axis) {
@@ -231,9 +232,10 @@ std::optional<Kernel> MakeHaloWeightGrad(const PackedWeightGrad& op, int variant
                 .outputs = static_cast<int>(op.dy->channels()),
                 .depth = op.packing.depth};
   if (!suits(op.window.axis[0]) || !suits(op.window.axis[1]) || op.NeedsPatches() ||
-      Min(p.group_inputs, p.group_outputs) < kLeastChannels)
+      Min(p.group_inputs, p.group_outputs) < (variant == 0 ? kLeastChannels : kLeastChannels / 2))
     return std::nullopt;
-  const std::optional<std::array<Traversal, 2>> axes = TraversalOf(op.window, op.x, op.dy, true);
+  const std::optional<std::array<Traversal, 2>> axes =
+      TraversalOf(op.window, op.x, op.dy->shape.Sub(2), true);
   if (!axes) return std::nullopt;
   const auto [down, across] = *axes;
   const int pixels = kChunkBytes / kTile / SizeOf(op.x->type);
@@ -249,8 +251,8 @@ std::optional<Kernel> MakeHaloWeightGrad(const PackedWeightGrad& op, int variant
   p.chunks = static_cast<int>(CeilDiv(op.x->items() * down.count * across.count, pixels));
   const auto kernel = WithType(op.x->type, []<class T>(T) { return HaloWeightKernel<T>; });
   const int tiles = p.input_tiles.value * p.output_tiles.value * op.groups;
-  p.share =
-      CeilDiv(p.chunks, Max(1, ResidentBlocks(kernel, kThreads, most_bytes) / tiles >> variant));
+  p.share = CeilDiv(p.chunks,
+                    Max(1, ResidentBlocks(kernel, kThreads, most_bytes) / tiles >> variant / 2));
   const int splits = CeilDiv(p.chunks, p.share);
   const Grid grid{dim3(tiles, splits), kThreads,
                   p.stages.bytes() + p.x_bytes() + 2 * RingShape::kBarrierBytes};
@@ -271,7 +273,7 @@ std::optional<Kernel> MakeHaloWeightGrad(const PackedWeightGrad& op, int variant
 
 Implementations HaloWeightGradKernels(Precision precision) {
   if (precision == Precision::kFp32 || !TargetDevice().wgmma) return {};
-  return {ImplementStaged<PackedWeightGrad>("cuda halo weight gradient", MakeHaloWeightGrad, 2)};
+  return {ImplementStaged<PackedWeightGrad>("cuda halo weight gradient", MakeHaloWeightGrad, 3)};
 }
 
 }  // namespace doppio::cuda

@@ -147,7 +147,7 @@ template <class T, int kRows, int kColumns>
 void AddChoices(std::vector<Choice>& choices) {
   for (int warps = 4; warps * kWarp <= kMostThreads; warps *= 2)
     choices.push_back({PatchConvKernel<T, kRows, kColumns, kPatchFeatures>,
-                       PatchConvKernel<T, kRows, kColumns, kResidual | kFunctor>, kRows, kColumns,
+                       PatchConvKernel<T, kRows, kColumns, kWithFunctor & ~kBias>, kRows, kColumns,
                        warps});
 }
 

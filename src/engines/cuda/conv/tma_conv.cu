@@ -18,15 +18,54 @@ TmaTiles TilesFor(DType type, unsigned features) {
 enum class Patching : uint8_t { kByTap, kRuns, kStrips };
 constexpr int kPatchings = 3, kStripWidth = 8;
 
+// Lists the phases and their taps. Returns the window that covers them all, unless they are too
+// many.
+std::optional<Window> ArrangePhases(TmaProblem& p, const PackedConv& op, bool halo) {
+  const std::vector<ConvProblem> phases = PhasesOf(op);
+  if (phases.size() > TmaProblem::kMostPhases || (halo && op.spread != std::array{1, 1}) ||
+      (!halo && op.window.taps() > TmaProblem::kMostTaps))
+    return std::nullopt;
+  p.conv = phases[0];
+  p.phases = Divisor(std::ssize(phases));
+  Window window = op.window;
+  for (const int i : {0, 1}) {
+    const auto axis = i == 0 ? &ConvProblem::down : &ConvProblem::across;
+    int first = INT32_MAX, last = INT32_MIN;
+    for (const ConvProblem& phase : phases) {
+      const ConvAxis& own = phase.*axis;
+      if (own.taps == 0) continue;
+      first = Min(first, own.start);
+      last = Max(last, own.start + (own.taps - 1) * own.step);
+    }
+    if (first > last) return std::nullopt;
+    (p.conv.*axis).start = first;
+    if (op.spread[i] > 1) window.axis[i] = {last - first + 1, 1, -first, 1};
+  }
+  for (int n = 0; n < std::ssize(phases); ++n) {
+    const ConvAxis &down = phases[n].down, &across = phases[n].across;
+    const int taps = halo ? 1 : down.taps * across.taps;
+    p.phase[n] = {static_cast<uint8_t>(down.phase), static_cast<uint8_t>(across.phase),
+                  static_cast<uint8_t>(p.taps), static_cast<uint8_t>(taps)};
+    for (int tap = 0; tap < taps; ++tap) {
+      const int i = tap / across.taps, j = tap % across.taps;
+      p.tap[p.taps++] = {
+          static_cast<uint8_t>(down.start + i * down.step - p.conv.down.start),
+          static_cast<uint8_t>(across.start + j * across.step - p.conv.across.start),
+          static_cast<uint16_t>((down.first_tap + i * down.tap_step) * p.conv.filter_width +
+                                across.first_tap + j * across.tap_step)};
+    }
+  }
+  return window;
+}
+
 // Says which slices make each step. Returns the pixels of a patch, or 0 if they are too many.
 int ArrangeSteps(TmaProblem& p, int rows, int depth_bytes, int element_bytes, bool halo) {
   const ConvProblem& conv = p.conv;
-  const int taps = conv.down.taps * conv.across.taps, slices = CeilDiv(depth_bytes, kSliceBytes);
-  const int patch_taps = halo ? taps : 1;
+  const int slices = CeilDiv(depth_bytes, kSliceBytes);
+  const int patch_taps = halo ? conv.down.taps * conv.across.taps : 1;
   // With few channels, one step has the slices of several taps.
   const int tap_slices = Min(slices, 4);
   p.row_bytes = static_cast<int>(std::bit_ceil<unsigned>(tap_slices * kSliceBytes));
-  p.taps = taps / patch_taps;
   p.chunks = CeilDiv(slices, 4);
   p.patch_slices = patch_taps * tap_slices;
   p.steps = CeilDiv(p.patch_slices, 4);
@@ -36,9 +75,8 @@ int ArrangeSteps(TmaProblem& p, int rows, int depth_bytes, int element_bytes, bo
   const int width = p.has_strips ? p.group_rows : conv.results.width.value;
   int shift = 0;
   for (int i = 0; i < p.patch_slices; ++i) {
-    const int tap = i / tap_slices;
-    shift =
-        tap / conv.across.taps * conv.down.step * width + tap % conv.across.taps * conv.across.step;
+    const int tap = i / tap_slices, row_taps = conv.row_taps.value;
+    shift = tap / row_taps * conv.down.step * width + tap % row_taps * conv.across.step;
     p.offsets[i] = static_cast<uint16_t>((shift * p.row_bytes + i % tap_slices * kSliceBytes) / 16);
   }
   const int pixels = (rows / 8 - 1) * p.group_rows + 8 + shift;
@@ -100,11 +138,13 @@ std::optional<Kernel> MakeTmaConv(const PackedConv& op, const TmaTile& tile, Pat
   // Zeros beyond x's channels fill up a slice, whose filters then run on into the next tap.
   const bool has_slices = depth_bytes % kSliceBytes == 0 ||
                           (op.groups == 1 && (!halo || depth_bytes > kRowBytes - kSliceBytes));
-  const std::optional<std::array<Traversal, 2>> axes = TraversalOf(op.window, op.x, op.y, halo);
+  TmaProblem p{.has_strips = patching == Patching::kStrips, .group_rows = 8};
+  const std::optional<Window> window = ArrangePhases(p, op, halo);
+  if (!window) return std::nullopt;
+  const std::optional<std::array<Traversal, 2>> axes =
+      TraversalOf(*window, op.x, {p.conv.results.height.value, p.conv.results.width.value}, halo);
   const auto kernel = op.pool ? tile.pooling_kernel : tile.kernel;
-  TmaProblem p{
-      .conv = PhasesOf(op)[0], .has_strips = patching == Patching::kStrips, .group_rows = 8};
-  if (op.spread[0] > 1 || op.spread[1] > 1 || !has_slices || !axes || kernel == nullptr ||
+  if (!has_slices || !axes || kernel == nullptr ||
       (p.has_strips ? StripPixels(op.y, tile.rows) > kMaxCount / 2 : op.pool.has_value()))
     return std::nullopt;
   ConvProblem& conv = p.conv;
@@ -116,7 +156,7 @@ std::optional<Kernel> MakeTmaConv(const PackedConv& op, const TmaTile& tile, Pat
   }
   conv.pixels = static_cast<int>(op.y->items()) * conv.strips.value * conv.results.height.value *
                 conv.results.width.value;
-  conv.is_direct = !p.has_strips && conv.pixels == RowsOf(op.y);
+  conv.is_direct = conv.is_direct && !p.has_strips && conv.pixels == RowsOf(op.y);
   if (op.pool) conv.output = Plane(op.pool->y);
   const int pixels = ArrangeSteps(p, tile.rows, depth_bytes, size, halo);
   p.patch_bytes = pixels * p.row_bytes;
@@ -151,7 +191,9 @@ std::optional<Kernel> Guess(const PackedConv& op, const TmaTiles& tiles) {
     if (op.pool && each.pooling_kernel == nullptr) return INT64_MAX;
     return CeilDiv(outputs, each.columns) * (64 + each.columns);
   });
-  const int64_t count = RowsOf(op.y) / tile.rows * CeilDiv(outputs, tile.columns) * op.groups;
+  const int phases = op.spread[0] * op.spread[1];
+  const int64_t count =
+      RowsOf(op.y) / phases / tile.rows * CeilDiv(outputs, tile.columns) * op.groups;
   if (count < TargetDevice().processors ||
       op.w->shape.Count(1) * SizeOf(op.w->type) < kLeastDepthBytes)
     return std::nullopt;

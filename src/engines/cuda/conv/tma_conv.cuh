@@ -7,6 +7,8 @@
 // padding, so each tap reads the same patch from a later row, and x is copied once instead of once
 // for each tap. The halo of a run of pixels spans whole rows, so wide images are cut into strips of
 // 8 columns instead. A thread then has results from two neighbouring rows, and can pool them.
+//
+// A block makes all the phases of a tile in turn, so they share what it reads and writes in L2.
 #pragma once
 
 #include "engines/cuda/conv/tma_problem.cuh"
@@ -27,22 +29,20 @@ __device__ void FillRings(const TmaProblem& p, Direction direction, const TilePl
     const Pixel at = conv.ResultAt(conv.Directed<kRows>(direction, pixel));
     const Pixel start{at.item, at.down * conv.down.stride + conv.down.start,
                       at.across * conv.across.stride + conv.across.start};
-    for (int tap = 0; tap < p.taps; ++tap) {
-      int down = tap;
-      const int across = conv.row_taps.Split(down);
+    for (int nth = 0; nth < p.taps; ++nth) {
+      const TmaProblem::Tap tap = p.tap[nth];
       for (int chunk = 0; chunk < p.chunks; ++chunk) {
         patches.Claim(p.patch_bytes);
         const int channel = place.group * conv.group_inputs + chunk * kChunk;
         if (p.has_strips) {
           patches.CopyBox(p.x, {channel, start.across, start.down, start.item, 0});
         } else {
-          patches.CopyPixels(patches.buffer(), p.x, channel, start, down * conv.down.step,
-                             across * conv.across.step);
+          patches.CopyPixels(patches.buffer(), p.x, channel, start, tap.down, tap.across);
         }
         patches.Advance();
         for (int step = 0; copies_filters && step < p.steps; ++step) {
           filters.Claim(p.filters.slot_bytes);
-          filters.CopyBox(p.w, {(tap + step) * p.step_stride + chunk * kChunk,
+          filters.CopyBox(p.w, {(tap.in_filter + step) * p.step_stride + chunk * kChunk,
                                 place.first - place.offset, 0, 0, place.offset / (4 * kLanes<T>)});
           filters.Advance();
         }
@@ -55,11 +55,11 @@ __device__ void FillRings(const TmaProblem& p, Direction direction, const TilePl
 // A consumer's main loop, for one tile. Its last products are still running when it returns, so it
 // returns the barriers of their two slots, for the caller to free.
 template <class T, int kParts, int kCount>
-__device__ uint2 MultiplyTile(const TmaProblem& p, Ring& patches, Ring& filters,
+__device__ uint2 MultiplyTile(const TmaProblem& p, int taps, Ring& patches, Ring& filters,
                               float (&d)[kParts][kCount]) {
   const int part_step = 64 / 8 * p.group_rows * p.row_bytes / 16;
   uint2 used{0, 0};
-  for (int patch = 0, chunk = 0; patch < p.taps * p.chunks; ++patch) {
+  for (int patch = 0, chunk = 0; patch < taps * p.chunks; ++patch) {
     chunk = chunk == p.chunks ? 1 : chunk + 1;
     const int most_slices = chunk == p.chunks ? p.last_slices : 4;
     patches.AwaitFull();
@@ -170,19 +170,22 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
                  threadIdx.x);
     BarrierSync(kConsumersBarrier, kConsumers);
     const int stride = conv.row_blocks * kRows, warp_row = threadIdx.x % kWarpgroup / kWarp * 16;
-    for (int turn = warpgroup; place.row_block * kRows + turn * stride < conv.pixels; turn += 2) {
-      const int pixel = place.row_block * kRows + turn * stride;
-      patches.Seek(turn * p.taps * p.chunks);
-      filters.Seek(p.keeps_filters ? 0 : turn * p.taps * p.chunks * p.steps);
+    const int turns = CeilDiv(conv.pixels - place.row_block * kRows, stride) * p.phases.value;
+    for (int turn = warpgroup; turn < turns; turn += 2) {
+      int tile = turn;
+      const TmaProblem::Phase phase = p.phase[p.phases.Split(tile)];
+      const int pixel = place.row_block * kRows + tile * stride;
+      patches.Seek((tile * p.taps + phase.first_tap) * p.chunks);
+      filters.Seek(((p.keeps_filters ? 0 : tile * p.taps) + phase.first_tap) * p.chunks * p.steps);
       float d[kParts][kColumns / 2] = {};
       const int own = conv.Directed<kRows>(view, pixel) + warp_row;
-      auto pending = epilogue.Locate(conv, own);
+      auto pending = epilogue.Locate(conv, own, {0, phase.down, phase.across});
       epilogue.FetchFirst(pending);
       epilogue.Prefetch(pending, true);
       for (auto& part : d) PinRegisters(part);
       if (turn > 0) BarrierSync(kOrderBarrier + warpgroup, kConsumers);
-      const uint2 used = MultiplyTile<T>(p, patches, filters, d);
-      if (pixel + stride < conv.pixels) BarrierArrive(kOrderBarrier + 1 - warpgroup, kConsumers);
+      const uint2 used = MultiplyTile<T>(p, phase.taps, patches, filters, d);
+      if (turn + 1 < turns) BarrierArrive(kOrderBarrier + 1 - warpgroup, kConsumers);
       AwaitWgmma<0>();
       for (auto& part : d) PinRegisters(part);
       Ring::Free(used.x);

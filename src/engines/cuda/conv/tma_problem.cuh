@@ -9,7 +9,15 @@ namespace doppio::cuda {
 constexpr int kTmaThreads = 3 * kWarpgroup;
 
 struct TmaProblem {
-  static constexpr int kMostSlices = 256;
+  static constexpr int kMostSlices = 256, kMostTaps = 128, kMostPhases = 16;
+
+  struct Tap {
+    uint8_t down, across;  // Of its patch, from where the traversal is.
+    uint16_t in_filter;
+  };
+  struct Phase {
+    uint8_t down, across, first_tap, taps;
+  };
 
   CUtensorMap x, w;
   ConvProblem conv;
@@ -20,11 +28,15 @@ struct TmaProblem {
   Rows argmax;         // Of a pooling, whose y is then the problem's output.
   bool keeps_filters;  // All fit in their ring, so they are copied once.
   // The main loop. A tile takes one patch for each of `taps` and each of `chunks`, which are 128
-  // bytes of channels. A patch serves `steps` steps. A step multiplies up to four slices, each 32
-  // bytes deep, by one slot of filters.
+  // bytes of channels. With a spread, it is made once for each phase, of that phase's taps. A patch
+  // serves `steps` steps. A step multiplies up to four slices, each 32 bytes deep, by one slot of
+  // filters.
   int taps, chunks, steps;
   int step_stride;                // In elements of a filter.
   int patch_slices, last_slices;  // The most in a patch, and in a step of the last chunk.
+  Divisor phases;
+  Phase phase[kMostPhases];
+  Tap tap[kMostTaps];
   uint16_t offsets[kMostSlices];  // Of each slice in its patch, in units of 16 bytes.
 };
 

@@ -1,6 +1,6 @@
-// ChannelUpsample. Along an axis, padded output stride * a + e is input a times tap e, plus input
-// a - 1 times tap stride + e. A thread keeps one vector of channels and one phase e of each axis,
-// so its four taps stay in registers while it visits one a after another.
+// The deconvolutions that are not one matrix product: ChannelUpsample and Col2Im. Along an axis,
+// padded output stride * a + e is input a times tap e, plus input a - 1 times tap stride + e, and
+// so on.
 #include "engines/cuda/image_ops.h"
 #include "engines/cuda/primitives/channel_loop.cuh"
 #include "engines/cuda/primitives/staging.h"
@@ -18,6 +18,8 @@ struct UpsampleProblem {
   int sharers;          // The threads that have the same channels and phases.
 };
 
+// A thread keeps one vector of channels and one phase e of each axis, so its four taps stay in
+// registers while it visits one a after another.
 template <class T>
 __global__ void __launch_bounds__(kLoopThreads)
     UpsampleKernel(const __grid_constant__ EpilogueParams view,
@@ -74,10 +76,55 @@ Kernel MakeUpsample(const ChannelUpsample& op) {
   }};
 }
 
+// A thread has one pixel of y.
+template <class T>
+struct SumOfColumns {
+  Rows columns;
+  WindowAxis down, across;
+  Plane input, output, phases;
+  ImageView y;
+  EpilogueView epilogue;
+
+  __device__ void operator()(int row) const {
+    const Pixel at = output.At(row);
+    int top = at.down + down.pad, left = at.across + across.pad;
+    const int first_down = phases.height.Split(top), first_across = phases.width.Split(left);
+    float v[kThinDepth] = {};
+    for (int i = first_down, a = top; i < down.kernel; i += down.stride, --a) {
+#pragma unroll 4
+      for (int j = first_across, b = left; j < across.kernel; j += across.stride, --b) {
+        if (!input.Has(a, b)) continue;
+        const auto* terms = reinterpret_cast<const T*>(
+            columns.At<T>(input.Row(at.item, a, b), i * across.kernel + j));
+        Each<kThinDepth, 1>([&](int c, int) {
+          if (c < y.channels) v[c] += static_cast<float>(terms[c * down.kernel * across.kernel]);
+        });
+      }
+    }
+    Each<kThinDepth, 1>([&](int c, int) {
+      const Position place{at.item, c, at.down * output.width.value + at.across};
+      if (c < y.channels) y.Set(place, epilogue.Apply(v[c], place));
+    });
+  }
+};
+
+Kernel MakeCol2Im(const Col2Im& op) {
+  return {[&op](const KernelContext& context) {
+    const WindowAxis down = op.window.axis[0], across = op.window.axis[1];
+    WithType(op.columns->type, [&]<class T>(T) {
+      ForEach(context, RowsOf(op.y),
+              SumOfColumns<T>{Rows(op.columns), down, across, Plane(op.columns), Plane(op.y),
+                              Plane(down.stride, across.stride), ImageView(op.y),
+                              EpilogueView(op.epilogue)});
+    });
+  }};
+}
+
 }  // namespace
 
 Implementations UpsampleKernels() {
-  return {ImplementStaged<ChannelUpsample>("cuda upsample", MakeUpsample)};
+  return {ImplementStaged<ChannelUpsample>("cuda upsample", MakeUpsample),
+          Implement<Col2Im>("cuda col2im", MakeCol2Im)};
 }
 
 }  // namespace doppio::cuda

@@ -95,41 +95,64 @@ std::optional<Kernel> MakeMap(const Map& op) {
   return Kernel{run};
 }
 
-constexpr int kSide = 32, kRowsAtOnce = 8;
+constexpr int kTurnThreads = 256, kTurnBits = 11;
 
-// Copies between plain and channels-last. A block moves a square of channels by pixels through
-// shared memory, so that both its reads and its writes are contiguous.
-__global__ void __launch_bounds__(kSide* kRowsAtOnce)
-    TransposeKernel(ImageView x, ImageView y, Plane squares) {
-  __shared__ float square[kSide][kSide + 1];
-  const Pixel at = squares.At(blockIdx.x);
+// Copies between plain and channels-last. A block moves 2^kTurnBits values of one item through
+// shared memory, so that both its reads and its writes are contiguous. They are a rectangle of
+// 2^channel_bits channels by as many pixels as that leaves.
+template <class From, class To>
+__global__ void __launch_bounds__(kTurnThreads)
+    TransposeKernel(ImageView x, ImageView y, Plane rectangles, int channel_bits) {
+  constexpr int kOwn = (1 << kTurnBits) / kTurnThreads, kMostChannels = 256;
+  __shared__ float cells[(1 << kTurnBits) + kMostChannels];
+  const int pixel_bits = kTurnBits - channel_bits;
+  const Pixel at = rectangles.At(blockIdx.x);
   const auto visit = [&](const ImageView& image, const auto& use) {
-    Each<kSide / kRowsAtOnce, 1>([&](int i, int) {
-      const int along = threadIdx.x, other = threadIdx.y + i * kRowsAtOnce;
-      const int c = image.channel_stride == 1 ? along : other, pixel = along + other - c;
-      const Position place{at.item, at.down * kSide + c, at.across * kSide + pixel};
-      if (place.channel < x.channels && place.pixel < x.pixels) use(place, square[c][pixel]);
+    const bool by_channel = image.channel_stride == 1;
+    const int bits = by_channel ? channel_bits : pixel_bits;
+    Each<kOwn, 1>([&](int i, int) {
+      const int n = i * kTurnThreads + threadIdx.x, along = n & ((1 << bits) - 1),
+                other = n >> bits;
+      const int c = by_channel ? along : other, pixel = by_channel ? other : along;
+      const Position place{at.item, (at.down << channel_bits) + c,
+                           (at.across << pixel_bits) + pixel};
+      if (place.channel < x.channels && place.pixel < x.pixels)
+        use(image.Offset(place), cells[(c << pixel_bits) + c + pixel]);
     });
   };
   AwaitEarlierKernels();
-  visit(x, [&](Position place, float& cell) { cell = x.Get(place); });
+  visit(x, [&](int64_t offset, float& cell) {
+    cell = static_cast<float>(static_cast<const From*>(x.elements.data)[offset]);
+  });
   __syncthreads();
-  visit(y, [&](Position place, float& cell) { y.Set(place, cell); });
+  visit(y, [&](int64_t offset, float& cell) {
+    static_cast<To*>(y.elements.data)[offset] = static_cast<To>(cell);
+  });
 }
 
 std::optional<Kernel> MakeTurn(const Copy& op) {
+  constexpr int kLeastItem = 256, kSquareBits = 6, kLeastPixelBits = 3;
   const auto turns = [](Value from, Value to) {
     return from->IsDense(Layout::kPlain) && to->IsChannelsLast();
   };
+  const int64_t channels = op.x->channels(), pixels = op.x->pixels();
   if (op.x->shape != op.y->shape || !IsFloating(op.x) || !IsFloating(op.y) ||
-      Min(op.x->channels(), op.x->pixels()) < kSide / 8 ||
-      !(turns(op.x, op.y) || turns(op.y, op.x)))
+      channels * pixels < kLeastItem || pixels == 1 || !(turns(op.x, op.y) || turns(op.y, op.x)))
     return std::nullopt;
-  const Plane squares(CeilDiv(op.x->channels(), kSide), CeilDiv(op.x->pixels(), kSide));
-  const dim3 blocks(op.x->items() * squares.height.value * squares.width.value);
+  const auto bits_of = [](int64_t size) {
+    return static_cast<int>(std::bit_width<uint64_t>(size - 1));
+  };
+  const int channel_bits =
+      Min(bits_of(channels), Max(kSquareBits, kTurnBits - Max(bits_of(pixels), kLeastPixelBits)));
+  const Plane rectangles(CeilDiv(channels, 1 << channel_bits),
+                         CeilDiv(pixels, 1 << (kTurnBits - channel_bits)));
+  const dim3 blocks(op.x->items() * rectangles.height.value * rectangles.width.value);
+  const auto kernel = WithType(op.x->type, [&]<class From>(From) {
+    return WithType(op.y->type, []<class To>(To) { return TransposeKernel<From, To>; });
+  });
   return Kernel{[=, &op](const KernelContext& context) {
-    Launch(TransposeKernel, {blocks, {kSide, kRowsAtOnce}}, context, ImageView(op.x),
-           ImageView(op.y), squares);
+    Launch(kernel, {blocks, kTurnThreads}, context, ImageView(op.x), ImageView(op.y), rectangles,
+           channel_bits);
   }};
 }
 
@@ -139,6 +162,9 @@ struct RandomRuns {
   uint32_t stream;
   Elements y;
   int64_t count;
+  Divisor channels;
+  int64_t pitch;
+  bool has_runs;  // Whether y is dense and aligned.
 
   __device__ void operator()(int run) const {
     float v[kLongRun];
@@ -150,21 +176,23 @@ struct RandomRuns {
       for (int i = 0; i < 4; ++i) v[4 * quad + i] = distribution.Draw(words, i);
     }
     const int64_t first = int64_t{run} * kLongRun;
-    if (first + kLongRun <= count) return StoreRun(y, first, v);
+    if (has_runs && first + kLongRun <= count) return StoreRun(y, first, v);
 #pragma unroll
     for (int i = 0; i < kLongRun; ++i) {
-      if (first + i < count) y.Set(first + i, v[i]);
+      int row = static_cast<int>(first) + i;
+      const int c = channels.Split(row);
+      if (first + i < count) y.Set(row * pitch + c, v[i]);
     }
   }
 };
 
 std::optional<Kernel> MakeRandom(const Random& op) {
-  if (!op.y->IsDense(Layout::kChannelsLast) || op.y->RootOffset() % kLongRun != 0)
-    return std::nullopt;
-  return Kernel{[&op](const KernelContext& context) {
+  if (!op.y->IsChannelsLast()) return std::nullopt;
+  const bool has_runs = op.y->IsDense(Layout::kChannelsLast) && op.y->RootOffset() % kLongRun == 0;
+  return Kernel{[=, &op](const KernelContext& context) {
     ForEach(context, CeilDiv(op.y->count(), kLongRun),
             RandomRuns{op.clock->As<Clock>(), op.distribution, op.stream, Elements(op.y),
-                       op.y->count()});
+                       op.y->count(), Divisor(op.y->channels()), op.y->pitch(), has_runs});
   }};
 }
 

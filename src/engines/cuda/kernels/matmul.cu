@@ -107,7 +107,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   Four<T> x[2][2], w[2][2];
   const auto load = [&](const T* const(&rows)[2], int step, int first, Four<T>(&to)[2][2]) {
     Each<2, 2>([&](int half, int i) { to[half][i] = {}; });
-    Each<2, 1>([&](int half, int) { LoadSlice(rows[half], step, first + 4 * t, p.depth, to[half]); });
+    Each<2, 1>(
+        [&](int half, int) { LoadSlice(rows[half], step, first + 4 * t, p.depth, to[half]); });
   };
   if (!p.reads_early) AwaitEarlierKernels();
   load(b, p.b_step, threadIdx.y * kSlice, w);
@@ -151,7 +152,8 @@ Kernel SmallProduct(const MatMul& op) {
   const int64_t across = CeilDiv(op.y->shape[1], kSide), squares = kSoftmax ? across : 1;
   // There are enough warps to finish all the results at once.
   const int64_t least_warps = CeilDiv(kSoftmax ? kSide : kSide / 4, squares);
-  const int64_t sharers = std::clamp(CeilDiv(op.depth(), kSlice), least_warps, kMostWarps / squares);
+  const int64_t sharers =
+      std::clamp(CeilDiv(op.depth(), kSlice), least_warps, kMostWarps / squares);
   const Grid grid{dim3(across / squares, CeilDiv(op.y->shape[0], kSide)),
                   dim3(kWarp, sharers, squares)};
   return {[=, &op](const KernelContext& context) {

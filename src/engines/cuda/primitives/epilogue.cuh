@@ -17,49 +17,64 @@ enum Feature : unsigned {
   kGradients = 16,  // With g and x as in NormalizeSums: the sums of g and g * (x - mean).
   kRectifies = 32,  // The activation's slope is 0,
   kLeaks = 64,      // or is neither 0 nor 1. Every kernel handles these two.
-  kFunctor = 128,   // PReLU, ReLU6, Sigmoid, Swish or TanH. It never comes with stats.
+  kFunctor = 128,   // One of FunctorParams' kinds. It never comes with stats,
+  kSlope = 256,     // and nor does its slope at the gate.
   kImageInputs = kResidual | kGate | kGradients,
   // The sets that convolutions are compiled for.
   kWithoutStats = kBias | kResidual | kGate,
-  kWithFunctor = kBias | kResidual | kFunctor,
+  kWithFunctor = kWithoutStats | kFunctor | kSlope,
   kWithMoments = kBias | kMoments,
   kWithGradients = kWithoutStats | kGradients,
-  kAllFeatures = kWithGradients | kMoments | kFunctor,
+  kAllFeatures = kWithGradients | kMoments | kWithFunctor,
 };
 
 inline unsigned FeaturesOf(const Epilogue& epilogue, const ChannelStats& stats = {}) {
+  const Feature functor = epilogue.gate != nullptr ? kSlope : kFunctor;
   return (epilogue.bias != nullptr ? kBias : 0) | (epilogue.residual != nullptr ? kResidual : 0) |
          (epilogue.gate != nullptr ? kGate : 0) | (stats.moments ? kMoments : 0) |
-         (stats.gradients ? kGradients : 0) | (epilogue.functor.empty() ? 0 : kFunctor);
+         (stats.gradients ? kGradients : 0) | (epilogue.functor.empty() ? 0 : functor);
 }
 
 // An EpilogueFunctor, as a kernel's argument.
 struct FunctorParams {
-  enum Kind { kPRelu, kRelu6, kSigmoid, kSwish, kTanH };
+  enum Kind { kPRelu, kRelu, kElu, kSigmoid, kSwish, kTanH };
   Kind kind = kPRelu;
-  float setting;  // ReLU6's slope, or Swish's beta.
+  float setting;  // ReLU's slope, ELU's alpha or Swish's beta.
+  float ceiling;  // ReLU6's.
   const float* slopes;
   int last_slope;
   Rows argument;
 
   explicit FunctorParams(const EpilogueFunctor& functor)
       : setting(functor.f.fields[0]),
+        ceiling(functor.f.Is<fn::Relu6>() ? 6 : INFINITY),
         slopes(DataOf(functor.slopes)),
         last_slope(functor.slopes != nullptr ? static_cast<int>(functor.slopes->count()) - 1 : 0),
         argument(functor.argument) {
-    if (functor.f.Is<fn::Relu6>()) kind = kRelu6;
+    if (functor.f.Is<fn::Relu>() || functor.f.Is<fn::Relu6>()) kind = kRelu;
+    if (functor.f.Is<fn::Elu>()) kind = kElu;
     if (functor.f.Is<fn::Sigmoid>()) kind = kSigmoid;
     if (functor.f.Is<fn::Swish>()) kind = kSwish;
     if (functor.f.Is<fn::TanH>()) kind = kTanH;
   }
 };
 
-// Logistic() in four instructions rather than eight: these forms do not keep denormal values.
-__device__ __forceinline__ float FlushingLogistic(float x) {
-  float power = -1.44269504F * x, result;
+// Exp() and Logistic() in half as many instructions: these forms do not keep denormal values.
+__device__ __forceinline__ float FlushingExp(float x) {
+  float power = 1.44269504F * x;
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return power;
+}
+__device__ __forceinline__ float FlushingLogistic(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + FlushingExp(-x)));
   return result;
+}
+
+// fn::Elu to a relative 2e-5, with no branch. Near 0, where e^x - 1 cancels, it takes x + x^2 / 2.
+__device__ __forceinline__ float ShortElu(float x, float alpha) {
+  const float below = x > -0x1p-7F ? x * fmaf(x, 0.5F, 1) : FlushingExp(x) - 1;
+  return x > 0 ? x : alpha * below;
 }
 
 // An op's output, Epilogue and ChannelStats, as a kernel's argument.
@@ -196,6 +211,7 @@ class EpilogueWriter {
       Each<R * B, V>([&](int n, int i) { v[n][i] += residual.at[n][i]; });
     }
     const Block<R* B>& gate = input(kGate);
+    if (Has(kSlope)) ApplySlope(v, gate);
     if ((view_.features & kLeaks) != 0) {
       Each<R * B, V>([&](int n, int i) {
         if (!((Has(kGate) ? gate.at[n][i] : v[n][i]) > 0)) v[n][i] = fmaf(v[n][i], view_.slope, 0);
@@ -295,8 +311,11 @@ class EpilogueWriter {
           if (v[r * B + b][i] < 0) v[r * B + b][i] *= slope;
         });
       });
-    } else if (f.kind == FunctorParams::kRelu6) {
-      Each<R * B, V>([&](int n, int i) { v[n][i] = fn::Relu6{f.setting}.Value(v[n][i]); });
+    } else if (f.kind == FunctorParams::kRelu) {
+      Each<R * B, V>(
+          [&](int n, int i) { v[n][i] = Min(fn::Relu{f.setting}.Value(v[n][i]), f.ceiling); });
+    } else if (f.kind == FunctorParams::kElu) {
+      Each<R * B, V>([&](int n, int i) { v[n][i] = ShortElu(v[n][i], f.setting); });
     } else if (f.kind == FunctorParams::kTanH) {
       // Its relative error is 2^-11, as is that of tf32's rounding. So it is never used in fp32.
       Each<R * B, V>([&](int n, int i) { asm("tanh.approx.f32 %0, %0;" : "+f"(v[n][i])); });
@@ -306,6 +325,27 @@ class EpilogueWriter {
       Each<R * B, V>([&](int n, int i) {
         v[n][i] = (is_swish ? v[n][i] : 1) * FlushingLogistic(beta * v[n][i]);
       });
+    }
+  }
+
+  // The gate is the functor's result or its argument, whichever its Slope() takes.
+  template <int kCount>
+  __device__ void ApplySlope(float (&v)[kCount][V], const Block<kCount>& gate) const {
+    const FunctorParams& f = view_.functor;
+    const auto multiply = [&](const auto& slope) {
+      Each<kCount, V>([&](int n, int i) { v[n][i] *= slope(gate.at[n][i]); });
+    };
+    if (f.kind == FunctorParams::kRelu) {
+      multiply([&](float y) { return fn::Relu6{f.setting}.Slope(y); });
+    } else if (f.kind == FunctorParams::kElu) {
+      multiply([&](float x) { return x > 0 ? 1 : f.setting * FlushingExp(x); });
+    } else if (f.kind == FunctorParams::kSwish) {
+      multiply([&](float x) {
+        const float sigmoid = FlushingLogistic(f.setting * x);
+        return sigmoid * (1 + f.setting * x * (1 - sigmoid));
+      });
+    } else {  // TanH's is 1 - y^2, and Sigmoid's y - y^2.
+      multiply([&](float y) { return (f.kind == FunctorParams::kTanH ? 1 : y) - y * y; });
     }
   }
 

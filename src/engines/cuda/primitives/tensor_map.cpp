@@ -27,14 +27,13 @@ int Overhang(Value image, const std::array<Traversal, 2>& axes, int axis) {
 
 }  // namespace
 
-std::optional<std::array<Traversal, 2>> TraversalOf(const Window& window, Value x, Value y,
-                                                    bool halo) {
+std::optional<std::array<Traversal, 2>> TraversalOf(const Window& window, Value x,
+                                                    const Shape& results, bool halo) {
   constexpr int kMostOffset = 127, kMostStride = 8;
   std::array<Traversal, 2> axes{};
   for (const int i : {0, 1}) {
     const auto [kernel, stride, pad, dilation] = window.axis[i];
-    const auto inputs = static_cast<int>(x->shape[2 + i]),
-               outputs = static_cast<int>(y->shape[2 + i]);
+    const auto inputs = static_cast<int>(x->shape[2 + i]), outputs = static_cast<int>(results[i]);
     const int reach = (kernel - 1) * dilation;
     if (halo && (stride > 1 || pad < 0 || window.taps() == 1)) return std::nullopt;
     axes[i] = {-pad, stride,

@@ -18,11 +18,12 @@ struct Traversal {
   int start, stride, count;
 };
 
-// The pixels of x at which a convolution's windows start, or nothing if the TMA cannot reach them.
-// With `halo` the traversal also covers the padding, which each row then shares with the next. A
-// tap is then a fixed distance along the traversal, whatever the pixel.
-std::optional<std::array<Traversal, 2>> TraversalOf(const Window& window, Value x, Value y,
-                                                    bool halo);
+// The pixels of x at which a convolution's windows start, for `results` down and across, or nothing
+// if the TMA cannot reach them. With `halo` the traversal also covers the padding, which each row
+// then shares with the next. A tap is then a fixed distance along the traversal, whatever the
+// pixel.
+std::optional<std::array<Traversal, 2>> TraversalOf(const Window& window, Value x,
+                                                    const Shape& results, bool halo);
 
 constexpr int kMostMapPixels = 1024;
 

@@ -16,6 +16,7 @@ bool IsEpilogueFunctor(const Map& map, Precision precision) {
     return false;
   if (map.f.Is<fn::TanH>())
     return precision != Precision::kFp32 && map.y->type == NarrowType(precision);
+  if (map.f.Is<fn::Elu>()) return precision != Precision::kFp32;
   if (!map.f.Is<fn::PRelu>())
     return map.f.Is<fn::Relu6>() || map.f.Is<fn::Sigmoid>() || map.f.Is<fn::Swish>();
   Value slopes = map.x[1];
@@ -23,18 +24,29 @@ bool IsEpilogueFunctor(const Map& map, Precision precision) {
          slopes->IsDense(Layout::kPlain);
 }
 
-// The op of type T that makes x, if `op` could take its place and add to its epilogue.
+bool HasActivation(const Epilogue& epilogue) {
+  return !epilogue.functor.empty() || !epilogue.activation.IsIdentity();
+}
+
+template <class T>
+auto& ResultOf(T& conv) {
+  if constexpr (requires { conv.dx; }) {
+    return conv.dx;
+  } else {
+    return conv.y;
+  }
+}
+
+// The op of type T that makes x, if `op` could add to its epilogue.
 template <class T>
 const T* Extensible(const Op& op, Value x) {
   const T* conv = ProducerAs<T>(x);
-  if (conv == nullptr || conv->y != x || x->storage || x->producer->stage != op.stage)
+  if (conv == nullptr || ResultOf(*conv) != x || x->storage || x->producer->stage != op.stage)
     return nullptr;
   if constexpr (std::is_same_v<T, PackedConv>) {
     if (conv->pool || conv->depthwise) return nullptr;
   }
-  const bool is_open = conv->stats.empty() && conv->epilogue.residual == nullptr &&
-                       conv->epilogue.activation.IsIdentity() && conv->epilogue.gate == nullptr;
-  return is_open ? conv : nullptr;
+  return conv->stats.empty() && conv->epilogue.gate == nullptr ? conv : nullptr;
 }
 
 // The convolution stores the activation's argument too, if the backward pass needs that.
@@ -43,8 +55,8 @@ void FuseFunctor(Graph& graph, Op& op, const Map& map, Precision precision) {
   Value x = map.x[0];
   const T* conv = Extensible<T>(op, x);
   const auto can_wait = [&](const Op* reader) { return reader == &op || reader->stage > op.stage; };
-  if (conv == nullptr || !conv->epilogue.functor.empty() || !IsEpilogueFunctor(map, precision) ||
-      !std::ranges::all_of(x->readers, can_wait))
+  if (conv == nullptr || HasActivation(conv->epilogue) || conv->epilogue.residual != nullptr ||
+      !IsEpilogueFunctor(map, precision) || !std::ranges::all_of(x->readers, can_wait))
     return;
   T fused = *conv;
   fused.epilogue.functor = {map.f, map.x[1], IsPrivate(x) ? nullptr : x};
@@ -52,22 +64,49 @@ void FuseFunctor(Graph& graph, Op& op, const Map& map, Precision precision) {
   graph.Replace(op, fused, {x->producer});
 }
 
-// A sum after such an activation becomes the convolution's residual.
+// A sum after an activation becomes the convolution's residual. A ReLU then runs as a functor,
+// since that comes before the residual.
 void FuseResidual(Graph& graph, Op& op, const Map& map) {
   if (!map.f.Is<fn::Add>() || !map.f.As<fn::Add>().IsPlainSum() || map.y->storage) return;
   for (const int k : {1, 0}) {
     Value x = map.x[k], other = map.x[1 - k];
     const auto* conv = Extensible<PackedConv>(op, x);
-    if (conv == nullptr || conv->epilogue.functor.empty() || !IsPrivate(x) ||
-        other == conv->epilogue.functor.argument || other->shape != x->shape ||
+    if (conv == nullptr || !HasActivation(conv->epilogue) || conv->epilogue.residual != nullptr ||
+        !IsPrivate(x) || other == conv->epilogue.functor.argument || other->shape != x->shape ||
         other->type != x->type || !other->IsChannelsLast())
       continue;
     PackedConv fused = *conv;
+    if (fused.epilogue.functor.empty())
+      fused.epilogue.functor.f = std::exchange(fused.epilogue.activation, {});
     fused.epilogue.residual = other;
     fused.y = map.y;
     graph.Replace(op, fused, {x->producer});
     return;
   }
+}
+
+// An activation's gradient joins the data gradient before it, which stays where it is.
+template <class T>
+void FuseSlope(Graph& graph, Op& op, const Map& map) {
+  const Function& f = map.f;
+  Value dy = map.x[0], gate = map.x[1];
+  if (!f.Is<fn::Relu6>(1) && !f.Is<fn::Elu>(1) && !f.Is<fn::Sigmoid>(1) && !f.Is<fn::Swish>(1) &&
+      !f.Is<fn::TanH>(1))
+    return;
+  const auto is_like_dy = [&](Value image) {
+    return image->shape == dy->shape && image->type == dy->type && image->IsChannelsLast();
+  };
+  const T* conv = Extensible<T>(op, dy);
+  if (conv == nullptr || HasActivation(conv->epilogue) || !IsPrivate(dy) || map.y->storage ||
+      !is_like_dy(gate) || !is_like_dy(map.y) ||
+      (gate->producer != nullptr && gate->producer->stage == op.stage))
+    return;
+  T fused = *conv;
+  fused.epilogue.gate = gate;
+  fused.epilogue.functor.f = f;
+  fused.epilogue.functor.f.derivative = 0;
+  ResultOf(fused) = map.y;
+  graph.Replace(*dy->producer, fused, {&op});
 }
 
 // cuBLAS leaves a product's bias to a second kernel. As a Map, it can join the activation's chain.
@@ -112,6 +151,11 @@ void FuseActivations(Graph& graph, Precision precision, bool eager) {
       [&](Op& op, const Softmax& softmax) { FuseSoftmax(graph, op, softmax, precision); });
   graph.ForEach<MatMul>(
       [&](Op& op, const MatMul& product) { DeferBias(graph, op, product, eager); });
+}
+
+void FuseSlopes(Graph& graph) {
+  graph.ForEach(FuseSlope<PackedConv>);
+  graph.ForEach(FuseSlope<DepthwiseGrad>);
 }
 
 }  // namespace doppio::cuda

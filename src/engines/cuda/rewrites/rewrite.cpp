@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "core/storage.h"
+#include "engines/cuda/image_ops.h"
 #include "engines/cuda/kernels.h"
 #include "engines/cuda/kernels/chain_program.h"
 #include "ops/classes.h"
@@ -49,9 +50,9 @@ class ConvRewriter {
  private:
   // Thin groups would leave most of a tile idle. So neighbouring groups are merged, with a
   // block-diagonal filter, until their channels are whole vectors and wide enough for a tile.
-  Packing PackingOf(Value w, int groups, bool transposed) const {
+  Packing PackingOf(const Shape& filter, int groups, bool transposed) const {
     constexpr int kLeastOutputs = 32;
-    const auto size = [&](int axis) { return static_cast<int>(w->shape[axis]); };
+    const auto size = [&](int axis) { return static_cast<int>(filter[axis]); };
     Packing packing{
         .group_outputs = size(0) / groups, .group_inputs = size(1), .taps = size(2) * size(3)};
     const auto suits = [&](int merged) {
@@ -67,11 +68,11 @@ class ConvRewriter {
     return packing;
   }
 
-  Value Pack(Value w, const Packing& packing) {
+  Value Pack(Value w, const Shape& filter, const Packing& packing) {
     const int group_rows =
         packing.merged * (packing.transposed ? packing.group_inputs : packing.group_outputs);
     Value packed =
-        NewFilter(graph_, w->shape.With(0, packing.rows).With(1, packing.depth), group_rows);
+        NewFilter(graph_, filter.With(0, packing.rows).With(1, packing.depth), group_rows);
     graph_.Add(PackFilters{{{.packing = packing, .w = w, .packed = packed}}});
     return packed;
   }
@@ -95,15 +96,34 @@ class ConvRewriter {
                                    .epilogue = conv.epilogue});
       return;
     }
-    Packing packing = PackingOf(conv.w, conv.groups, false);
+    Packing packing = PackingOf(conv.w->shape, conv.groups, false);
     PackedConv packed{.window = conv.window,
                       .groups = conv.groups / packing.merged,
                       .x = conv.x,
                       .y = conv.y,
                       .epilogue = conv.epilogue};
     packed.is_thin = IsThin(conv.x, conv.window, conv.groups, packing);
-    packed.w = Pack(conv.w, packing);
+    packed.w = Pack(conv.w, conv.w->shape, packing);
     graph_.Replace(op, packed);
+  }
+
+  static bool ScattersThinly(const ConvDataGrad& grad) {
+    constexpr int kMostColumns = 256;
+    const int64_t columns = grad.w->shape.Count(1);
+    const auto suits = [](const WindowAxis& axis) { return axis.dilation == 1 && axis.pad >= 0; };
+    return grad.groups == 1 && grad.dx->channels() <= kThinDepth && grad.window.taps() > 1 &&
+           columns <= kMostColumns && int64_t{RowsOf(grad.dy)} * kMostColumns <= kMaxCount &&
+           suits(grad.window.axis[0]) && suits(grad.window.axis[1]);
+  }
+
+  // A thin result would fill few of a tile's columns, so each of its taps gets columns of its own.
+  void RewriteByColumns(Op& op, const ConvDataGrad& grad) {
+    const Shape filter{grad.w->shape[0], grad.w->shape.Count(1), 1, 1};
+    const PackedConv by_tap{.x = grad.dy,
+                            .w = Pack(grad.w, filter, PackingOf(filter, 1, true)),
+                            .y = graph_.NewTensor(grad.dy->shape.With(1, filter[1]))};
+    graph_.Add(by_tap);
+    graph_.Replace(op, Col2Im{grad.window, by_tap.y, grad.dx, grad.epilogue});
   }
 
   void Rewrite(Op& op, const ConvDataGrad& grad) {
@@ -115,7 +135,8 @@ class ConvRewriter {
                                        .epilogue = grad.epilogue});
       return;
     }
-    const Packing packing = PackingOf(grad.w, grad.groups, true);
+    if (ScattersThinly(grad)) return RewriteByColumns(op, grad);
+    const Packing packing = PackingOf(grad.w->shape, grad.groups, true);
     PackedConv packed{.groups = grad.groups / packing.merged,
                       .x = grad.dy,
                       .y = grad.dx,
@@ -126,7 +147,7 @@ class ConvRewriter {
       packed.window.axis[i] = {kernel, 1, dilation * (kernel - 1) - pad, dilation};
       packed.spread[i] = stride;
     }
-    packed.w = Pack(grad.w, packing);
+    packed.w = Pack(grad.w, grad.w->shape, packing);
     graph_.Replace(op, packed);
   }
 
@@ -138,13 +159,27 @@ class ConvRewriter {
       return;
     }
     PackedWeightGrad packed{.window = grad.window,
-                            .packing = PackingOf(grad.dw, grad.groups, false),
+                            .packing = PackingOf(grad.dw->shape, grad.groups, false),
                             .x = grad.x,
                             .dy = grad.dy,
                             .dw = grad.dw};
     packed.groups = grad.groups / packed.packing.merged;
     packed.is_thin = IsThin(grad.x, grad.window, grad.groups, packed.packing);
-    graph_.Replace(op, packed);
+    graph_.Replace(op, packed.is_thin ? packed : Swapped(packed));
+  }
+
+  // At stride 1, x and dy may change places if the taps are flipped. That is done for a thin dy.
+  PackedWeightGrad Swapped(const PackedWeightGrad& grad) const {
+    PackedWeightGrad swapped{
+        .packing = PackingOf(grad.dw->shape, 1, true), .x = grad.dy, .dy = grad.x, .dw = grad.dw};
+    for (const int i : {0, 1}) {
+      const auto [kernel, stride, pad, dilation] = grad.window.axis[i];
+      swapped.window.axis[i] = {kernel, 1, dilation * (kernel - 1) - pad, dilation};
+      if (stride > 1 || swapped.window.axis[i].pad < 0) return grad;
+    }
+    swapped.is_thin = grad.window.taps() > 1 && grad.dw->shape[1] == grad.x->channels() &&
+                      IsThin(grad.dy, swapped.window, 1, swapped.packing);
+    return swapped.is_thin ? swapped : grad;
   }
 
   Graph& graph_;
@@ -325,6 +360,7 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
     FuseWindows(graph, target.precision);
     FuseActivations(graph, target.precision, eager);
     FuseChains(graph, [](const MapChain& chain) { return CompileChain(chain).has_value(); });
+    FuseSlopes(graph);
     DetachLossGradients(graph);
   }
 }

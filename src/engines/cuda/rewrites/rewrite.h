@@ -75,9 +75,13 @@ void RegroupByViews(Graph& graph);
 // layer's weight gradient.
 void FuseWindows(Graph& graph, Precision precision);
 
-// Moves PReLU, ReLU6, Sigmoid, Swish and TanH, and a sum after them, into the convolution before.
-// Moves a softmax into a small product. Moves a large product's bias the other way, to be chained
-// with the activation after it.
+// Moves PReLU, ReLU6, ELU, Sigmoid, Swish and TanH, and a sum after them, into the convolution
+// before. Moves a softmax into a small product. Moves a large product's bias the other way, to be
+// chained with the activation after it.
 void FuseActivations(Graph& graph, Precision precision, bool eager);
+
+// Moves the gradients of those activations but PReLU into the convolution before, where no chain
+// has taken them.
+void FuseSlopes(Graph& graph);
 
 }  // namespace doppio::cuda
