@@ -362,6 +362,12 @@ const Case kCases[] = {
          LayerText("Swish", "c", "y"),
      "cuda chain",
      true},
+    {"OddPerceptron",
+     {300, 45},
+     Dense("x", "a", 250) + LayerText("Sigmoid", "a", "b") + Dense("b", "c", 37) + Relu("c") +
+         Dense("c", "y", 10),
+     "cuda conv",
+     true},
     {"OddProducts", {701, 301}, Dense("x", "a", 925) + Relu("a") + Dense("a", "y", 219), "cublas"},
     {"Products", {70, 300}, Dense("x", "a", 50) + Relu("a") + Dense("a", "y", 10), "cublas"},
     {"FewClasses",

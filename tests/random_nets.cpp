@@ -291,6 +291,23 @@ class Writer {
     if (seed_ % 6 == 3) Sequences(x);
     if (seed_ % 12 == 0) LargeWindows(x);
     if (seed_ % 4 == 1) Add("Softmax", Dense(y, Pick({3, 20, 50})));
+    if (seed_ % 4 == 0) Picture(x, share);
+  }
+
+  // A picture as the result, after smooth activations.
+  void Picture(const Image& x, double weight) {
+    const auto smooth = [&](const Image& y) {
+      return Then(y, Pick({"ELU", "Swish", "Sigmoid", "TanH"}));
+    };
+    Image y = smooth(Conv(smooth(Conv(x, {16})), {16, 3, 1, Pick({1, 16})}));
+    if (OneIn(2)) {
+      y = Conv(y, {Pick({1, 3}), 3});
+    } else {
+      const char* window = "convolution_param { num_output: 3 kernel_size: 4 stride: 2 pad: 1";
+      y = {Add("Deconvolution", y.name, Str(window, kFillers, "}")), 3, 2 * y.height, 2 * y.width};
+    }
+    Add("EuclideanLoss", y.name + " " + Noise({batch_, y.channels, y.height, y.width}),
+        Str("loss_weight: ", weight));
   }
 
   // Filters that are larger than any tile's.

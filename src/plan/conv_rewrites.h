@@ -36,6 +36,12 @@ void MoveStridesToChannels(Graph& graph, int least_stride, int most_channels);
 // Whether it is 1 x 1, with no stride and no padding.
 bool IsPointwise(const Window& window);
 
+// Whether both are one matrix of items by channels, with or without further axes of size 1.
+inline bool AreSameMatrix(Value a, Value b) {
+  return a->rank() > 1 && b->rank() > 1 && a->pixels() == 1 && b->pixels() == 1 &&
+         a->items() == b->items();
+}
+
 // The op that makes x, if it is a T that can take on the work of `reader`, as a convolution takes
 // on a pooling. Both must be in one stage, since stages can run apart.
 template <class T>

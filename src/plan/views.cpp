@@ -4,6 +4,7 @@
 #include "ops/build.h"
 #include "ops/elementwise.h"
 #include "ops/shapes.h"
+#include "plan/conv_rewrites.h"
 #include "plan/passes.h"
 
 namespace doppio {
@@ -54,8 +55,12 @@ class ViewPass {
                                    int64_t{0}));
   }
 
-  // `whole` under the shape and strides of `other`.
-  Value Recast(Value whole, Value other) { return View(whole, other->shape, other->strides, 0); }
+  // `whole` under the shape and strides of `other`. A matrix keeps its own pitch.
+  Value Recast(Value whole, Value other) {
+    Shape strides = other->strides;
+    if (AreSameMatrix(whole, other)) strides[0] = whole->strides[0];
+    return View(whole, other->shape, strides, 0);
+  }
 
   // Makes `value` live in the memory of `view`, if nothing speaks against it.
   bool Place(Value value, Value view) const {

@@ -127,7 +127,6 @@ void RestateConv(Graph& graph, Op& op, Conv conv) {
 // faster.
 void RestateProduct(Graph& graph, Op& op, const MatMul& product, bool eager) {
   constexpr int64_t kLeastRows = 256, kMostDepth = 2048, kMostMultiplies = int64_t{1} << 32;
-  constexpr int kWholeVectors = 8;
   const int64_t rows = product.y->shape[0], columns = product.y->shape[1], depth = product.depth();
   const auto is_next_layer = [](const Op* reader) {
     return IsAny<Map, Moments, Normalize, MatMul>(*reader);
@@ -135,8 +134,7 @@ void RestateProduct(Graph& graph, Op& op, const MatMul& product, bool eager) {
   const bool is_hidden = !product.y->storage && !product.y->readers.empty() &&
                          std::ranges::all_of(product.y->readers, is_next_layer);
   const bool suits = (eager || rows >= kLeastRows) && depth <= kMostDepth &&
-                     rows * columns * depth <= kMostMultiplies && rows * columns * depth > 0 &&
-                     (columns | depth) % kWholeVectors == 0;
+                     rows * columns * depth <= kMostMultiplies && rows * columns * depth > 0;
   if (product.transpose_a || !product.transpose_b || !is_hidden || !suits) return;
   const Conv conv{.x = Regrouped(graph, product.a, {rows, depth, 1, 1}),
                   .w = Reshaped(graph, product.b, {columns, depth, 1, 1}),

@@ -128,7 +128,8 @@ void MergeWeightGradients(Graph& graph, const std::vector<Value>& parts, Value j
       const auto* grad = op->As<PackedWeightGrad>();
       const auto* first = ops.empty() ? grad : ops[0]->As<PackedWeightGrad>();
       return grad != nullptr && grad->dy == dy && grad->x == first->x && grad->groups == 1 &&
-             grad->packing.merged == 1 && grad->window == first->window &&
+             grad->packing.merged == 1 && !grad->packing.transposed &&
+             grad->window == first->window &&
              (grad->bias_gradient == nullptr) == (first->bias_gradient == nullptr);
     });
     if (found == dy->readers.end() || (*found)->stage != Stage::kBackward) return;

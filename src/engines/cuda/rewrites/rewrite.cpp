@@ -260,6 +260,8 @@ void PadPitches(Graph& graph) {
     }
     bool is_image = false, allowed = true;
     const auto consult = [&](const Op* op) {
+      if (const auto* reshape = op->As<Reshape>(); reshape && AreSameMatrix(reshape->x, reshape->y))
+        return;
       for (const Operand& operand : op->operands()) {
         if (operand.value() != &tensor) continue;
         is_image |= operand.role == Role::kImage;
