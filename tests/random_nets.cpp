@@ -292,6 +292,8 @@ class Writer {
     if (seed_ % 12 == 0) LargeWindows(x);
     if (seed_ % 4 == 1) Add("Softmax", Dense(y, Pick({3, 20, 50})));
     if (seed_ % 4 == 0) Picture(x, share);
+    if (seed_ % 6 == 5)
+      Add("Pooling", x.name, "pooling_param { kernel_size: 17 stride: 5 pad: 8 }");
   }
 
   // A picture as the result, after smooth activations.

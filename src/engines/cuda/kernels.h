@@ -39,6 +39,7 @@ Implementations NormalizedPoolKernels();
 Implementations LrnKernels();
 Implementations ElementwiseKernels();
 Implementations ChainKernels();
+Implementations ReduceKernels();
 Implementations SoftmaxKernels();
 Implementations PixelScoresKernels();
 Implementations FramesKernels();
@@ -97,7 +98,9 @@ void DelayStream(cudaStream_t stream, int launches);
 // that asks for it in its first run is from then on launched outside the program's CUDA graphs.
 cudaStream_t LibraryStream(const KernelContext& context);
 
+// In runs where it can, and else as a TiledCopy.
 std::optional<Kernel> FastCopy(const Copy& op);
+std::optional<Kernel> TiledCopy(const Copy& op);
 // Any strides and types.
 void CopyTensor(const KernelContext& context, Value from, Value to);
 void FillWithNoise(const KernelContext& context, Value tensor);

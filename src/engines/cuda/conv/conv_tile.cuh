@@ -257,8 +257,8 @@ using ConvTiles = std::vector<ConvTile>;
 // constant.
 template <class Visit>
 auto WithFeatures(unsigned features, const Visit& visit) {
-  if ((features & (kFunctor | kSlope)) != 0)
-    return visit(std::integral_constant<unsigned, kWithFunctor>{});
+  if ((features & kSlope) != 0) return visit(std::integral_constant<unsigned, kWithSlope>{});
+  if ((features & kFunctor) != 0) return visit(std::integral_constant<unsigned, kWithFunctor>{});
   if ((features & kMoments) != 0) return visit(std::integral_constant<unsigned, kWithMoments>{});
   if ((features & kGradients) != 0)
     return visit(std::integral_constant<unsigned, kWithGradients>{});

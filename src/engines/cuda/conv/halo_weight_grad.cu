@@ -1,10 +1,10 @@
-// The weight gradient of 3 x 3 filters at stride 1, on Hopper.
+// The weight gradient of filters at stride 1, on Hopper.
 //
-// A block owns all nine taps of 64 inputs and 64 outputs, for a range of pixels. The pixels are
+// A block owns nine taps of 64 inputs and 64 outputs, for a range of pixels. The pixels are
 // numbered with their padding, as in tma_conv.cuh, so each tap reads the same ring of x from a
-// later row, and the TMA copies x and dy only once. Three consumer warpgroups have one row of taps
-// each. In the fourth, one thread is the producer, and two helper warps prepare dy and sum the
-// bias's gradient.
+// later row, and the TMA copies x and dy only once. Three consumer warpgroups each have a triple of
+// neighbouring taps, which is one row of a 3 x 3 filter. In the fourth, one thread is the producer,
+// and two helper warps prepare dy and sum the bias's gradient.
 #include "engines/cuda/primitives/ring.cuh"
 #include "engines/cuda/primitives/staging.h"
 
@@ -29,9 +29,17 @@ struct HaloProblem {
   RingShape stages;   // Of dy. A stage's barriers serve also the chunk of x that is `lag` ahead.
   int lag;
   int group_inputs, group_outputs, outputs;
-  Divisor input_tiles, output_tiles;
+  Divisor input_tiles, output_tiles, tap_tiles;
+  int row_triples, triples, filter_width, taps;
   int depth, pitch;  // Of the result, as in weight_grad.cu.
   float* parts;
+
+  // How many pixels the first tap of a triple is beyond the filter's first. Those past the last
+  // repeat it.
+  DOPPIO_INLINE int Shift(int triple) const {
+    triple = Min(triple, triples - 1);
+    return triple / row_triples * padded.width.value + triple % row_triples * kSide;
+  }
 
   // The ring of x ends with a second copy of its first chunk, for operands that run past its end.
   DOPPIO_INLINE int x_chunks() const { return stages.slots + lag; }
@@ -42,18 +50,18 @@ struct HaloProblem {
 
 template <class T>
 __device__ void FillRings(const HaloProblem& p, Ring ring, uint32_t x, int input, int output,
-                          int steps) {
+                          int shift, int steps) {
   constexpr int kPanelBytes = kChunkBytes / kPanels<T>, kPanelChannels = kTile / kPanels<T>;
-  const auto start = [&](int chunk) {
-    return p.padded.At((blockIdx.y * p.share + chunk) * kChunkPixels<T>);
+  const auto start = [&](int chunk, int beyond) {
+    return p.padded.At((blockIdx.y * p.share + chunk) * kChunkPixels<T> + beyond);
   };
   for (int step = 0, chunk = 0, slot = 0; step < steps; ++step, ring.Advance()) {
     ring.Claim((1 + (step == 0 ? p.lag + 1 : 1) + (slot == 0 ? 1 : 0)) * kChunkBytes);
     for (int i = 0; i < kPanels<T>; ++i)
       ring.CopyPixels(ring.buffer() + i * kPanelBytes, p.dy, output + i * kPanelChannels,
-                      start(step));
+                      start(step, 0));
     for (; chunk <= step + p.lag; ++chunk, slot = slot + 1 < p.x_chunks() ? slot + 1 : 0) {
-      Pixel at = start(chunk);
+      Pixel at = start(chunk, shift);
       at = {at.item, at.down - p.pad_down, at.across - p.pad_across};
       for (int i = 0; i < kPanels<T>; ++i) {
         const uint32_t to = x + i * p.x_bytes() / kPanels<T> + slot * kPanelBytes;
@@ -137,6 +145,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     prepared.Initialize(kHelpers);
   }
   int group = blockIdx.x;
+  const int first_triple = p.tap_tiles.Split(group) * kSide;
   const int input = p.input_tiles.Split(group) * kTile,
             output = p.output_tiles.Split(group) * kTile;
   const int steps = Min<int>(p.share, p.chunks - blockIdx.y * p.share);
@@ -151,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     asm volatile("setmaxnreg.dec.sync.aligned.u32 80;");
     if (warp == kHelpers && lane == 0) {
       FillRings<T>(p, ring, SharedAddress(x), group * p.group_inputs + input,
-                   group * p.group_outputs + output, steps);
+                   group * p.group_outputs + output, p.Shift(first_triple), steps);
     }
     if (warp >= kHelpers) return;
     float sums[kLanes<T>] = {};
@@ -162,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       if (kFloat) Ring::Free(prepared.free_barrier());
       Ring::Free(ring.free_barrier());
     }
-    if (input != 0 || p.pitch == kSide * kSide * p.depth) return;
+    if (input != 0 || first_triple != 0 || p.pitch == p.taps * p.depth) return;
     // Both helpers have the same 16-bit channels. The barrier lets the first add to the second.
     if (!kFloat && warp == 0) BarrierSync(1, kHelpers * kWarp);
 #pragma unroll
@@ -170,7 +179,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       for (int distance = 8; distance < kWarp; distance *= 2)
         sums[e] += __shfl_xor_sync(kAllLanes, sums[e], distance);
       const int row = (kFloat ? warp * kTile / 2 : 0) + lane * kLanes<T> + e;
-      float* total = part + row * p.pitch + kSide * kSide * p.depth;
+      float* total = part + row * p.pitch + p.taps * p.depth;
       if (lane < 8 && row < outputs_left) *total = sums[e] + (!kFloat && warp == 0 ? *total : 0);
     }
     if (!kFloat && warp == 1) BarrierSync(1, kHelpers * kWarp);
@@ -180,7 +189,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     float d[kParts][kCount / kParts] = {};
     const std::byte* panel = x + (kFloat ? warp / 2 * p.x_bytes() / 2 : 0);
     const int rows = p.x_chunks() * kChunkPixels<T>;
-    int row = warpgroup * p.padded.width.value;
+    const int triple = first_triple + warpgroup;
+    int row = p.Shift(triple) - p.Shift(first_triple);
     uint32_t used = 0;
     for (auto& each : d) PinRegisters(each);
 #pragma unroll 1
@@ -202,6 +212,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     AwaitWgmma<0>();
     for (auto& each : d) PinRegisters(each);
+    if (triple >= p.triples) return;
+    const int across = triple % p.row_triples * kSide;
+    const int first_tap = triple / p.row_triples * p.filter_width + across;
     // A pair is two neighbouring inputs.
     const int g = lane / 4, t = lane % 4;
 #pragma unroll
@@ -210,28 +223,32 @@ __global__ void __launch_bounds__(kThreads, 1)
       const int own = kFloat ? j / 4 * 32 + 4 * (2 * t + h) + j % 4 : 16 * warp + 8 * h + g;
       const int channel = input + (kFloat ? 16 * warp + 2 * g : 8 * j + 2 * t);
       const float* from = kFloat ? &d[tap % kParts][4 * j + h] : &d[0][2 * n % (kCount / kParts)];
-      if (own >= outputs_left || channel >= p.depth) continue;
-      *reinterpret_cast<float2*>(part + own * p.pitch + (warpgroup * kSide + tap) * p.depth +
-                                 channel) = {from[0], from[kFloat ? 2 : 1]};
+      if (own >= outputs_left || channel >= p.depth || across + tap >= p.filter_width) continue;
+      *reinterpret_cast<float2*>(part + own * p.pitch + (first_tap + tap) * p.depth + channel) = {
+          from[0], from[kFloat ? 2 : 1]};
     }
   }
 #endif
 }
 
-// Variant 0 is the guess, which declines few channels. Variant 2 takes half the GPU, which halves
-// the parts to add up.
+// Variant 0 is the guess, which declines shapes that waste much of a block. Variant 2 takes half
+// the GPU, which halves the parts to add up.
 std::optional<Kernel> MakeHaloWeightGrad(const PackedWeightGrad& op, int variant) {
   constexpr int kLeastChannels = kTile / 2, kLeastStages = 3, kMostStages = 6;
-  const auto suits = [](const WindowAxis& axis) {
-    return axis.kernel == kSide && axis.dilation == 1;
-  };
   HaloProblem p{.pad_down = op.window.axis[0].pad,
                 .pad_across = op.window.axis[1].pad,
                 .group_inputs = static_cast<int>(op.x->channels()) / op.groups,
                 .group_outputs = static_cast<int>(op.dy->channels()) / op.groups,
                 .outputs = static_cast<int>(op.dy->channels()),
                 .depth = op.packing.depth};
-  if (!suits(op.window.axis[0]) || !suits(op.window.axis[1]) || op.NeedsPatches() ||
+  p.filter_width = op.window.axis[1].kernel;
+  p.taps = op.packing.taps;
+  p.row_triples = CeilDiv(p.filter_width, kSide);
+  p.triples = op.window.axis[0].kernel * p.row_triples;
+  p.tap_tiles = Divisor(CeilDiv(p.triples, kSide));
+  const int least_taps = (variant == 0 ? 7 : 5) * p.tap_tiles.value;  // Of a block's nine.
+  if (op.window.axis[0].dilation > 1 || op.window.axis[1].dilation > 1 || p.taps < least_taps ||
+      op.NeedsPatches() ||
       Min(p.group_inputs, p.group_outputs) < (variant == 0 ? kLeastChannels : kLeastChannels / 2))
     return std::nullopt;
   const std::optional<std::array<Traversal, 2>> axes =
@@ -241,16 +258,17 @@ std::optional<Kernel> MakeHaloWeightGrad(const PackedWeightGrad& op, int variant
   const int pixels = kChunkBytes / kTile / SizeOf(op.x->type);
   const int most_bytes = TargetDevice().block_shared_bytes;
   p.padded = {down.count, across.count};
-  p.lag = CeilDiv((kSide - 1) * (across.count + 1), pixels);
+  for (int first = 0; first < p.triples; first += kSide)
+    p.lag = Max(p.lag, CeilDiv(p.Shift(first + kSide - 1) - p.Shift(first) + kSide - 1, pixels));
   const int room = (most_bytes - 2 * RingShape::kBarrierBytes) / kChunkBytes - p.lag - 1;
   p.stages = {Min(room / 2, kMostStages), kChunkBytes};
   if (p.stages.slots < kLeastStages) return std::nullopt;
   p.input_tiles = Divisor(CeilDiv(p.group_inputs, kTile));
   p.output_tiles = Divisor(CeilDiv(p.group_outputs, kTile));
-  p.pitch = kSide * kSide * p.depth + (op.bias_gradient != nullptr ? VectorLanes(op.x->type) : 0);
+  p.pitch = p.taps * p.depth + (op.bias_gradient != nullptr ? VectorLanes(op.x->type) : 0);
   p.chunks = static_cast<int>(CeilDiv(op.x->items() * down.count * across.count, pixels));
   const auto kernel = WithType(op.x->type, []<class T>(T) { return HaloWeightKernel<T>; });
-  const int tiles = p.input_tiles.value * p.output_tiles.value * op.groups;
+  const int tiles = p.tap_tiles.value * p.input_tiles.value * p.output_tiles.value * op.groups;
   p.share = CeilDiv(p.chunks,
                     Max(1, ResidentBlocks(kernel, kThreads, most_bytes) / tiles >> variant / 2));
   const int splits = CeilDiv(p.chunks, p.share);

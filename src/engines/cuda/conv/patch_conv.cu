@@ -147,7 +147,7 @@ template <class T, int kRows, int kColumns>
 void AddChoices(std::vector<Choice>& choices) {
   for (int warps = 4; warps * kWarp <= kMostThreads; warps *= 2)
     choices.push_back({PatchConvKernel<T, kRows, kColumns, kPatchFeatures>,
-                       PatchConvKernel<T, kRows, kColumns, kWithFunctor & ~kBias>, kRows, kColumns,
+                       PatchConvKernel<T, kRows, kColumns, kResidual | kFunctor>, kRows, kColumns,
                        warps});
 }
 
@@ -261,7 +261,8 @@ Implementations PatchConvKernels(Precision precision) {
   if (precision == Precision::kFp32) return {};
   const auto make = [precision](const PackedConv& op, int variant) -> std::optional<Kernel> {
     const bool may_win = op.window.taps() > 1 && op.w->channels() <= kMostPatchDepth &&
-                         op.y->type == NarrowType(precision);
+                         op.y->type == NarrowType(precision) &&
+                         (FeaturesOf(op.epilogue) & kSlope) == 0;
     if (!may_win && !op.NeedsPatches()) return std::nullopt;
     const std::vector<Choice> choices = ChoicesFor(op.y->type);
     return MakePatchConv(op, variant == 0 ? Guess(op, choices) : choices[variant - 1]);

@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     const TileEpilogue<T, kFeatures, kColumns, kConsumers / kWarp, kParts,
-                       kFeatures == kWithFunctor ? 8 : 16>
+                       (kFeatures & (kFunctor | kSlope)) != 0 ? 8 : 16>
         epilogue(view, barriers + 2 * RingShape::kBarrierBytes, place.first, place.end,
                  threadIdx.x);
     BarrierSync(kConsumersBarrier, kConsumers);

@@ -76,11 +76,24 @@ constexpr bool kIsOneOf = (std::is_same_v<F, Functors> || ...) ||
                           (std::is_same_v<F, fn::Chain<Functors>> || ...) ||
                           (std::is_same_v<F, fn::SecondChain<Functors>> || ...);
 template <class F>
-constexpr bool kIsLong = kIsOneOf<F, fn::Power, fn::Bnll, fn::Logarithm, fn::ClampedLog, fn::Ratio,
-                                  fn::Deviation, fn::CrossEntropy, fn::Contrastive>;
+constexpr bool kIsLong =
+    kIsOneOf<F, fn::Bnll, fn::Logarithm, fn::ClampedLog, fn::CrossEntropy, fn::Contrastive>;
 
 __device__ __noinline__ float Evaluate(const Function& f, float x, float y, float z) {
   return f(x, y, z);
+}
+
+__device__ __noinline__ float AnyPower(float base, float power) { return powf(base, power); }
+
+// fn::Power and its chain rule. A positive base takes 2^(power * log2(base)), in three
+// instructions.
+__device__ float ShortPower(const fn::Power& f, float x, float /*unused*/) {
+  const float base = f.shift + f.scale * x;
+  return base > 0 && base < INFINITY ? __powf(base, f.power) : AnyPower(base, f.power);
+}
+__device__ float ShortPower(const fn::Chain<fn::Power>& chain, float dy, float x) {
+  const auto [power, scale, shift] = chain.f;
+  return dy * power * scale * ShortPower(fn::Power{power - 1, scale, shift}, x, 0);
 }
 
 template <class T>
@@ -248,6 +261,10 @@ class Interpreter {
       if constexpr (std::is_same_v<F, fn::TanH> && sizeof(T) == 2) {
         // One instruction, whose relative error of 2^-11 is no more than a 16-bit result's.
         Each<kRows, V>([&](int r, int i) { asm("tanh.approx.f32 %0, %0;" : "+f"(x[r][i])); });
+        is_long = false;
+      } else if constexpr (kIsOneOf<F, fn::Power>) {
+        apply(fn::kArity<F>,
+              [&](float a, float b, float /*c*/) { return ShortPower(functor, a, b); });
         is_long = false;
       } else if constexpr (!kIsLong<F>) {
         apply(fn::kArity<F>,

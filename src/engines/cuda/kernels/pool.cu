@@ -78,8 +78,69 @@ __global__ void __launch_bounds__(kLoopThreads)
   });
 }
 
-// The gradient for any window. A thread takes one input pixel at a time.
-template <class T>
+// Few and large windows, as in a maximum over time or a pyramid of poolings. A block has some
+// channels of one window, and its threads share the cells. The first of equal maxima wins.
+template <class T, bool kAverage>
+__global__ void __launch_bounds__(kLoopThreads)
+    WidePoolKernel(const __grid_constant__ EpilogueParams view,
+                   const __grid_constant__ PoolProblem p, Rows x, ImageView argmax) {
+  constexpr int V = kLanes<T>;
+  __shared__ float shared_values[V][kLoopThreads];
+  __shared__ int shared_taps[V][kLoopThreads];
+  const ChannelLoop<T, V, kResidual | kGate> loop(view);
+  const int c = loop.active ? loop.channel : 0, thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const Pixel at = p.output.At(blockIdx.x);
+  const Range down = p.down.Cells(at.down), across = p.across.Cells(at.across);
+  const int width = Max(across.end - across.begin, 0),
+            cells = Max(down.end - down.begin, 0) * width;
+  float v[V] = {};
+  int taps[V] = {};
+  const auto offer = [&](int i, float value, int tap) {
+    if (kAverage) v[i] += value;
+    if (kAverage || !(value > v[i] || (value == v[i] && tap < taps[i]))) return;
+    v[i] = value;
+    taps[i] = tap;
+  };
+  const auto visit = [&](int cell, const auto& use) {
+    const int top = down.begin + cell / width, left = across.begin + cell % width;
+    const Packet<T> packet = x.Load<T>(p.input.Row(at.item, top, left), c);
+    const int tap = (top - down.origin) * p.across.kernel + left - across.origin;
+    Each<V, 1>([&](int i, int) { use(i, packet[i], tap); });
+  };
+  if (!kAverage && cells > 0) {
+    visit(0, [&](int i, float value, int tap) {
+      v[i] = value;
+      taps[i] = tap;
+    });
+  }
+#pragma unroll 4
+  for (int cell = threadIdx.y; cell < cells; cell += blockDim.y) visit(cell, offer);
+  for (int half = kLoopThreads / 2; half > 0; half /= 2) {
+    if (half >= blockDim.y) continue;
+    Each<V, 1>([&](int i, int) {
+      shared_values[i][thread] = v[i];
+      shared_taps[i][thread] = taps[i];
+    });
+    __syncthreads();
+    const int other = thread + half * blockDim.x;
+    if (threadIdx.y < half && threadIdx.y + half < blockDim.y)
+      Each<V, 1>([&](int i, int) { offer(i, shared_values[i][other], shared_taps[i][other]); });
+    __syncthreads();
+  }
+  if (threadIdx.y != 0 || !loop.active) return;
+  Each<V, 1>([&](int i, int) {
+    if (kAverage) v[i] *= p.Share(at);
+    if (argmax.present() && c + i < view.channels) {
+      const Position place{at.item, c + i, at.down * p.output.width.value + at.across};
+      argmax.elements.SetInt(argmax.Offset(place), taps[i]);
+    }
+  });
+  loop.Apply(v, loop.Fetch(blockIdx.x, c), blockIdx.x, c);
+}
+
+// The gradient for any window. A thread takes one input pixel at a time. With kIntTaps, the argmax
+// has an int for each channel.
+template <class T, bool kIntTaps>
 __global__ void __launch_bounds__(kLoopThreads)
     PoolGradKernel(const __grid_constant__ EpilogueParams view,
                    const __grid_constant__ PoolProblem p, Rows dy, Plane /*squares*/, int rows) {
@@ -100,9 +161,15 @@ __global__ void __launch_bounds__(kLoopThreads)
         if (p.average) {
           weight = p.Share({0, i, j});
         } else {
-          const Taps<T> taps = Taps<T>::At(p.argmax, window, c);
           const int tap = (down.origin - i * p.down.stride.value) * p.across.kernel +
                           across.origin - j * p.across.stride.value;
+          if constexpr (kIntTaps) {
+            const auto taps = p.argmax.Load<float, kLanes<T>>(window, c);
+            Each<kLanes<T>, 1>(
+                [&](int lane, int) { v[lane] += taps.word[lane] == tap ? value[lane] : 0; });
+            continue;
+          }
+          const Taps<T> taps = Taps<T>::At(p.argmax, window, c);
 #pragma unroll
           for (int word = 0; word < 4; ++word) value.word[word] &= taps.Mask(word, tap);
         }
@@ -180,6 +247,24 @@ std::optional<Kernel> MakeGlobalAverage(const Pool& op) {
   }};
 }
 
+std::optional<Kernel> MakeWidePool(const Pool& op) {
+  constexpr int kLeastTaps = 64, kWideVectors = 4;
+  const bool are_few = RowsOf(op.y) * VectorsOf(op.y) < kLoopThreads * TargetDevice().processors;
+  if (op.window.rank != 2 || op.epilogue.bias != nullptr || op.window.taps() < kLeastTaps ||
+      (!are_few && IsVectorPool(op, op.x->type)))
+    return std::nullopt;
+  const auto kernel = WithType(op.x->type, [&]<class T>(T) {
+    return op.method == PoolMethod::kAverage ? WidePoolKernel<T, true> : WidePoolKernel<T, false>;
+  });
+  Grid grid = ChannelLoopGrid(kernel, 1, VectorsOf(op.y), 1, kWideVectors);
+  grid.blocks.x = RowsOf(op.y);
+  grid.threads.y = Min<int64_t>(grid.threads.y, op.window.taps() / 4);
+  return Kernel{[=, &op](const KernelContext& context) {
+    Launch(kernel, grid, context, EpilogueParams(op.y, op.epilogue),
+           {op.method, op.window, op.x, op.y, nullptr}, Rows(op.x), ImageView(op.argmax));
+  }};
+}
+
 std::optional<Kernel> MakePool(const Pool& op) {
   if (!IsVectorPool(op, op.x->type) || op.epilogue.bias != nullptr) return std::nullopt;
   const auto kernel = WithType(op.x->type, [&]<class T>(T) {
@@ -195,12 +280,17 @@ std::optional<Kernel> MakePool(const Pool& op) {
 }
 
 std::optional<Kernel> MakePoolGrad(const PoolGrad& op) {
-  if (!IsVectorPool(op, op.dx->type) || op.epilogue.bias != nullptr) return std::nullopt;
+  const bool has_ints = op.window.rank == 2 && op.argmax != nullptr &&
+                        op.argmax->type == DType::kInt &&
+                        HasVectors(op.argmax, Access::kRead, VectorLanes(op.dx->type));
+  if (!(has_ints || IsVectorPool(op, op.dx->type)) || op.epilogue.bias != nullptr)
+    return std::nullopt;
   const auto is_max = [&](int kernel, int stride) { return IsSquareMax(op, kernel, stride); };
   const auto kernel = WithType(op.dx->type, [&]<class T>(T) {
+    if (has_ints) return PoolGradKernel<T, true>;
     if (is_max(2, 2)) return MaxGradKernel<T, 2, 2>;
     if (is_max(3, 2)) return MaxGradKernel<T, 3, 2>;
-    return is_max(3, 1) ? MaxGradKernel<T, 3, 1> : PoolGradKernel<T>;
+    return is_max(3, 1) ? MaxGradKernel<T, 3, 1> : PoolGradKernel<T, false>;
   });
   const Squares squares(op.dx, op.window);
   const int count = is_max(2, 2) || is_max(3, 2) || is_max(3, 1) ? squares.count : RowsOf(op.dx);
@@ -217,6 +307,7 @@ std::optional<Kernel> MakePoolGrad(const PoolGrad& op) {
 Implementations PoolKernels() {
   return {ImplementStaged<Pool>("cuda max columns", MakeMaxColumns),
           ImplementStaged<Pool>("cuda global average", MakeGlobalAverage),
+          ImplementStaged<Pool>("cuda wide pool", MakeWidePool),
           ImplementStaged<Pool>("cuda pool", MakePool),
           ImplementStaged<PoolGrad>("cuda pool gradient", MakePoolGrad)};
 }

@@ -22,10 +22,11 @@ enum Feature : unsigned {
   kImageInputs = kResidual | kGate | kGradients,
   // The sets that convolutions are compiled for.
   kWithoutStats = kBias | kResidual | kGate,
-  kWithFunctor = kWithoutStats | kFunctor | kSlope,
+  kWithFunctor = kBias | kResidual | kFunctor,
+  kWithSlope = kWithoutStats | kSlope,
   kWithMoments = kBias | kMoments,
   kWithGradients = kWithoutStats | kGradients,
-  kAllFeatures = kWithGradients | kMoments | kWithFunctor,
+  kAllFeatures = kWithGradients | kMoments | kFunctor | kSlope,
 };
 
 inline unsigned FeaturesOf(const Epilogue& epilogue, const ChannelStats& stats = {}) {

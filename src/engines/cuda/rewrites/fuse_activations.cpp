@@ -101,6 +101,9 @@ void FuseSlope(Graph& graph, Op& op, const Map& map) {
       !is_like_dy(gate) || !is_like_dy(map.y) ||
       (gate->producer != nullptr && gate->producer->stage == op.stage))
     return;
+  if constexpr (std::is_same_v<T, PackedConv>) {
+    if (conv->is_thin) return;  // The patch kernels have no code for a slope.
+  }
   T fused = *conv;
   fused.epilogue.gate = gate;
   fused.epilogue.functor.f = f;
@@ -122,15 +125,19 @@ void DeferBias(Graph& graph, Op& op, MatMul product, bool eager) {
   graph.Add(Map{fn::Add{}, {product.y, Aligned(graph, bias, 1, 2)}, y});
 }
 
-// A launch is most of the time of a softmax over few classes.
+// A launch is most of the time of a softmax over few classes. The fused kernel has a block for
+// every 16 items, so a large product would take it too long.
 void FuseSoftmax(Graph& graph, Op& op, const Softmax& softmax, Precision precision) {
+  constexpr int64_t kMostWeights = 1 << 15, kMostItems = 2048;
   Value scores = softmax.x;
   std::vector<Op*> absorbed;
   for (; IsPrivate(scores) && ProducerAs<Reshape>(scores); scores = ProducerAs<Reshape>(scores)->x)
     absorbed.push_back(scores->producer);
   const auto* product = ProducerAs<MatMul>(scores);
   if (product == nullptr || !IsPrivate(scores) || !IsSmallProduct(*product, precision) ||
-      softmax.x->pixels() != 1 || softmax.x->channels() != scores->channels() ||
+      product->b->count() > kMostWeights || product->depth() > kMostWeights / 16 ||
+      scores->items() > kMostItems || softmax.x->pixels() != 1 ||
+      softmax.x->channels() != scores->channels() ||
       scores->channels() > ProductSoftmax::kMostClasses || scores->producer->stage != op.stage)
     return;
   absorbed.push_back(scores->producer);

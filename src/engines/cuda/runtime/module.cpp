@@ -66,6 +66,7 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
                   LrnKernels(),
                   ElementwiseKernels(),
                   ChainKernels(),
+                  ReduceKernels(),
                   SoftmaxKernels(),
                   PixelScoresKernels(),
                   FramesKernels(),
