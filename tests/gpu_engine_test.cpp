@@ -164,6 +164,11 @@ const Case kCases[] = {
     {"SlopeOfTanH", {3, 8, 13, 14}, Between("TanH", k1x1)},
     {"SlopeOfSigmoid", {3, 8, 13, 14}, Between("Sigmoid", k3x3 + " group: 40")},
     {"SlopeOfSwish", {3, 8, 13, 14}, Between("Swish", "kernel_size: 5 pad: 2 stride: 2 group: 40")},
+    {"SlopesOfPRelu", {3, 24, 13, 14}, Between("PReLU", k3x3 + " stride: 2")},
+    {"SlopesBesideAShortcut",
+     {9, 72, 13, 14},
+     ConvText("x", "a", 72, k1x1) + LayerText("PReLU", "a", "p") +
+         LayerText("Eltwise", "x p", "b") + ConvText("b", "y", 40, k3x3)},
     {"LeakBeforeSum",
      {3, 24, 13, 14},
      ConvText("x", "a", 24, k3x3) +
@@ -357,11 +362,11 @@ const Case kCases[] = {
      ConvText("x", "a", 72, k1x1) + LayerText("PReLU", "a", "p") + ConvText("p", "b", 72, k3x3) +
          LayerText("PReLU", "b", "q", "prelu_param { channel_shared: true }") +
          LayerText("Eltwise", "x q", "y"),
-     "cuda chain"},
+     "cuda tma conv"},
     {"ThinWithSlopes",
      {40, 3, 37, 30},
      ConvText("x", "a", 10, k3x3) + LayerText("PReLU", "a", "p") + ConvText("p", "y", 2, k1x1),
-     "cuda chain"},
+     "cuda patch conv"},
     {"SmoothActivations",
      {3, 8, 13, 14},
      ConvText("x", "a", 24, k1x1) + LayerText("Sigmoid", "a", "b") +

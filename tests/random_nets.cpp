@@ -296,12 +296,12 @@ class Writer {
       Add("Pooling", x.name, "pooling_param { kernel_size: 17 stride: 5 pad: 8 }");
   }
 
-  // A picture as the result, after smooth activations.
+  // A picture as the result, after activations other than ReLU.
   void Picture(const Image& x, double weight) {
-    const auto smooth = [&](const Image& y) {
-      return Then(y, Pick({"ELU", "Swish", "Sigmoid", "TanH"}));
+    const auto activated = [&](const Image& y) {
+      return Then(y, Pick({"ELU", "Swish", "Sigmoid", "TanH", "PReLU"}));
     };
-    Image y = smooth(Conv(smooth(Conv(x, {16})), {16, 3, 1, Pick({1, 16})}));
+    Image y = activated(Conv(activated(Conv(x, {16})), {16, 3, 1, Pick({1, 16})}));
     if (OneIn(2)) {
       y = Conv(y, {Pick({1, 3}), 3});
     } else {

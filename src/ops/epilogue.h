@@ -11,7 +11,7 @@ namespace doppio {
 struct EpilogueFunctor {
   Function f;
   Value slopes = nullptr;    // One for each channel, or one for all.
-  Value argument = nullptr;  // Optional: receives v, for the backward pass.
+  Value argument = nullptr;  // Optional: receives v.
 
   bool empty() const { return f.Is<fn::Identity>(); }
 };

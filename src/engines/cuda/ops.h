@@ -9,14 +9,17 @@
 
 namespace doppio::cuda {
 
-// BatchNorm's sums by channel, which an op can take of its result while that is still in registers.
-// It has at most one of the two. That one's input is the op's result, and so is not an operand.
+// Sums by channel, which an op can take of its result while that is still in registers:
+// BatchNorm's, or the gradient of the slopes of a PReLU in its epilogue. It has at most one of the
+// three. That one's input is the op's result, and so is not an operand.
 struct ChannelStats {
   std::optional<Moments> moments;
   std::optional<NormalizeSums> gradients;
+  Value slope_gradient = nullptr;
 
-  bool empty() const { return !moments && !gradients; }
+  bool empty() const { return !moments && !gradients && slope_gradient == nullptr; }
   void Declare(Operands& operands) {
+    operands.Write(slope_gradient, Role::kPlain);
     if (moments) {
       operands.Write(moments->mean, Role::kPlain);
       operands.Write(moments->variance, Role::kPlain);

@@ -109,8 +109,7 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
   static constexpr int V = kLanes<T>;
   using Base = EpilogueWriter<T, V, kFeatures>;
   static constexpr int kSharedBytes =
-      (Base::kTableRows + ((kFeatures & (kMoments | kGradients)) == 0 ? 0 : 2 * kWarps)) *
-      kColumns * sizeof(float);
+      (Base::kTableRows + ((kFeatures & kStats) == 0 ? 0 : 2 * kWarps)) * kColumns * sizeof(float);
 
   // For channels [first, end). The warps must synchronise before they finish anything.
   __device__ TileEpilogue(const EpilogueParams& view, void* shared, int first, int end, int thread)
@@ -193,7 +192,7 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
       });
       const auto y = Base::Store(v, place, input);
       if (!this->takes_stats()) continue;
-      const auto& x = input(kGradients);
+      const auto& x = input(kGradients);  // Else the gate is still there.
 #pragma unroll
       for (int b = 0; b < kBands; ++b) {
         float sums[2 * V] = {};

@@ -96,8 +96,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   const int row = thread / (kColumns / V), column = thread % (kColumns / V) * V;
   const int pixel = place.row_block * kRows + row, c = place.first + column;
   const bool stores = row < kRows && pixel < p.pixels && c < place.end;
-  const EpilogueWriter<T, V, kWithFunctor | kWithSlope> epilogue(view, table, place.first,
-                                                                 kColumns);
+  const EpilogueWriter<T, V, kWithoutStats | kFunctor | kSlope> epilogue(view, table, place.first,
+                                                                         kColumns);
   SmallProduct<T, kRows, kColumns> product(p, place);
   if (!reads_early) AwaitEarlierKernels();
   product.LoadFilters();

@@ -214,6 +214,8 @@ void ReduceStats(const KernelContext& context, const ChannelStats& stats,
   if (const auto& op = stats.gradients) {
     Total(context, view, blocks, StoreSums{view.norm, DataOf(op->sum), DataOf(op->dot), 1});
   }
+  if (stats.slope_gradient != nullptr)
+    Total(context, view, blocks, StoreSums{view.norm, DataOf(stats.slope_gradient), nullptr, 1});
 }
 
 Kernel ChannelSum(Value x, float scale, Value sums) {

@@ -13,27 +13,30 @@ enum Feature : unsigned {
   kBias = 1,
   kResidual = 2,
   kGate = 4,
-  kMoments = 8,     // Of d = y - pivot: the sums of d and d^2.
-  kGradients = 16,  // With g and x as in NormalizeSums: the sums of g and g * (x - mean).
-  kRectifies = 32,  // The activation's slope is 0,
-  kLeaks = 64,      // or is neither 0 nor 1. Every kernel handles these two.
-  kFunctor = 128,   // One of FunctorParams' kinds. It never comes with stats,
-  kSlope = 256,     // and nor does its slope at the gate.
+  kMoments = 8,      // Of d = y - pivot: the sums of d and d^2.
+  kGradients = 16,   // With g and x as in NormalizeSums: the sums of g and g * (x - mean).
+  kRectifies = 32,   // The activation's slope is 0,
+  kLeaks = 64,       // or is neither 0 nor 1. Every kernel handles these two.
+  kFunctor = 128,    // One of FunctorParams' kinds. It never comes with stats.
+  kSlope = 256,      // That functor's slope at the gate.
+  kSlopeSums = 512,  // For PReLU: the sum of v * min(gate, 0), with v as it is before the slope.
+  kStats = kMoments | kGradients | kSlopeSums,
   kImageInputs = kResidual | kGate | kGradients,
   // The sets that convolutions are compiled for.
   kWithoutStats = kBias | kResidual | kGate,
   kWithFunctor = kBias | kResidual | kFunctor,
-  kWithSlope = kWithoutStats | kSlope,
+  kWithSlope = kWithoutStats | kSlope | kSlopeSums,
   kWithMoments = kBias | kMoments,
   kWithGradients = kWithoutStats | kGradients,
-  kAllFeatures = kWithGradients | kMoments | kFunctor | kSlope,
+  kAllFeatures = kWithGradients | kMoments | kFunctor | kWithSlope,
 };
 
 inline unsigned FeaturesOf(const Epilogue& epilogue, const ChannelStats& stats = {}) {
   const Feature functor = epilogue.gate != nullptr ? kSlope : kFunctor;
   return (epilogue.bias != nullptr ? kBias : 0) | (epilogue.residual != nullptr ? kResidual : 0) |
          (epilogue.gate != nullptr ? kGate : 0) | (stats.moments ? kMoments : 0) |
-         (stats.gradients ? kGradients : 0) | (epilogue.functor.empty() ? 0 : functor);
+         (stats.gradients ? kGradients : 0) | (stats.slope_gradient != nullptr ? kSlopeSums : 0) |
+         (epilogue.functor.empty() ? 0 : functor);
 }
 
 // An EpilogueFunctor, as a kernel's argument.
@@ -156,7 +159,7 @@ class EpilogueWriter {
   __device__ bool Has(unsigned features) const {
     return (kFeatures & features) != 0 && (view_.features & kFeatures & features) != 0;
   }
-  __device__ bool takes_stats() const { return Has(kMoments | kGradients); }
+  __device__ bool takes_stats() const { return Has(kStats); }
 
   // Every thread of the block must call it, and the block must then synchronise.
   __device__ void FillTable(int thread, int threads) const {
@@ -197,8 +200,8 @@ class EpilogueWriter {
   }
   __device__ Inputs Fetch(int row, int c) const { return Fetch(Place<1>{{row}, c}); }
 
-  // Applies the epilogue to v, stores the result and returns it. input(kResidual) and then
-  // input(kGate) give those images' packets.
+  // Applies the epilogue to v, stores the result, and returns what the stats are of.
+  // input(kResidual) and then input(kGate) give those images' packets.
   template <int R, int B, class Input>
   __device__ Block<R * B> Store(float (&v)[R * B][V], const Place<R, B>& place,
                                 const Input& input) const {
@@ -212,7 +215,7 @@ class EpilogueWriter {
       Each<R * B, V>([&](int n, int i) { v[n][i] += residual.at[n][i]; });
     }
     const Block<R* B>& gate = input(kGate);
-    if (Has(kSlope)) ApplySlope(v, gate);
+    if (Has(kSlope)) return StoreWithSlope(v, place, gate);
     if ((view_.features & kLeaks) != 0) {
       Each<R * B, V>([&](int n, int i) {
         if (!((Has(kGate) ? gate.at[n][i] : v[n][i]) > 0)) v[n][i] = fmaf(v[n][i], view_.slope, 0);
@@ -233,6 +236,13 @@ class EpilogueWriter {
   template <int R, int B>
   __device__ void AddToStats(const Block<R * B>& y, const Block<R * B>& x, const Place<R, B>& place,
                              int band, float (&sums)[2 * V]) const {
+    if (Has(kSlopeSums)) {
+      Each<R, V>([&](int r, int i) {
+        const float g = (place.rows[r] < 0 ? Packet<T, V>{} : y.at[r * B + band])[i];
+        sums[i] += g * (place.rows[r] < 0 ? 0 : Min(x.at[r * B + band][i], 0.0F));
+      });
+    }
+    if ((kFeatures & kSlopeSums) != 0 && !Has(kMoments | kGradients)) return;
     const Packet<float, V> mean = Table(kMeanRow, place.c, band);
     if ((kFeatures & kGradients) == 0 || Has(kMoments)) {
       Each<R, V>([&](int r, int i) {
@@ -262,7 +272,7 @@ class EpilogueWriter {
     const Block<R> y = Store(v, place, [&](Feature feature) -> const Block<R>& {
       return feature == kResidual ? in.residual : in.gate;
     });
-    if (takes_stats()) AddToStats(y, in.x, place, 0, sums);
+    if (takes_stats()) AddToStats(y, Has(kSlopeSums) ? in.gate : in.x, place, 0, sums);
   }
   __device__ void Apply(const float (&v)[V], const Inputs& in, int row, int c,
                         float (&sums)[2 * V]) const {
@@ -307,7 +317,7 @@ class EpilogueWriter {
     if (f.argument.present()) Put(f.argument, place, Rounded(v));
     if (f.kind == FunctorParams::kPRelu) {
       Each<B, V>([&](int b, int i) {
-        const float slope = __ldg(f.slopes + Min(place.c + b * kBandChannels + i, f.last_slope));
+        const float slope = PReluSlope(place.c + b * kBandChannels + i);
         Each<R, 1>([&](int r, int) {
           if (v[r * B + b][i] < 0) v[r * B + b][i] *= slope;
         });
@@ -329,14 +339,29 @@ class EpilogueWriter {
     }
   }
 
-  // The gate is the functor's result or its argument, whichever its Slope() takes.
-  template <int kCount>
-  __device__ void ApplySlope(float (&v)[kCount][V], const Block<kCount>& gate) const {
+  __device__ float PReluSlope(int c) const {
+    return __ldg(view_.functor.slopes + Min(c, view_.functor.last_slope));
+  }
+
+  // The gate is the functor's result or its argument, whichever its Slope() takes. Returns v as it
+  // was.
+  template <int R, int B>
+  __device__ Block<R * B> StoreWithSlope(float (&v)[R * B][V], const Place<R, B>& place,
+                                         const Block<R * B>& gate) const {
     const FunctorParams& f = view_.functor;
+    const Block<R* B> before = Rounded(v);
+    if (f.argument.present()) Put(f.argument, place, before);
     const auto multiply = [&](const auto& slope) {
-      Each<kCount, V>([&](int n, int i) { v[n][i] *= slope(gate.at[n][i]); });
+      Each<R * B, V>([&](int n, int i) { v[n][i] *= slope(gate.at[n][i]); });
     };
-    if (f.kind == FunctorParams::kRelu) {
+    if (f.kind == FunctorParams::kPRelu) {
+      Each<B, V>([&](int b, int i) {
+        const float slope = PReluSlope(place.c + b * kBandChannels + i);
+        Each<R, 1>([&](int r, int) {
+          if (!(gate.at[r * B + b][i] > 0)) v[r * B + b][i] *= slope;
+        });
+      });
+    } else if (f.kind == FunctorParams::kRelu) {
       multiply([&](float y) { return fn::Relu6{f.setting}.Slope(y); });
     } else if (f.kind == FunctorParams::kElu) {
       multiply([&](float x) { return x > 0 ? 1 : f.setting * FlushingExp(x); });
@@ -348,6 +373,8 @@ class EpilogueWriter {
     } else {  // TanH's is 1 - y^2, and Sigmoid's y - y^2.
       multiply([&](float y) { return (f.kind == FunctorParams::kTanH ? 1 : y) - y * y; });
     }
+    Put(view_.y, place, Rounded(v));
+    return before;
   }
 
   const EpilogueParams& view_;

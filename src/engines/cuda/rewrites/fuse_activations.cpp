@@ -10,6 +10,12 @@
 namespace doppio::cuda {
 namespace {
 
+// Whether PReLU's slopes are as an epilogue reads them: one float for each channel, or for all.
+bool AreByChannel(Value slopes) {
+  return slopes->count() == slopes->channels() && slopes->type == DType::kFloat &&
+         slopes->IsDense(Layout::kPlain);
+}
+
 // Whether a Map is one of the activations that primitives/epilogue.cuh has code for.
 bool IsEpilogueFunctor(const Map& map, Precision precision) {
   if (map.y->storage || map.x[0]->shape != map.y->shape || map.x[0]->type != map.y->type)
@@ -19,9 +25,7 @@ bool IsEpilogueFunctor(const Map& map, Precision precision) {
   if (map.f.Is<fn::Elu>()) return precision != Precision::kFp32;
   if (!map.f.Is<fn::PRelu>())
     return map.f.Is<fn::Relu6>() || map.f.Is<fn::Sigmoid>() || map.f.Is<fn::Swish>();
-  Value slopes = map.x[1];
-  return slopes->count() == slopes->channels() && slopes->type == DType::kFloat &&
-         slopes->IsDense(Layout::kPlain);
+  return AreByChannel(map.x[1]);
 }
 
 bool HasActivation(const Epilogue& epilogue) {
@@ -85,31 +89,60 @@ void FuseResidual(Graph& graph, Op& op, const Map& map) {
   }
 }
 
-// An activation's gradient joins the data gradient before it, which stays where it is.
+// The data gradient that makes a Map's dy, with the Map's work added to it, if it can take that.
 template <class T>
-void FuseSlope(Graph& graph, Op& op, const Map& map) {
-  const Function& f = map.f;
+std::optional<T> WithSlope(const Op& op, const Map& map) {
   Value dy = map.x[0], gate = map.x[1];
-  if (!f.Is<fn::Relu6>(1) && !f.Is<fn::Elu>(1) && !f.Is<fn::Sigmoid>(1) && !f.Is<fn::Swish>(1) &&
-      !f.Is<fn::TanH>(1))
-    return;
   const auto is_like_dy = [&](Value image) {
     return image->shape == dy->shape && image->type == dy->type && image->IsChannelsLast();
   };
   const T* conv = Extensible<T>(op, dy);
-  if (conv == nullptr || HasActivation(conv->epilogue) || !IsPrivate(dy) || map.y->storage ||
-      !is_like_dy(gate) || !is_like_dy(map.y) ||
-      (gate->producer != nullptr && gate->producer->stage == op.stage))
-    return;
+  if (conv == nullptr || HasActivation(conv->epilogue) || map.y->storage || !is_like_dy(gate) ||
+      !is_like_dy(map.y) || (gate->producer != nullptr && gate->producer->stage == op.stage))
+    return std::nullopt;
   if constexpr (std::is_same_v<T, PackedConv>) {
-    if (conv->is_thin) return;  // The patch kernels have no code for a slope.
+    if (conv->is_thin) return std::nullopt;  // The patch kernels have no code for a slope.
   }
   T fused = *conv;
   fused.epilogue.gate = gate;
-  fused.epilogue.functor.f = f;
+  fused.epilogue.functor.f = map.f;
   fused.epilogue.functor.f.derivative = 0;
   ResultOf(fused) = map.y;
-  graph.Replace(*dy->producer, fused, {&op});
+  return fused;
+}
+
+template <class T>
+void FuseSlope(Graph& graph, Op& op, const Map& map) {
+  const Function& f = map.f;
+  const bool has_code = f.Is<fn::Relu6>(1) || f.Is<fn::Elu>(1) || f.Is<fn::Sigmoid>(1) ||
+                        f.Is<fn::Swish>(1) || f.Is<fn::TanH>(1);
+  if (!has_code || !IsPrivate(map.x[0])) return;
+  if (const std::optional<T> fused = WithSlope<T>(op, map))
+    graph.Replace(*map.x[0]->producer, *fused, {&op});
+}
+
+// PReLU's two gradients, if a convolution has stored its argument. Otherwise a chain does better,
+// as it computes that again. The data gradient stores dy too if a shortcut needs it.
+void FusePReluGradients(Graph& graph, Op& op, const Map& map) {
+  Value dy = map.x[0], slopes = map.x[2];
+  if (!map.f.Is<fn::PRelu>(1) || map.x[1]->producer == nullptr ||
+      !IsAny<PackedConv, Depthwise>(*map.x[1]->producer) || !AreByChannel(slopes) ||
+      (slopes->producer != nullptr && slopes->producer->stage == op.stage))
+    return;
+  std::optional<PackedConv> fused = WithSlope<PackedConv>(op, map);
+  if (!fused) return;
+  std::vector<Op*> absorbed{&op};
+  for (Op* reader : dy->readers) {
+    const auto* sum = reader->As<Reduce>();
+    if (absorbed.size() == 1 && sum != nullptr && sum->f.Is<fn::PRelu>(2) && sum->x == map.x &&
+        sum->y->count() == dy->channels()) {
+      absorbed.push_back(reader);
+      fused->stats.slope_gradient = sum->y;
+    }
+  }
+  fused->epilogue.functor.slopes = slopes;
+  if (dy->readers.size() > absorbed.size()) fused->epilogue.functor.argument = dy;
+  graph.Replace(*dy->producer, *fused, absorbed);
 }
 
 // cuBLAS leaves a product's bias to a second kernel. As a Map, it can join the activation's chain.
@@ -154,6 +187,7 @@ void FuseActivations(Graph& graph, Precision precision, bool eager) {
     FuseFunctor<Depthwise>(graph, op, map, precision);
   });
   graph.ForEach(FuseResidual);
+  graph.ForEach(FusePReluGradients);
   graph.ForEach<Softmax>(
       [&](Op& op, const Softmax& softmax) { FuseSoftmax(graph, op, softmax, precision); });
   graph.ForEach<MatMul>(

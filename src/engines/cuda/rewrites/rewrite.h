@@ -76,8 +76,8 @@ void RegroupByViews(Graph& graph);
 void FuseWindows(Graph& graph, Precision precision);
 
 // Moves PReLU, ReLU6, ELU, Sigmoid, Swish and TanH, and a sum after them, into the convolution
-// before. Moves a softmax into a small product. Moves a large product's bias the other way, to be
-// chained with the activation after it.
+// before, and PReLU's gradients likewise. Moves a softmax into a small product. Moves a large
+// product's bias the other way, to be chained with the activation after it.
 void FuseActivations(Graph& graph, Precision precision, bool eager);
 
 // Moves the gradients of those activations but PReLU into the convolution before, where no chain
