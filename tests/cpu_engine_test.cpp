@@ -285,6 +285,34 @@ TEST_P(ConvTest, KeepsOutliersToTheirWindows) {
   }
 }
 
+// In a black image the rounding of a bright square must reach no other window.
+TEST_P(ConvTest, GivesZeroForAWindowOfZeros) {
+  const ConvCase& c = GetParam();
+  if (c.forward != kWinograd) return;
+  const auto convolve = [&](Engine& engine) {
+    Bench b;
+    Value x = b.Filled(b.Image(c.x)), y = b.Image(c.y());
+    const ImageView inputs(x);
+    for (int pixel = 0; pixel < inputs.pixels; ++pixel) {
+      const bool is_bright = pixel / c.x[3] < 2 && pixel % c.x[3] < 2;
+      for (int n = 0; n < c.x[0] * inputs.channels; ++n) {
+        const int item = n / inputs.channels, channel = n % inputs.channels;
+        inputs.Set({item, channel, pixel},
+                   is_bright ? 1e6F * inputs.Get({item, channel, pixel}) : 0);
+      }
+    }
+    b.graph.Add(Conv{c.window(), c.groups, x, b.Weights(c.w(), true), y});
+    return b.Run(engine, y);
+  };
+  const std::vector<float> wanted = convolve(*NewBlasEngine()), found = convolve(*NewCpuEngine());
+  const float bound = kWinogradError * std::ranges::max(wanted);
+  int wrong = 0;
+  for (size_t i = 0; i < wanted.size(); ++i)
+    wrong += std::abs(found[i] - wanted[i]) <= (wanted[i] == 0 ? 0 : bound) ? 0 : 1;
+  EXPECT_GT(std::ranges::count(wanted, 0.0F), 0);
+  EXPECT_EQ(wrong, 0);
+}
+
 // As under a loss that ignores them, dy is 0 wherever a window holds an outlier.
 TEST_P(ConvTest, WeightGradientIgnoresMaskedOutliers) {
   const ConvCase& c = GetParam();

@@ -1,9 +1,9 @@
 #include "engines/cpu/drivers/outliers.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <span>
-#include <utility>
 
 #include "core/inline.h"
 
@@ -13,6 +13,7 @@ namespace {
 // The bits of |x| as an int. They are in the order of the sizes, with NaN above infinity.
 using Magnitude = int32_t;
 constexpr Magnitude kInfinity = 0x7F800000, kNan = INT32_MAX;
+constexpr Magnitude kTimes256 = 8 << 23;
 
 // From 2^96 on, a window is divided by 2^32, which leaves its transform room to grow.
 constexpr Magnitude kHuge = (127 + 96) << 23;
@@ -20,16 +21,13 @@ constexpr float kHugeScale = 0x1p32F;
 
 Magnitude MagnitudeOf(float x) { return std::bit_cast<Magnitude>(x) & kNan; }
 
-Magnitude Largest(std::span<const float> values) {
-  Magnitude largest = 0;
-  for (const float x : values) largest = Max(largest, MagnitudeOf(x));
-  return largest;
-}
+// One for each pixel or each result of a tile, by row and column.
+constexpr int kSide = std::ranges::max(kTileShapes, {}, &TileShape::size).size();
+using Grid = std::array<std::array<Magnitude, kSide>, kSide>;
 
 // The largest pixel that may share a round with a window whose largest is `own`: 256 times that.
 // Ordinary images and activations stay well within this, and their tiles take one round.
 Magnitude LimitFor(Magnitude own) {
-  constexpr Magnitude kTimes256 = 8 << 23;
   if (own > kInfinity) return kNan;
   return own == 0 ? 0 : Min(own, kInfinity - 1 - kTimes256) + kTimes256;
 }
@@ -52,7 +50,8 @@ class TilePixels {
   // a pixel of a coarse lattice, so it is enough that each of those has one value that is not.
   bool IsEven(Magnitude peak) const {
     const auto [height, width] = slices_[0];
-    const auto is_near_peak = [&](float x) { return LimitFor(MagnitudeOf(x)) >= peak; };
+    const Magnitude least = Max(peak - kTimes256, 1);
+    const auto is_near_peak = [=](float x) { return MagnitudeOf(x) >= least; };
     // Past the image's end, the start of the last window serves in place of the lattice's pixel.
     const TiledImage& image = t_.image;
     for (int i = height - 1; i < rows_ + height - 1; i += height) {
@@ -68,37 +67,30 @@ class TilePixels {
   // Chooses this round's results: those whose windows are near the smallest. If any cell is too
   // large for them or for the transform, it returns a copy of the tile's pixels with 0 for such
   // cells.
-  std::vector<float> SplitOffSmallest(Tile& tile) const {
-    std::vector<Magnitude> cells(t_.shape.points() * slices_.size());
-    for (size_t n = 0; n < cells.size(); ++n) cells[n] = Largest(Cell(n));
-    std::vector<std::pair<Magnitude, uint64_t>> windows;  // With their results' bits.
+  std::vector<float> SplitOffSmallest(Tile& tile, Magnitude peak) const {
+    const Grid windows = LargestInWindows();
+    uint64_t wanted = 0;
     Magnitude smallest = kNan;
-    for (int i = 0; i < rows_; ++i) {
-      for (int j = 0; j < columns_; ++j) {
-        if ((tile.results & Tile::Bit(i, j)) == 0) continue;
-        const Magnitude largest = LargestInWindow(cells, i, j);
-        if (largest == kInfinity) {
-          tile.infinite |= Tile::Bit(i, j);
-        } else {
-          windows.emplace_back(largest, Tile::Bit(i, j));
-          smallest = Min(smallest, largest);
-        }
-      }
-    }
-    if (windows.empty()) smallest = 0;
+    ForResults([&](int i, int j) {
+      const uint64_t bit = tile.results & Tile::Bit(i, j);
+      const Magnitude largest = windows[i][j];
+      tile.zeros |= largest == 0 ? bit : 0;
+      tile.infinite |= largest == kInfinity ? bit : 0;
+      const bool needs_round = bit != 0 && largest != 0 && largest != kInfinity;
+      wanted |= needs_round ? bit : 0;
+      smallest = Min(smallest, needs_round ? largest : kNan);
+    });
+    if (wanted == 0) smallest = 0;
     const Magnitude limit = LimitFor(smallest);
-    tile.results = 0;
-    for (const auto& [magnitude, bit] : windows)
-      (magnitude <= limit ? tile.results : tile.deferred) |= bit;
-    if (smallest < kHuge && std::ranges::max(cells) <= limit) return {};
-    tile.scale = smallest < kHuge ? 1 : kHugeScale;
-    std::vector<float> copy(cells.size() * slice_channels_);
-    for (size_t n = 0; n < cells.size(); ++n) {
-      if (cells[n] > limit) continue;
-      std::ranges::transform(Cell(n), &copy[n * slice_channels_],
-                             [factor = 1 / tile.scale](float x) { return x * factor; });
+    if (peak > limit) {
+      ForResults([&](int i, int j) {
+        tile.deferred |= windows[i][j] > limit ? wanted & Tile::Bit(i, j) : 0;
+      });
     }
-    return copy;
+    tile.results = wanted & ~tile.deferred;
+    if (smallest < kHuge && peak <= limit) return {};
+    tile.scale = smallest < kHuge ? 1 : kHugeScale;
+    return CopyUpTo(limit, 1 / tile.scale);
   }
 
  private:
@@ -115,21 +107,64 @@ class TilePixels {
     return pixel.empty() ? pixel : pixel.subspan(slice * slice_channels_, slice_channels_);
   }
 
-  // Cells are numbered as [row][column][slice].
-  std::span<const float> Cell(size_t n) const {
-    const auto pixel = static_cast<int>(n / slices_.size());
-    return Slice(Pixel(pixel / t_.shape.size(), pixel % t_.shape.size()), n % slices_.size());
+  template <class Body>
+  void ForResults(const Body& body) const {
+    for (int i = 0; i < rows_; ++i) {
+      for (int j = 0; j < columns_; ++j) body(i, j);
+    }
   }
 
-  Magnitude LargestInWindow(const std::vector<Magnitude>& cells, int i, int j) const {
-    Magnitude largest = 0;
+  int height() const { return t_.shape.points() / t_.shape.size(); }
+
+  Grid LargestInCells(size_t slice) const {
+    const TiledImage& image = t_.image;
+    const int first = left_ < 0 ? CeilDiv(-left_, image.step) : 0;
+    const int end = Min(t_.shape.size(), CeilDiv(Max(image.width - left_, 0), image.step));
+    Grid cells{};
+    for (int i = 0; i < height() && first < end; ++i) {
+      const std::span<const float> cell = Slice(Pixel(i, first), slice);
+      RowPeaks{.rows = {cell.data(), t_.source.pitch * image.step},
+               .count = cell.empty() ? 0 : end - first,
+               .channels = static_cast<int>(slice_channels_),
+               .peaks = &cells[i][first]}
+          .Run();
+    }
+    return cells;
+  }
+
+  // Along the columns first, and then along the rows.
+  Grid LargestInWindows() const {
+    Grid windows{};
     for (size_t slice = 0; slice < slices_.size(); ++slice) {
-      for (int y = i; y < i + slices_[slice].height; ++y) {
-        for (int x = j; x < j + slices_[slice].width; ++x)
-          largest = Max(largest, cells[(y * t_.shape.size() + x) * slices_.size() + slice]);
+      const Grid cells = LargestInCells(slice);
+      for (int i = 0; i < rows_; ++i) {
+        std::array<Magnitude, kSide> strip{};
+        for (int y = i; y < i + slices_[slice].height; ++y) {
+          for (int x = 0; x < kSide; ++x) strip[x] = Max(strip[x], cells[y][x]);
+        }
+        for (int x = 0; x < slices_[slice].width; ++x) {
+          for (int j = 0; j < columns_; ++j) windows[i][j] = Max(windows[i][j], strip[j + x]);
+        }
       }
     }
-    return largest;
+    return windows;
+  }
+
+  // The tile's pixels times `factor`, with 0 for the cells above `limit`.
+  std::vector<float> CopyUpTo(Magnitude limit, float factor) const {
+    std::vector<float> copy(int64_t{t_.shape.points()} * t_.channels);
+    for (size_t slice = 0; slice < slices_.size(); ++slice) {
+      const Grid cells = LargestInCells(slice);
+      float* to = &copy[slice * slice_channels_];
+      for (int i = 0; i < height(); ++i) {
+        for (int j = 0; j < t_.shape.size(); ++j, to += t_.channels) {
+          if (cells[i][j] > limit) continue;
+          std::ranges::transform(Slice(Pixel(i, j), slice), to,
+                                 [=](float x) { return x * factor; });
+        }
+      }
+    }
+    return copy;
   }
 
   const TileTransform& t_;
@@ -151,7 +186,7 @@ void TransformWithoutOutliers(TileTransform transform, Tile* tiles, const TiledI
     Tile& tile = tiles[index];
     const TilePixels pixels(transform, slices, result, tile);
     if (peaks[index] == 0 || (peaks[index] < kHuge && pixels.IsEven(peaks[index]))) continue;
-    const std::vector<float> copy = pixels.SplitOffSmallest(tile);
+    const std::vector<float> copy = pixels.SplitOffSmallest(tile, peaks[index]);
     if (copy.empty()) continue;
     const Tile whole{};
     const int size = transform.shape.size();

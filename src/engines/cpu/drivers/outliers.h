@@ -5,7 +5,8 @@
 // one is computed in rounds. Each round takes the results whose windows have about the same size of
 // values, and sets to 0 the larger pixels, which none of those windows holds. A round whose
 // transform would overflow is scaled down. The transform would turn an infinity into NaN, so the
-// results that see one are in no round, and are left to the caller.
+// results that see one are in no round, and are left to the caller. Nor do windows of zeros, as
+// in a black background, need a round.
 #pragma once
 
 #include <vector>
@@ -21,7 +22,7 @@ struct UsedTaps {
 };
 
 // Runs a transform of kind kSource, whose tiles these are. In a tile with an outlier it narrows
-// `results` to this round's, and leaves the others in `deferred` or `infinite`.
+// `results` to this round's, and leaves the others in `deferred`, `infinite` or `zeros`.
 void TransformWithoutOutliers(TileTransform transform, Tile* tiles, const TiledImage& result,
                               const std::vector<UsedTaps>& slices);
 

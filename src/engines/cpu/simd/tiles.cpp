@@ -224,7 +224,7 @@ HWY_NOINLINE void FromImage(const TileTransform t) {
           hn::IfThenElseZero(hn::FirstN(ints, t.channels - c), hn::Set(ints, INT32_MAX));
       const auto load = [&](int i, Vector* row) DOPPIO_BODY {
         unsigned present = (rows >> i & 1) != 0 ? columns : 0;
-        if constexpr (!kIsSource) present &= tile.ResultsInRow(i);
+        if constexpr (!kIsSource) present &= Tile::InRow(tile.results, i);
         int64_t at = corner * t.source.pitch + i * down + c;
         if (std::is_same_v<decltype(part), Whole> && present == kAll) {
           DOPPIO_UNROLL for (int j = 0; j < T::kIn; ++j, at += across) {
@@ -252,12 +252,15 @@ HWY_NOINLINE void FromImage(const TileTransform t) {
   }
 }
 
-// For a row of a tile of which only some columns are wanted, or only part of a vector.
-HWY_NOINLINE void StoreRagged(const Sink& sink, const Vector* row, unsigned columns, int64_t pixel,
-                              int channel, int channels) {
+// For a row of a tile of which only some columns are wanted, or only part of a vector. Those not in
+// `computed` get a sum of 0.
+HWY_NOINLINE void StoreRagged(const Sink& sink, const Vector* row, float scale, unsigned columns,
+                              unsigned computed, int64_t pixel, int channel, int channels) {
   ForVectors(channel, Min(channel + kLanes, channels), [&](auto part, int c) DOPPIO_BODY {
-    for (int j = 0; columns >> j != 0; ++j) {
-      if ((columns >> j & 1) != 0) ApplyEpilogue(sink, row[j], pixel + j, c, part);
+    for (; columns != 0; columns &= columns - 1) {
+      const int j = std::countr_zero(columns);
+      const Vector sum = (computed >> j & 1) != 0 ? hn::Mul(row[j], Splat(scale)) : Zeros();
+      ApplyEpilogue(sink, sum, pixel + j, c, part);
     }
   });
 }
@@ -276,7 +279,7 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
       const auto store = [&](int64_t i, const Vector* row) DOPPIO_BODY {
         if (i >= rows) return;
         const int64_t pixel = i * image.width;
-        const unsigned columns = inside & tile.ResultsInRow(i);
+        const unsigned columns = inside & Tile::InRow(tile.results, i);
         Vector v[T::kOut][1];
         if (columns == (1U << T::kOut) - 1 && c + kLanes <= t.channels && tile.scale == 1) {
           const auto fetch_next_tile = [&](auto matrix) DOPPIO_BODY {
@@ -293,9 +296,9 @@ HWY_NOINLINE void ToImage(const TileTransform t) {
           ApplyEpilogue(sink, v, pixel, c);
         } else {
           Vector spilled[T::kOut];
-          DOPPIO_UNROLL for (int j = 0; j < T::kOut; ++j) spilled[j] =
-              hn::Mul(row[j], Splat(tile.scale));
-          StoreRagged(sink, spilled, columns, pixel, c, t.channels);
+          DOPPIO_UNROLL for (int j = 0; j < T::kOut; ++j) spilled[j] = row[j];
+          StoreRagged(sink, spilled, tile.scale, columns | (inside & Tile::InRow(tile.zeros, i)),
+                      columns, pixel, c, t.channels);
         }
       };
       const float* from = t.spectrum.From(index).data + t.spectrum.ChannelOffset(c);
@@ -356,6 +359,17 @@ void Dispatch(const TileTransform* tiles, const FilterTransform* filter) {
 void RunTileTransform(const TileTransform& t) { Dispatch(&t, nullptr); }
 void RunFilterTransform(const FilterTransform& t) { Dispatch(nullptr, &t); }
 
+void RunRowPeaks(const RowPeaks& p) {
+  const hn::RebindToSigned<Floats> ints;
+  for (int row = 0; row < p.count; ++row) {
+    auto peak = hn::Zero(ints);
+    ForVectors(0, p.channels, [&](auto part, int c) DOPPIO_BODY {
+      peak = hn::Max(peak, hn::BitCast(ints, hn::Abs(part.Load(p.rows[row] + c))));
+    });
+    p.peaks[row] = hn::GetLane(hn::MaxOfLanes(ints, peak));
+  }
+}
+
 }  // namespace doppio::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -363,5 +377,6 @@ HWY_AFTER_NAMESPACE();
 namespace doppio::cpu {
 DOPPIO_EXPORT(TileTransform)
 DOPPIO_EXPORT(FilterTransform)
+DOPPIO_EXPORT(RowPeaks)
 }  // namespace doppio::cpu
 #endif

@@ -42,9 +42,9 @@ struct Tile {
   // See outliers.h for the rest. The source has been divided by `scale`, so its results, or their
   // gradients, are multiplied by that.
   float scale = 1;
-  // As sets of Bit(): the results to compute now, those left for later, and those whose windows
-  // hold an infinity.
-  uint64_t results = ~uint64_t{0}, deferred = 0, infinite = 0;
+  // As sets of Bit(): the results to compute now, those left for later, those whose windows hold an
+  // infinity, and those whose windows are all 0, which are stored as 0.
+  uint64_t results = ~uint64_t{0}, deferred = 0, infinite = 0, zeros = 0;
 
   static constexpr uint64_t Bit(int row, int column) { return uint64_t{1} << (8 * row + column); }
   // The row and column of the first result in a set.
@@ -52,7 +52,7 @@ struct Tile {
     return {std::countr_zero(bits) / 8, std::countr_zero(bits) % 8};
   }
   // A bit for each column.
-  unsigned ResultsInRow(int64_t row) const { return results >> 8 * row & 0xFF; }
+  static unsigned InRow(uint64_t bits, int64_t row) { return bits >> 8 * row & 0xFF; }
 };
 
 // The pixels of a tile are `step` apart, from (y - top, x - left).
@@ -90,6 +90,15 @@ struct TileTransform {
   Sink sink;
   Spectrum spectrum;
   int32_t* peaks = nullptr;  // Optional, for kSource: gets the bits of each tile's largest |x|.
+
+  void Run() const;
+};
+
+// The bits of the largest |x| in each of `count` rows.
+struct RowPeaks {
+  ConstMatrix rows;
+  int count = 0, channels = 0;
+  int32_t* peaks = nullptr;
 
   void Run() const;
 };
