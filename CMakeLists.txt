@@ -87,6 +87,10 @@ endfunction()
 
 find_sources(opencv_sources src/data/backends/opencv.cpp)
 add_module(doppio_opencv ${USE_OPENCV} "${opencv_sources}" OPENCV)
+if(VIDEO_FOUND)
+  find_sources(video_sources src/data/backends/video.cpp)
+endif()
+add_module(doppio_video ${USE_OPENCV} "${video_sources}" VIDEO)
 find_sources(hdf5_sources src/formats/backends/hdf5.cpp)
 add_module(doppio_hdf5 ${USE_HDF5} "${hdf5_sources}" HDF5)
 

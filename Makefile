@@ -49,7 +49,8 @@ unless_off = $(if $(filter 0 OFF off NO no FALSE false,$($(1))),,$(2))
 PACKAGES := g++ cmake ninja-build pkg-config protobuf-compiler libprotobuf-dev libopenblas-dev \
   libhwy-dev libgoogle-glog-dev libgflags-dev zlib1g-dev libjpeg-dev libpng-dev libgtest-dev \
   libgmock-dev $(if $(USE_MPI),$(call unless_off,USE_MPI,libopenmpi-dev openmpi-bin)) \
-  $(call unless_off,USE_OPENCV,libopencv-imgcodecs-dev) $(call unless_off,USE_LMDB,liblmdb-dev) \
+  $(call unless_off,USE_OPENCV,libopencv-imgcodecs-dev libopencv-videoio-dev) \
+  $(call unless_off,USE_LMDB,liblmdb-dev) \
   $(call unless_off,USE_LEVELDB,libleveldb-dev) $(call unless_off,USE_HDF5,libhdf5-dev) \
   $(call unless_off,USE_PYTHON,python3-dev python3-pip)
 

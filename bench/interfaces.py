@@ -44,7 +44,7 @@ def write_net(path: str, sizes: tuple[int, int, list[int]], trains: bool) -> Non
 def numbers(pattern: str, *command: str | Path) -> list[float]:
     environment = {**os.environ, "GLOG_minloglevel": "0", "GLOG_logtostderr": "1"}
     ended = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
-    return [float(x) for x in re.findall(pattern, ended.stdout or ended.stderr)]
+    return [float(x) for x in re.findall(pattern, ended.stderr + ended.stdout)]
 
 
 def quickest(call: Callable[[], object], calls: int) -> float:

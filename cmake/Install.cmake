@@ -41,5 +41,6 @@ install(DIRECTORY include/ ${generated}/ DESTINATION include PATTERN *.cc EXCLUD
 install(FILES proto/caffe.proto DESTINATION include/caffe/proto)
 install(FILES cmake/CaffeConfig.cmake DESTINATION lib/cmake/Caffe)
 install(FILES cmake/caffe.pc DESTINATION lib/pkgconfig)
+install(FILES tools/caffe.bash DESTINATION share/bash-completion/completions RENAME caffe)
 install(DIRECTORY models data DESTINATION share/doppio USE_SOURCE_PERMISSIONS FILES_MATCHING
         PATTERN *.prototxt PATTERN *.sh PATTERN *.py PATTERN *_lmdb EXCLUDE)

@@ -105,6 +105,8 @@ endfunction()
 find_optional(OPENCV HEADER opencv2/imgcodecs.hpp FOLDERS opencv5 opencv4
               LIBRARIES opencv_imgcodecs opencv_imgproc opencv_core)
 choose_library(USE_OPENCV OPENCV_FOUND OpenCV)
+find_optional(VIDEO HEADER opencv2/videoio.hpp FOLDERS opencv5 opencv4
+              LIBRARIES opencv_videoio opencv_core)
 find_optional(LMDB HEADER lmdb.h LIBRARIES lmdb)
 choose_library(USE_LMDB LMDB_FOUND LMDB)
 find_optional(LEVELDB HEADER leveldb/db.h LIBRARIES leveldb)

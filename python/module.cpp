@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "caffe/util/db.hpp"
+#include "caffe/util/messages.hpp"
 #include "python_layer.h"
 
 namespace {
@@ -62,6 +63,7 @@ void WriteDatabase(const string& backend, const string& path, const nb::iterable
 void InitLog(int level, bool to_stderr) {
   FLAGS_minloglevel = level;
   FLAGS_logtostderr = to_stderr;
+  caffe::LogsSetUp() = true;
   if (!google::IsGoogleLoggingInitialized()) google::InitGoogleLogging("pycaffe");
 }
 
@@ -70,6 +72,9 @@ void InitLog(int level, bool to_stderr) {
 NB_MODULE(_caffe, module) {      // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // Scripts end with their nets alive.
   FLAGS_log_year_in_prefix = false;
+  // Nets are set up quietly unless a program or the environment has asked for a log.
+  caffe::LogsSetUp() = google::IsGoogleLoggingInitialized() || FLAGS_logtostderr ||
+                       FLAGS_alsologtostderr || std::getenv("GLOG_minloglevel") != nullptr;
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
   // Daemon threads must not compute while the process destroys its libraries.
   if (Py_AtExit(doppio::StopOtherThreads) != 0)
@@ -99,6 +104,7 @@ NB_MODULE(_caffe, module) {      // NOLINT(performance-unnecessary-value-param)
       .def("has_nccl", caffe::Ranks::HasNccl)
       .def("new_nccl_id", [] { return Bytes(caffe::Ranks::NewId()); })
       .def("load_plugin", caffe::LoadPlugin, "path"_a)
+      .def("drop_log_prefix", [] { FLAGS_log_prefix = false; })
       .def("init_log", InitLog, "level"_a = 0, "stderr"_a = true)
       .def(
           "log", [](const string& text) { LOG(INFO) << text; }, "text"_a);

@@ -6,7 +6,7 @@
 #include "caffe/util/io.hpp"
 #include "main.h"
 
-DEFINE_string(backend, "lmdb", "lmdb or leveldb");
+DEFINE_string(backend, "lmdb", "lmdb, which is the default, or leveldb");
 
 namespace doppio {
 namespace {

@@ -13,18 +13,17 @@
 #include "main.h"
 #include "record_writer.h"
 
-DEFINE_bool(gray, false, "Store grey images instead of colour");
-DEFINE_bool(shuffle, false,
-            "Store the images in random order, which is the default for class folders");
-DEFINE_double(validation, 0.1, "The share of each class that goes to --validation_db");
-DEFINE_string(validation_db, "", "A second database, for images that are split off for validation");
-DEFINE_uint64(seed, 0, "Decides the split, and the order of --shuffle");
-DEFINE_string(backend, "lmdb", "lmdb or leveldb");
-DEFINE_int32(resize_width, 0, "The width to resize to");
-DEFINE_int32(resize_height, 0, "The height to resize to");
-DEFINE_bool(check_size, false, "Refuse images that differ in size");
-DEFINE_bool(encoded, false, "Store image files instead of pixels");
-DEFINE_string(encode_type, "", "The format to store, such as png or jpg; implies --encoded");
+DEFINE_bool(gray, false, "store grey images instead of colour");
+DEFINE_bool(shuffle, false, "store them in random order, as is the default for class folders");
+DEFINE_double(validation, 0.1, "each class's share for --validation_db; the default is 0.1");
+DEFINE_string(validation_db, "", "a second database, for images that are split off");
+DEFINE_uint64(seed, 0, "decides the split, and the order of --shuffle");
+DEFINE_string(backend, "lmdb", "lmdb, which is the default, or leveldb");
+DEFINE_int32(resize_width, 0, "the width to resize to");
+DEFINE_int32(resize_height, 0, "the height to resize to");
+DEFINE_bool(check_size, false, "refuse images that differ in size");
+DEFINE_bool(encoded, false, "store image files instead of pixels");
+DEFINE_string(encode_type, "", "the format to store, such as png or jpg; implies --encoded");
 
 namespace doppio {
 namespace {
@@ -72,8 +71,6 @@ void ConvertAll(std::span<const caffe::ListedImage> images, const Store& store) 
   }
 }
 
-bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
-
 // Unlike std::shuffle, it is the same with every compiler.
 void Shuffle(std::vector<caffe::ListedImage>& images, uint64_t seed) {
   std::mt19937_64 random(seed);
@@ -83,6 +80,7 @@ void Shuffle(std::vector<caffe::ListedImage>& images, uint64_t seed) {
 void Write(std::span<const caffe::ListedImage> images, const std::string& source,
            RecordWriter& writer) {
   LOG(INFO) << "A total of " << images.size() << " images.";
+  Terminal::Get().Hide({"Processed "});
   ProgressBar bar("Converting", std::ssize(images), "images");
   std::string first_size;
   bool sizes_differ = false;
@@ -110,6 +108,7 @@ void Write(std::span<const caffe::ListedImage> images, const std::string& source
 void Finish(RecordWriter& writer, const std::string& path,
             const std::vector<std::string>& classes) {
   writer.Finish();
+  Terminal::Get().Note("Wrote " + std::to_string(writer.count()) + " images to " + path);
   if (classes.empty()) return;
   std::string names;
   for (const std::string& name : classes) names += name + '\n';

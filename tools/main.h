@@ -4,10 +4,10 @@
 #include <gflags/gflags.h>
 #include <glog/logging.h>
 
-#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <exception>
+#include <functional>
 #include <iostream>
 #include <new>
 #include <string>
@@ -19,12 +19,10 @@
 #endif
 
 #include "caffe/error.hpp"
+#include "flags.h"
 #include "progress_bar.h"
 
 namespace doppio {
-
-// The words of the command line that are not flags, less the program's name.
-using Arguments = std::vector<std::string>;
 
 // Fails, with the usage, unless there are `least` to `most` arguments.
 inline void RequireArguments(const Arguments& arguments, size_t least, size_t most) {
@@ -35,16 +33,6 @@ inline void RequireArguments(const Arguments& arguments, size_t least, size_t mo
 
 // As a shell reports a process that SIGTERM has ended.
 constexpr int kTerminated = 128 + SIGTERM;
-
-// Prints the usage and the program's own flags.
-inline void PrintHelp() {
-  std::cout << gflags::ProgramUsage() << "\n\n";
-  std::vector<gflags::CommandLineFlagInfo> flags;
-  gflags::GetAllFlags(&flags);
-  for (const auto& flag : flags) {
-    if (flag.filename.find("tools/") != std::string::npos) std::cout << DescribeOneFlag(flag);
-  }
-}
 
 // A write to a closed pipe, or past `ulimit -f`, then fails like one to a full disk: that is an
 // error for a result and nothing for the log. A closed stream gets a stand-in, since the first file
@@ -59,29 +47,20 @@ inline void PrepareStreams() {
 #endif
 }
 
-// Parses the flags, starts the log, and returns run's status, or 1 after logging what it throws.
-inline int Main(int argc, char** argv, const char* usage, int (*run)(const Arguments&)) {
+// Starts the log, and returns run's status, or 1 after logging what it throws.
+inline int RunProgram(int argc, char** argv, const std::function<int(CommandLine&)>& run) {
   PrepareStreams();
   std::setvbuf(stderr, nullptr, _IONBF, 0);  // Windows would hold back a redirected log.
-  ProgressBar::Prepare();
-  gflags::SetUsageMessage(usage);
-  gflags::SetVersionString("1.0.0");  // The Caffe whose files and flags these programs take.
-  gflags::SetCommandLineOptionWithMode("alsologtostderr", "1", gflags::SET_FLAGS_DEFAULT);
-  gflags::SetCommandLineOptionWithMode("log_year_in_prefix", "0", gflags::SET_FLAGS_DEFAULT);
-  // gflags would put the words after "--" in front of the others.
-  char **const end = argv + argc, **const dashes = std::find(argv, end, std::string("--"));
-  argc = static_cast<int>(dashes - argv);
-  gflags::ParseCommandLineNonHelpFlags(&argc, &argv, /*remove_flags=*/true);
-  Arguments arguments(argv + 1, argv + argc);
-  if (dashes != end) arguments.insert(arguments.end(), dashes + 1, end);
-  if (gflags::GetCommandLineFlagInfoOrDie("help").current_value == "true") {
-    PrintHelp();
-    return std::cout.flush() ? 0 : 1;
-  }
-  gflags::HandleCommandLineHelpFlags();
+  gflags::SetArgv(argc, const_cast<const char**>(argv));
+  Terminal::Get().set_name(gflags::ProgramInvocationShortName());
   google::InitGoogleLogging(argv[0]);
   try {
-    const int status = run(arguments);
+    CommandLine line(argc, argv);
+    // Programs such as DIGITS read the first line, for the Caffe whose files and flags these take.
+    if (line.wants_version)
+      std::cout << gflags::ProgramInvocationShortName() << " version 1.0.0\n"
+                << "This is Doppio, which runs the files and programs of Caffe 1.0.\n";
+    const int status = line.wants_version ? 0 : run(line);
     if (!std::cout.flush()) throw caffe::Error("cannot write the results");
     return status;
   } catch (const std::bad_alloc&) {
@@ -90,6 +69,34 @@ inline int Main(int argc, char** argv, const char* usage, int (*run)(const Argum
     LOG(ERROR) << error.what();
   }
   return 1;
+}
+
+// Those that are defined in this folder.
+inline std::vector<Flag> OwnFlags() {
+  std::vector<gflags::CommandLineFlagInfo> all;
+  gflags::GetAllFlags(&all);
+  std::vector<Flag> own;
+  for (const auto& flag : all) {
+    if (flag.filename.find("tools/") == std::string::npos) continue;
+    own.push_back({flag.name + (flag.type == "bool"     ? ""
+                                : flag.type == "string" ? "=NAME"
+                                                        : "=N")});
+  }
+  return own;
+}
+
+// For a program that has no commands.
+inline int Main(int argc, char** argv, const char* usage, int (*run)(const Arguments&)) {
+  gflags::SetUsageMessage(usage);
+  return RunProgram(argc, argv, [&](CommandLine& line) {
+    if (!line.wants_help) {
+      line.SetFlags(OwnFlags(), gflags::ProgramInvocationShortName() + std::string(" --help"));
+      return run(line.arguments);
+    }
+    std::cout << usage << "\n";
+    PrintFlags(OwnFlags());
+    return 0;
+  });
 }
 
 }  // namespace doppio

@@ -1,129 +1,59 @@
-// Turns a solver's reports into progress bars, and into the rows of --metrics.
+// Turns a solver's reports into progress on a terminal, the rows of --metrics, and a last word.
 #pragma once
 
-#include <cerrno>
-#include <cstring>
-#include <filesystem>
-#include <fstream>
-#include <iomanip>
 #include <optional>
+#include <sstream>
 
-#include "caffe/solver.hpp"
-#include "caffe/util/files.hpp"
+#include "metrics_file.h"
 #include "progress_bar.h"
 
 namespace doppio {
 
-// A CSV file with a row for each value, written as it comes.
-class MetricsFile {
- public:
-  // A resumed run keeps the rows from before its first iteration. The others stay until this run
-  // has a row of its own, since it may yet be refused.
-  MetricsFile(std::string path, int first_iteration) : path_(std::move(path)) {
-    std::error_code error;
-    std::ifstream old;
-    if (std::filesystem::is_regular_file(path_, error)) old.open(path_, std::ios::binary);
-    std::string row;
-    if (std::getline(old, row)) {
-      if (row.find(kHeading) > 3)  // After any byte-order mark.
-        throw caffe::Error(
-            "--metrics=" + path_ +
-            " would overwrite a file that holds something else; choose another name");
-      kept_ = row + '\n';
-    }
-    while (std::getline(old, row) && !old.eof()) {
-      const int64_t iteration = std::strtol(row.c_str(), nullptr, 10);
-      if (iteration < first_iteration) {
-        *kept_ += row + '\n';
-        earlier_seconds_ = std::strtod(row.c_str() + row.find(',') + 1, nullptr);
-      }
-      // A resumed run repeats only the rows of its first iteration for certain.
-      loses_rows_ |= iteration > first_iteration || first_iteration == 0;
-    }
-    file_.open(path_, std::ios::binary | std::ios::app);
-    if (!kept_) file_ << kHeading << '\n';
-    if (!file_.flush()) throw caffe::Error(Failure());
-  }
-
-  // A full disk is no reason to stop training, so a failure waits for Finish().
-  void Add(const caffe::SolverReport& report) {
-    if (!failure_.empty()) return;
-    try {
-      if (kept_) DropLaterRows();
-      Write(report);
-    } catch (const caffe::Error& error) {
-      failure_ = error.what();
-      LOG(WARNING) << failure_ << "; training goes on without metrics";
-    }
-  }
-
-  void Finish() const {
-    if (!failure_.empty()) throw caffe::Error("the metrics are incomplete: " + failure_);
-  }
-
- private:
-  static constexpr const char* kHeading = "iteration,seconds,net,name,value";
-
-  void DropLaterRows() {
-    file_.close();
-    if (loses_rows_) caffe::SetAside(path_);
-    caffe::WriteWholeFile(path_, *std::exchange(kept_, std::nullopt));
-    file_.open(path_, std::ios::binary | std::ios::app);
-  }
-
-  void Write(const caffe::SolverReport& report) {
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
-    const std::string net = report.test_net < 0    ? "train"
-                            : report.test_net == 0 ? "test"
-                                                   : "test" + std::to_string(report.test_net);
-    for (const auto& [name, value] : report.values) {
-      file_ << report.iteration << ',' << std::fixed << std::setprecision(3)
-            << earlier_seconds_ + elapsed.count() << ',' << net << ',';
-      WriteText(name);
-      file_ << ',' << std::defaultfloat << std::setprecision(7) << value << '\n';
-    }
-    if (!file_.flush()) throw caffe::Error(Failure());
-  }
-
-  std::string Failure() const { return "cannot write " + path_ + ": " + std::strerror(errno); }
-
-  // On one line, and never as a spreadsheet's formula.
-  void WriteText(std::string text) {
-    std::ranges::replace_if(
-        text, [](char c) { return c == '\n' || c == '\r'; }, ' ');
-    if (text.find_first_of("=+-@\t") == 0) text.insert(0, "'");
-    text.find_first_of(",\"") == std::string::npos ? file_ << text
-                                                   : file_ << std::quoted(text, '"', '"');
-  }
-
-  std::string path_, failure_;
-  std::optional<std::string> kept_;  // What is to remain of a file that was there.
-  bool loses_rows_ = false;
-  std::ofstream file_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  double earlier_seconds_ = 0;
-};
-
 class TrainingMonitor {
  public:
-  TrainingMonitor(const caffe::Solver<float>& solver, const std::string& metrics)
-      : param_(solver.param()), training_("Training", param_.max_iter(), "iter") {
+  // `command` is the one that trains, without --weights or --snapshot.
+  TrainingMonitor(const caffe::Solver<float>& solver, const std::string& metrics,
+                  std::string command)
+      : solver_(solver),
+        command_(std::move(command)),
+        training_("Training", solver.param().max_iter(), "iter") {
+    Terminal::Get().Hide({"Solving ", "Learning Rate Policy", "Iteration ", "    Train net output",
+                          "    Test net output", "Snapshotting solver state", "Optimization "});
     if (metrics.empty()) return;
     metrics_.emplace(metrics, solver.iter());
-    LOG_IF(WARNING, param_.display() == 0)
+    LOG_IF(WARNING, solver.param().display() == 0)
         << "--metrics records training only when it is displayed; set the solver's display";
   }
 
   void operator()(const caffe::SolverReport& report) {
-    if (!report.values.empty()) {
+    if (!report.saved_weights.empty()) {
+      (report.saved_state.empty() ? best_ : last_) = {report, score_};
+    } else if (!report.values.empty()) {
       if (metrics_) metrics_->Add(report);
+      NoteValues(report);
     } else if (report.test_net < 0) {
       training_.Show(report.iteration);
     } else if (report.test_batches > 0) {
       if (report.test_batches == 1)
-        testing_.emplace("Testing", param_.test_iter(report.test_net), "batches");
+        testing_.emplace("Testing", solver_.param().test_iter(report.test_net), "batches");
       testing_->Show(report.test_batches);
     }
+  }
+
+  // Says what was saved, or how to go on. A run's results are its files, so these lines may fail.
+  void Conclude() const {
+    Terminal& terminal = Terminal::Get();
+    const bool is_finished = solver_.iter() >= solver_.param().max_iter();
+    const std::string when = " at iteration " + std::to_string(solver_.iter());
+    if (is_finished) {
+      terminal.PrintResult("Finished" + when + (last_ || best_ ? "." : ", and saved nothing."));
+      if (last_) Describe("Weights: ", *last_);
+    } else if (last_) {
+      terminal.PrintResult("Stopped" + when + ". To resume:");
+      terminal.PrintResult("  " + command_ + " --snapshot=" + ShellWord(last_->files.saved_state));
+    }
+    if (best_) Describe("Best weights: ", *best_);
+    std::cout.flush().clear();
   }
 
   // Fails if some metrics could not be written.
@@ -132,10 +62,40 @@ class TrainingMonitor {
   }
 
  private:
-  const caffe::SolverParameter& param_;
+  struct Saved {
+    caffe::SolverReport files;
+    std::string score;
+  };
+
+  static void Describe(const char* what, const Saved& saved) {
+    Terminal::Get().PrintResult(what + saved.files.saved_weights);
+    if (!saved.score.empty()) Terminal::Get().PrintResult("  " + saved.score);
+  }
+
+  // "Iteration 1000, test: accuracy 0.8712, loss 0.3521"
+  static std::string LineOf(const caffe::SolverReport& report) {
+    constexpr size_t kMostValues = 6;
+    std::ostringstream line;
+    line << "Iteration " << report.iteration << ", " << NetNameOf(report) << std::setprecision(4);
+    for (size_t i = 0; i < std::min(report.values.size(), kMostValues); ++i)
+      line << (i == 0 ? ": " : ", ") << report.values[i].first << " " << report.values[i].second;
+    return line.str() + (report.values.size() > kMostValues ? ", ..." : "");
+  }
+
+  // Weights are judged by the first test net if there is one. A snapshot precedes its test.
+  void NoteValues(const caffe::SolverReport& report) {
+    Terminal::Get().Note(LineOf(report));
+    if (report.test_net != (solver_.test_nets().empty() ? -1 : 0)) return;
+    score_ = LineOf(report);
+    if (last_ && last_->files.iteration == report.iteration) last_->score = score_;
+  }
+
+  const caffe::Solver<float>& solver_;
+  std::string command_, score_;
   ProgressBar training_;
   std::optional<ProgressBar> testing_;
   std::optional<MetricsFile> metrics_;
+  std::optional<Saved> last_, best_;
 };
 
 }  // namespace doppio

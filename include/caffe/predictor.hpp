@@ -79,6 +79,8 @@ class Predictor {
   const vector<string>& names() const;
   // The most pictures of one pass. A call with several times as many keeps a GPU busy.
   int batch_size() const;
+  // What is done to each picture, in one line.
+  string preprocessing() const;
 
  private:
   class Impl;
@@ -91,7 +93,12 @@ vector<string> ReadClassNames(const string& path);
 // The light colour that a class is drawn in, as B, G, R.
 std::array<uint8_t, 3> ColorOfClass(int label);
 
-// Writes a copy of an image file with the boxes or the mask on it, as a .png or else a JPEG.
-void DrawPrediction(const string& image, const Prediction& prediction, const string& output);
+// Writes a copy of a picture with the boxes or the mask on it, as a .png or else a JPEG.
+void DrawPrediction(const Image& image, const Prediction& prediction, const string& output);
+inline void DrawPrediction(const string& path, const Prediction& prediction, const string& output) {
+  Image image;
+  image.path = path;
+  DrawPrediction(image, prediction, output);
+}
 
 }  // namespace caffe

@@ -20,11 +20,12 @@ enum Enum : uint8_t { NONE, STOP, SNAPSHOT };
 using ActionCallback = std::function<SolverAction::Enum()>;
 
 // Where a solver is. It reports after each iteration and each test batch; and again, with values,
-// whenever it logs some.
+// whenever it logs some; and with their paths, whenever it has saved files.
 struct SolverReport {
   int iteration = 0;
   int test_net = -1, test_batches = 0;  // During a test: which, and how many batches it has run.
   vector<pair<string, double>> values{};
+  string saved_weights{}, saved_state{};  // The weights of keep_best have no state.
 };
 
 template <typename Dtype>

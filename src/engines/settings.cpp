@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "caffe/util/assemble.hpp"
+#include "caffe/util/messages.hpp"
 #include "core/error.h"
 #include "core/threads.h"
 #include "engines/registry.h"
@@ -90,9 +91,10 @@ void GlobalInit(int* argc, char*** argv) {
   google::InitGoogleLogging(**argv);
 }
 
+vector<string> DescribeGpu() { return doppio::Gpus().DescribeDevice(doppio::settings.device); }
+
 void Caffe::DeviceQuery() {
-  for (const string& line : doppio::Gpus().DescribeDevice(doppio::settings.device))
-    LOG(INFO) << line;
+  for (const string& line : DescribeGpu()) LOG(INFO) << line;
 }
 
 void Caffe::set_engine(const string& engine) { doppio::ChangeSettings().engine = engine; }

@@ -34,7 +34,33 @@ Pixels PixelsOf(const caffe::Image& image, int channels) {
   return grey;
 }
 
+std::string DescribeArithmetic(const caffe::TransformationParameter& param) {
+  const auto listed = [](const auto& values) {
+    std::string list;
+    for (const float value : values) list += Str(list.empty() ? "" : ", ", value);
+    return list;
+  };
+  std::string steps;
+  if (param.has_mean_file()) steps += "; subtract " + param.mean_file();
+  if (!param.mean_value().empty()) steps += "; subtract " + listed(param.mean_value());
+  if (param.scale() != 1) steps += Str("; multiply by ", param.scale());
+  if (!param.std_value().empty()) steps += "; divide by " + listed(param.std_value());
+  return steps.empty() ? "; no mean or scale" : steps;
+}
+
 }  // namespace
+
+Pixels ColorCopyOf(const caffe::Image& image) {
+  if (!image.path.empty()) return Picture(ReadImageFile(image.path), 3).Whole().Interleaved();
+  if (image.pixels == nullptr) return Picture(image.encoded, 3).Whole().Interleaved();
+  Pixels view = PixelsOf(image, 3), copy = Pixels::New(3, {image.height, image.width});
+  if (image.rgb) {
+    view.data = view.At(2, 0);
+    view.channel_step *= -1;
+  }
+  view.CopyTo(copy);
+  return copy;
+}
 
 Feeder::Feeder(const caffe::LayerParameter& layer, const Shape& input, bool shows_all)
     : channels_(static_cast<int>(input[1])),
@@ -44,7 +70,8 @@ Feeder::Feeder(const caffe::LayerParameter& layer, const Shape& input, bool show
       shows_all_(shows_all),
       crops_any_size_(layer.image_data_param().has_source()),
       rgb_(layer.data_param().rgb()),
-      mean_shape_(Mean(layer.transform_param()).shape) {
+      mean_shape_(Mean(layer.transform_param()).shape),
+      arithmetic_(DescribeArithmetic(layer.transform_param())) {
   const caffe::TransformationParameter& param = layer.transform_param();
   Require(param.resize_param().resize_mode() == caffe::ResizeParameter::WARP,
           "of the modes of resize_param, only WARP can be predicted with; use a Net for others");
@@ -68,6 +95,25 @@ Feeder::Feeder(const caffe::LayerParameter& layer, const Shape& input, bool show
 
 ImageSize Feeder::SizeBeforeCrop(ImageSize picture) const {
   return ImageBatcher(cut_, caffe::TEST, 1, {}).Resized(stretch_.height > 0 ? stretch_ : picture);
+}
+
+std::string Feeder::Describe() const {
+  const auto text = [](ImageSize size) { return Str(size.width, " x ", size.height); };
+  std::string steps =
+      size_for ? "resize each picture to a size of its own" : "resize to " + text(size_);
+  if (!shows_all_ && (stretch_ != size_ || cut_.resize() > 0 || cut_.pad() > 0)) {
+    steps = stretch_.height > 0 ? "resize to " + text(stretch_) + "; " : "";
+    if (cut_.resize() > 0) steps += Str("resize the shorter side to ", cut_.resize(), "; ");
+    if (steps.empty())
+      steps = Str("if need be, resize the shorter side to ", size_.height * 8 / 7, "; ");
+    if (cut_.pad() > 0) steps += Str("pad by ", cut_.pad(), "; ");
+    steps += "crop the central " + text(size_);
+  }
+  return Str(steps, "; ",
+             channels_ == 1 ? "grey"
+             : rgb_         ? "R, G, B"
+                            : "B, G, R",
+             " of 0 to 255", arithmetic_);
 }
 
 void Feeder::Allocate(int64_t rows, ImageSize size, Batch& batch) const {

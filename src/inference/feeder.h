@@ -8,6 +8,9 @@
 
 namespace doppio {
 
+// B, G, R pixels that may be drawn on.
+Pixels ColorCopyOf(const caffe::Image& image);
+
 class Feeder {
  public:
   // `layer` is a deployed net's Input, whose shape is `input`. With `shows_all`, the pictures are
@@ -19,6 +22,9 @@ class Feeder {
 
   // What the data layer's crop would be cut from.
   ImageSize SizeBeforeCrop(ImageSize picture) const;
+
+  // The steps from a picture to the net's input, in words.
+  std::string Describe() const;
 
   // Uses all cores. Each prediction gets its picture's size, or an error. Other rows stay as they
   // are.
@@ -35,6 +41,7 @@ class Feeder {
   bool shows_all_, crops_any_size_, rgb_;
   caffe::TransformationParameter cut_;  // Only its geometry.
   Shape mean_shape_;
+  std::string arithmetic_;  // In words. The net does it.
 };
 
 }  // namespace doppio

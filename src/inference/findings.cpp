@@ -9,6 +9,7 @@
 #include "formats/disk.h"
 #include "formats/files.h"
 #include "formats/text.h"
+#include "inference/feeder.h"
 
 namespace doppio {
 namespace {
@@ -108,11 +109,11 @@ std::array<uint8_t, 3> ColorOfClass(int label) {
 }
 
 // Class 0 of a mask is the background, and is left as it is.
-void DrawPrediction(const string& image, const Prediction& prediction, const string& output) {
-  const string file = doppio::ReadImageFile(image);
-  const doppio::Pixels canvas = doppio::Picture(file, 3).Whole().Interleaved();
-  doppio::Require(canvas.height == prediction.height && canvas.width == prediction.width, image,
-                  " is not of the size of the picture that was predicted on");
+void DrawPrediction(const Image& image, const Prediction& prediction, const string& output) {
+  const doppio::Pixels canvas = doppio::ColorCopyOf(image);
+  doppio::Require(canvas.height == prediction.height && canvas.width == prediction.width,
+                  "the picture for ", output,
+                  " is not of the size of the one that was predicted on");
   std::map<int, std::array<uint8_t, 3>> colors;
   for (const Finding& found : prediction.findings) colors[found.label] = ColorOfClass(found.label);
   for (int i = 0; i < std::ssize(prediction.mask); ++i) {

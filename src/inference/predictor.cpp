@@ -194,4 +194,6 @@ const vector<string>& Predictor::names() const { return impl_->model.names; }
 
 int Predictor::batch_size() const { return impl_->batch_size; }
 
+string Predictor::preprocessing() const { return impl_->model.feeder->Describe(); }
+
 }  // namespace caffe

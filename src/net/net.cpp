@@ -1,5 +1,6 @@
 #include "caffe/net.hpp"
 
+#include "caffe/util/messages.hpp"
 #include "formats/hdf5.h"
 #include "net/network.h"
 #include "net/weights.h"
@@ -59,7 +60,7 @@ template <typename Dtype>
 Net<Dtype>::Net(doppio::NetDefinition definition)
     : network_(std::make_unique<doppio::Network>(std::move(definition))) {
   const doppio::Model& model = network_->model();
-  if (!model.is_quiet) LogSetUp(model);
+  if (!model.is_quiet && LogsSetUp()) LogSetUp(model);
   for (const doppio::Node& node : model.nodes) {
     layer_index_[node.param().name()] = layers_.size();
     layers_.push_back(node.layer);

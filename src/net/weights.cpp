@@ -1,4 +1,5 @@
 #include "net/weights.h"
+#include "caffe/util/messages.hpp"
 
 #include <algorithm>
 
@@ -86,7 +87,7 @@ int LoadWeights(Model& model, const caffe::NetParameter& weights, const std::str
   for (int index = 0; const caffe::LayerParameter& stored : weights.layer()) {
     const auto found = nodes.find(index++);
     if (found == nodes.end()) {
-      LOG(INFO) << "Ignoring source layer " << stored.name();
+      LOG_IF(INFO, caffe::LogsSetUp()) << "Ignoring source layer " << stored.name();
       continue;
     }
     Node& node = model.nodes[found->second];

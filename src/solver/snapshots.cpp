@@ -170,6 +170,7 @@ void Trainer::KeepIfBest(double score) {
   Save("", weights, path);
   best_score_ = score;
   best_checksum_ = checksum;
+  Report({.iteration = iteration_, .saved_weights = path});
 }
 
 void Trainer::Snapshot() {
@@ -206,7 +207,9 @@ void Trainer::WriteSnapshot(caffe::SolverState& state) {
     state.set_loss_scale(*static_cast<const float*>(scale->Read(nullptr)));
   for (const auto& blob : optimizer_.history) blob->ToProto(state.add_history());
   for (const auto& test : test_nets) SaveProgress(test->network(), *state.add_progress());
-  Save("solver state ", state, SnapshotPath(Str("_iter_", iteration_, ".solverstate")));
+  const std::string path = SnapshotPath(Str("_iter_", iteration_, ".solverstate"));
+  Save("solver state ", state, path);
+  Report({.iteration = iteration_, .saved_weights = state.learned_net(), .saved_state = path});
 }
 
 // A failed layer or callback spoils no weights, so more than a moment's work on them is kept. Among

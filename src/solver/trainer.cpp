@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "caffe/util/messages.hpp"
 #include "caffe/util/outputs.hpp"
 #include "net/loss_scale.h"
 #include "net/weights.h"
@@ -44,13 +45,13 @@ Trainer::Trainer(SolverDefinition definition)
 
   NetDefinition train_net = TrainNetOf(definition_);
   std::vector<NetDefinition> tests = TestNetsOf(definition_);
-  LOG(INFO) << "Creating training net";
+  LOG_IF(INFO, caffe::LogsSetUp()) << "Creating training net";
   net = std::make_shared<Net>(std::move(train_net));
   Require(!net->layers().empty(), definition_.Place("net"),
           "the training net has no layers; check its include rules");
   model().has_solver = true;
   for (NetDefinition& test : tests) {
-    LOG(INFO) << "Creating test net (#" << test_nets.size() << ")";
+    LOG_IF(INFO, caffe::LogsSetUp()) << "Creating test net (#" << test_nets.size() << ")";
     test_nets.push_back(std::make_shared<Net>(std::move(test)));
     test_nets.back()->network().ShareStateLock(network());
   }

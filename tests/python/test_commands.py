@@ -216,8 +216,8 @@ def test_classify_writes_csv_and_goes_on_after_a_bad_image(images):
     assert float(rows[0]["score"]) > float(rows[1]["score"])
 
 
-def test_classify_finds_and_draws_boxes():
-    # One prior of half the image, with scores that are the two halves of the pixel's colour.
+def write_detector():
+    """One prior of half the image, with scores that are the two halves of the pixel's colour."""
     write_net(
         input_layer([1, 3, 1, 1], "transform_param { scale: 0.00392157 }")
         + """
@@ -228,6 +228,10 @@ def test_classify_finds_and_draws_boxes():
         layer { type: "DetectionOutput" bottom: "offsets" bottom: "data" bottom: "priors"
                 top: "boxes" detection_output_param { num_classes: 3 } }"""
     )
+
+
+def test_classify_finds_and_draws_boxes():
+    write_detector()
     Image.new("RGB", (200, 100), (204, 51, 0)).save("red.png")
     Image.new("RGB", (20, 10)).save("black.png")
     names = 'item { name: "none" label: 0 } item { label: 2 display_name: "red" } item { label: 1 }'
@@ -243,6 +247,38 @@ def test_classify_finds_and_draws_boxes():
     before.save("mixed.Png")
     classify("--draw=out", "mixed.Png")
     assert Image.open("out/mixed.png").format == "PNG"
+
+
+def test_classify_takes_numbered_frames_in_their_order():
+    write_detector()
+    for name in ("f10.png", "f9.png", "f1000.png", "fx.png"):
+        Image.new("RGB", (8, 8)).save(name)
+    rows = json.loads(classify("--format=json", "f%d.png").stdout)
+    assert [row["image"] for row in rows] == ["f9.png", "f10.png", "f1000.png"]
+    assert 'no file has a name like "g%03d.png"' in classify("g%03d.png", status=1).stderr
+
+
+def test_classify_takes_a_video(monkeypatch):
+    if "OPENCV_4" not in os.environ or not (BUILD / "lib/libdoppio_video.so").exists():
+        pytest.skip("this needs OpenCV's videoio, and OPENCV_4 to name a folder with cv2")
+    script = """if True:
+        import cv2, numpy as np
+        video = cv2.VideoWriter("clip.avi", cv2.VideoWriter_fourcc(*"FFV1"), 10, (200, 100))
+        for frame in range(20):
+            video.write(np.full((100, 200, 3), (0, 0, 153 + 5 * frame), np.uint8))
+        video.release()"""
+    monkeypatch.setenv("PYTHONPATH", os.environ["OPENCV_4"])
+    subprocess.run([sys.executable, "-c", script], check=True)
+    os.rename("clip.avi", "a:b.AVI")
+    Path("bad.mp4").write_text("no video")
+    write_detector()
+    done = classify("--format=json", "--draw=out", "bad.mp4", "a:b.AVI", status=1)
+    assert '"bad.mp4": it is damaged' in done.stderr
+    rows = json.loads(done.stdout)
+    assert [row["image"] for row in rows] == [f"a:b.AVI#{frame}" for frame in range(20)]
+    reds = [(153 + 5 * frame) / 255 for frame in range(20)]
+    assert [row["boxes"][0]["score"] for row in rows] == pytest.approx(reds, abs=1e-4)
+    assert Image.open("out/a:b-000019.jpg").getpixel((5, 95)) == pytest.approx((248, 0, 0), abs=2)
 
 
 @pytest.mark.parametrize("offsets", [8, 12])

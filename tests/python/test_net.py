@@ -267,7 +267,7 @@ def test_the_program_runs_python_layers(layer, status, words):
     file = solver_file(ONES + python_layer(layer) + LOSS, "base_lr: 0.01 max_iter: 2 display: 1")
     command = ["env", "GLOG_minloglevel=0", BUILD / "tools/caffe", "train", "--solver", file]
     ended = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (ended.returncode, ended.stdout) == (status, "phase 0\n"), ended.stderr
+    assert (ended.returncode, ended.stdout.splitlines()[0]) == (status, "phase 0"), ended.stderr
     assert words in ended.stderr
 
 

@@ -1,9 +1,7 @@
-"""caffe init, train --metrics, the progress bar and caffe plot, run as a user runs them."""
+"""caffe init, train --metrics and caffe plot, run as a user runs them."""
 
 import csv
 import os
-import pty
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -148,22 +146,3 @@ def test_plot_reads_the_log_of_caffe_1_0(caffe_1_0):
     Path("theirs").write_bytes(subprocess.run(command, capture_output=True, check=True).stderr)
     Path("ours").write_text(run("train", "--solver=solver"))
     assert plot.read(Path("theirs")) == plot.read(Path("ours"))
-
-
-def test_only_a_terminal_gets_a_progress_bar(monkeypatch):
-    monkeypatch.setenv("TERM", "xterm")
-    write_solver(8)
-    assert "\033" not in run("train", "--solver=solver")
-    write_solver(2_000_000_000)
-    screen, line = pty.openpty()
-    with subprocess.Popen([BUILD / "tools/caffe", "train", "--solver=solver"], stderr=line) as job:
-        os.close(line)
-        shown = b""
-        while shown.count(b" left") < 2:
-            shown += os.read(screen, 4096)
-        job.terminate()
-        while b"Optimization Done" not in shown:
-            shown += os.read(screen, 4096)
-    os.close(screen)
-    assert re.search(rb"Training \[-{20}\] \d+/2000000000, \d+ iter/s, \d+:\d\d:\d\d left", shown)
-    assert re.search(rb"left\S*\r\033\[KI\d{4} .* Snapshotting", shown)  # The log erases it.

@@ -17,7 +17,7 @@ namespace doppio {
 // The state and the input's shape that the flags ask for.
 caffe::DeployOptions DeployOptionsOfFlags();
 
-void Classify(const std::vector<std::string>& files_and_folders);
+void Classify(const std::vector<std::string>& words);
 void Summarize(caffe::Phase phase);
 
 // The net as an SVG picture, from its inputs down.

@@ -3,6 +3,7 @@
 #include <map>
 #include <sstream>
 
+#include "../text.h"
 #include "caffe/layer_role.hpp"
 #include "commands.h"
 
@@ -34,8 +35,8 @@ struct Box {
 string Escaped(const string& text) {
   const std::map<char, string> entities{{'<', "&lt;"}, {'>', "&gt;"}, {'&', "&amp;"}};
   string result;
-  for (const char c : AsUtf8(text))
-    result += entities.contains(c) ? entities.at(c) : string(1, c >= 0 && c < ' ' ? ' ' : c);
+  for (const char c : Printable(AsUtf8(text)))
+    result += entities.contains(c) ? entities.at(c) : string(1, c);
   return result;
 }
 

@@ -10,6 +10,7 @@
 #include <sstream>
 #include <utility>
 
+#include "../text.h"
 #include "commands.h"
 
 namespace doppio {
@@ -58,7 +59,7 @@ string AsUtf8(const string& bytes) {
     const int valid = utf8.length(state, at, end, bytes.size());
     text.write(reinterpret_cast<const char*>(at), valid);
     at += valid;
-    if (at < end) text << "\\x" << std::hex << std::uppercase << int{*at++};
+    if (at < end) text << EscapedByte(*at++);
   }
   return text.str();
 }
@@ -73,15 +74,16 @@ Report::~Report() { std::cout << (format_ == "json" ? "\n]\n" : "") << std::flus
 
 void Report::Add(const string& image, const vector<Finding>& findings) {
   if (format_ == "json") return AddJson(image, findings);
-  if (format_ == "text") std::cout << image << (findings.empty() ? "\n  nothing found\n" : "\n");
+  if (format_ == "text")
+    std::cout << Printable(image) << (findings.empty() ? "\n  nothing found\n" : "\n");
   for (int rank = 0; const auto& [label, score, box, name] : findings) {
     if (format_ == "csv") {
       std::cout << CsvText(image) << "," << ++rank << "," << label << "," << CsvText(name) << ","
                 << score;
       if (has_boxes_) std::cout << "," << Sides(box, ",");
     } else {
-      std::cout << std::fixed << std::setprecision(4) << std::setw(9) << score << "  " << name
-                << std::setprecision(0);
+      std::cout << std::fixed << std::setprecision(4) << std::setw(9) << score << "  "
+                << Printable(name) << std::setprecision(0);
       if (has_boxes_)
         std::cout << "  from (" << box[0] << ", " << box[1] << ") to (" << box[2] << ", " << box[3]
                   << ")";

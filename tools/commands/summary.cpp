@@ -3,13 +3,14 @@
 #include <iostream>
 #include <set>
 
+#include "../text.h"
 #include "caffe/caffe.hpp"
 #include "caffe/layer_role.hpp"
 #include "caffe/util/files.hpp"
 #include "caffe/util/outputs.hpp"
 #include "commands.h"
 
-DEFINE_bool(plan, false, "For summary: also run the net, and list its fused ops and kernels.");
+DEFINE_bool(plan, false, "also run the net, and list its fused ops and kernels");
 
 namespace doppio {
 namespace {
@@ -38,16 +39,24 @@ string Memory(int64_t floats) {
   return kibibytes < 1024 ? Fixed(kibibytes, 1) + " KiB" : Fixed(kibibytes / 1024, 1) + " MiB";
 }
 
+// In characters of UTF-8.
+size_t Width(const string& text) {
+  return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0) != 0x80; });
+}
+
 // `sides` has an l or an r for each column.
-void PrintTable(const vector<Row>& rows, const string& sides) {
+void PrintTable(vector<Row> rows, const string& sides) {
   vector<size_t> widths(sides.size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  for (Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = Printable(AsUtf8(row[i]));
+      widths[i] = std::max(widths[i], Width(row[i]));
+    }
   }
   for (const Row& row : rows) {
     string line;
     for (size_t i = 0; i < row.size(); ++i) {
-      const string gap(widths[i] - row[i].size(), ' ');
+      const string gap(widths[i] - Width(row[i]), ' ');
       line += (sides[i] == 'l' ? row[i] + gap : gap + row[i]) + "  ";
     }
     std::cout << line.substr(0, line.find_last_not_of(' ') + 1) << "\n";

@@ -1,10 +1,10 @@
 """The commands of the caffe program that are written in Python.
 
-Each is a module with `add_arguments(parser)` and `run(args)`, whose docstring is its help. It may
-have a `spell_out(word)`, which rewrites each word before they are parsed.
+Each is a module with `add_arguments(parser)` and `run(args)`, whose docstring is its help and ends
+with an example. The table of commands in tools/caffe.cpp has a row for each of its own. A module
+may have a `spell_out(word)`, which rewrites each word before they are parsed.
 """
 
-import argparse
 import contextlib
 import importlib
 import io
@@ -14,16 +14,11 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
-from .._caffe import Error, init_log
+from .._caffe import Error, drop_log_prefix, init_log
+from .._parser import Parser, suggestion
 
 _PACKAGES = {"google": "protobuf", "PIL": "pillow"}  # By the names of their modules.
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise Error(f"{message}\n{self.format_usage().rstrip()}")
 
 
 class _Log(io.TextIOBase):
@@ -55,6 +50,8 @@ def main(words: Sequence[str]) -> int:
     """Runs the command that the first word names, and returns its exit status."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     init_log(1)
+    if os.isatty(2):
+        drop_log_prefix()
     with contextlib.redirect_stderr(_Log()):
         with contextlib.redirect_stdout(io.StringIO()) as results:
             status = _run(words)
@@ -72,13 +69,14 @@ def _run(words: Sequence[str]) -> int:
     name = words[0] if words else ""
     try:
         if name not in names():
-            raise Error(f"choose one of the commands {', '.join(names())}")
+            advice = suggestion(name, names(), f"choose one of {', '.join(names())}")
+            raise Error(f'there is no command "{name}"{advice}')
         command = importlib.import_module(f".{name}", __name__)
-        parser = _Parser(f"caffe {name}", description=command.__doc__)
+        parser = Parser(name, command.__doc__ or "")
         command.add_arguments(parser)
         # Like the rest of the program, take -flag for --flag.
         words = [re.sub(r"^-(?=[a-z]\w)", "--", word) for word in words[1:]]
-        command.run(parser.parse_args([*map(getattr(command, "spell_out", str), words)]))
+        command.run(parser.parse([*map(getattr(command, "spell_out", str), words)]))
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
         advice = f"install it: {sys.executable} -m pip install {_PACKAGES.get(module, module)}"

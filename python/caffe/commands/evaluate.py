@@ -1,4 +1,8 @@
-"""Scores a classifier, a detector or a segmenter on a folder of labelled pictures."""
+"""Scores a classifier, a detector or a segmenter on a folder of labelled pictures.
+
+Example:
+  caffe evaluate --model=deploy.prototxt --weights=net.caffemodel --plot=confusion.png others
+"""
 
 import argparse
 import csv
@@ -39,11 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", type=Path, metavar="DATA", help="a folder, in any layout that caffe init takes")
     add("--model", required=True, help="a deploy or a training file")
-    add("--weights", default="")
-    add("--format", choices=["table", "csv", "json"], default="table")
+    add("--weights", default="", help="its weights: files separated by commas")
+    add(
+        "--format",
+        choices=["table", "csv", "json"],
+        default="table",
+        help="table, which is the default, csv or json",
+    )
     add("--worst", type=int, default=10, help="the worst pictures to list; the default is 10")
     add("--plot", type=Path, help="a .png, .svg or .pdf of the confusion or the precision")
-    add("--gpu", type=int)
+    add("--gpu", type=int, help="the GPU to use; the default is the CPU")
     for name in "precision", "labels", "blob", "mean":
         add(f"--{name}", default="", help="as for classify")
     add("--scale", type=float, help="as for classify")

@@ -1,4 +1,8 @@
-"""Writes a net and its weights as an ONNX model. Of a training file, it writes the inference net."""
+"""Writes a net and its weights as an ONNX model. Of a training file, it writes the inference net.
+
+Example:
+  caffe export --model=deploy.prototxt --weights=net.caffemodel --output=net.onnx
+"""
 
 import argparse
 import sys

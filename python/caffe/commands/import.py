@@ -1,4 +1,8 @@
-"""Writes an ONNX model as a deploy.prototxt and its weights."""  # noqa: N999 (The command's name.)
+"""Writes an ONNX model as a deploy.prototxt and its weights.
+
+Example:
+  caffe import model.onnx --output=model
+"""  # noqa: N999 (The command's name.)
 
 import argparse
 import json

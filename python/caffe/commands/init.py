@@ -1,4 +1,8 @@
-"""Writes a net and a solver that fine-tune a pretrained model to classify, detect or segment."""
+"""Writes a net and a solver that fine-tune a pretrained model to classify, detect or segment.
+
+Example:
+  caffe init --data=clothes --from=resnet18
+"""
 
 import argparse
 import math

@@ -1,4 +1,8 @@
-"""Draws the curves of training, from the CSV file of train --metrics or from any Caffe log."""
+"""Draws the curves of training, from the CSV file of train --metrics or from any Caffe log.
+
+Example:
+  caffe plot metrics.csv other/train.log --output=curves.png
+"""
 
 import argparse
 import csv

@@ -1,22 +1,29 @@
-"""Lists the pretrained models, or writes one as a prototxt, a caffemodel and class names."""
+"""Lists the pretrained models, or writes one as a prototxt, a caffemodel and class names.
+
+Example:
+  caffe zoo list
+  caffe zoo get resnet18
+"""
 
 import argparse
 import shlex
 
 from .. import zoo
+from .._caffe import Error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True)
-    actions.add_parser("list", help="show the models that have a short name")
-    get = actions.add_parser("get", help="fetch a model and convert it")
-    get.add_argument(
-        "model", help="a short name, a ResNet of timm's on the hub, or a folder that holds one"
-    )
-    get.add_argument("--output", metavar="FOLDER", help="the default is named after the model")
+    add = parser.add_argument
+    add("action", choices=["list", "get"], help="`list` the short names, or `get` a model")
+    add("model", nargs="?", help="a short name, a ResNet of timm's on the hub, or a folder of one")
+    add("--output", metavar="FOLDER", help="the default is named after the model")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.action == "get" and args.model is None:
+        raise Error("name the model to get; `caffe zoo list` shows the short names")
+    if args.action == "list" and (args.model or args.output):
+        raise Error("list takes no model and no --output")
     if args.action == "list":
         for name, (repository, about) in zoo.MODELS.items():
             print(f"{name:10}{repository:24}{about}")
