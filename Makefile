@@ -4,7 +4,7 @@
 #   make pycaffe      only the library and that Python package
 #   make matcaffe     the package for Octave, in build/matlab
 #   make install      copies all that is built to PREFIX
-#   make quickstart   also trains LeNet on Fashion-MNIST
+#   make quickstart   builds only what it takes to train LeNet on Fashion-MNIST, and does that
 #   make test         builds and runs the tests
 #   make conformance  compares `caffe` with 440 cases recorded from Caffe 1.0
 #   make faults       gives the programs bad input, signals and a full disk
@@ -104,8 +104,10 @@ configure: packages
 	fi
 
 quickstart: MORE_PACKAGES := dataset-fashion-mnist
-quickstart: all
+quickstart: configure
+	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target caffe_tool convert_mnist_data
 	@TOOLS="$(BUILD_DIR)/tools" models/lenet/quickstart.sh
+	@echo "Run make to build the rest, such as the GPU engines and the Python package."
 
 test runtest: configure
 	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target tests
