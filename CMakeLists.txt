@@ -18,15 +18,19 @@ endmacro()
 # libcaffe
 
 set(generated ${PROJECT_BINARY_DIR}/include)
+set(DOPPIO_HAS_CUDNN ${USE_CUDNN})
 configure_file(cmake/config.hpp.in ${generated}/caffe/config.hpp)
 include(cmake/ClassicHeaders.cmake)
+include(cmake/layers/Layers.cmake)
+cmake_path(GET caffe_proto PARENT_PATH proto_folder)
 file(MAKE_DIRECTORY ${generated}/caffe/proto)
 set(proto_sources ${generated}/caffe/proto/caffe.pb.cc ${generated}/caffe/proto/caffe.pb.h)
 add_custom_command(
   OUTPUT ${proto_sources}
-  COMMAND ${protoc} -I${PROJECT_SOURCE_DIR}/proto
+  COMMAND ${protoc} -I${proto_folder}
           --cpp_out=${protoc_cpp_options}${generated}/caffe/proto caffe.proto
-  DEPENDS proto/caffe.proto ${protoc})
+  DEPENDS ${caffe_proto} ${protoc})
+add_custom_target(generated_proto DEPENDS ${proto_sources})
 
 find_sources(sources src/core/*.cpp src/formats/*.cpp src/data/*.cpp src/ops/*.cpp src/plan/*.cpp
              src/runtime/*.cpp src/layers/*.cpp src/net/*.cpp src/inference/*.cpp
@@ -51,6 +55,10 @@ target_include_directories(caffe SYSTEM PUBLIC ${generated})
 target_link_libraries(caffe
   PUBLIC protobuf::libprotobuf glog::glog gflags Threads::Threads PkgConfig::OpenBLAS
   PRIVATE PkgConfig::Highway PkgConfig::JPEG PkgConfig::PNG ${CMAKE_DL_LIBS})
+add_dependencies(caffe generated_proto)
+if(LAYERS)
+  target_link_libraries(caffe PRIVATE fork_layers)
+endif()
 set(module_type MODULE)
 if(WIN32)
   target_sources(caffe INTERFACE ${PROJECT_SOURCE_DIR}/cmake/windows.rc)

@@ -4,6 +4,7 @@
 #   make pycaffe      only the library and that Python package
 #   make matcaffe     the package for Octave, in build/matlab
 #   make install      copies all that is built to PREFIX
+#   make distribute   the same, to distribute/
 #   make quickstart   builds only what it takes to train LeNet on Fashion-MNIST, and does that
 #   make test         builds and runs the tests
 #   make conformance  compares `caffe` with 440 cases recorded from Caffe 1.0
@@ -21,9 +22,9 @@ PREDEFINED := PREDEFINED $(subst %,\%,$(.VARIABLES))
 IN_CONFIG := $(filter-out $(PREDEFINED),$(.VARIABLES))
 
 FLAGS := CPU_ONLY CUDA_DIR CUDA_ARCH CUDAHOSTCXX USE_CUDNN CUDNN_ROOT USE_OPENCV USE_LMDB \
-  USE_LEVELDB USE_HDF5 USE_NCCL USE_MPI USE_PYTHON PROTOC SANITIZE
+  USE_LEVELDB USE_HDF5 USE_NCCL USE_MPI USE_PYTHON LAYERS PROTOC SANITIZE
 SETTINGS := BUILD_DIR JOBS INSTALL_PACKAGES TARGETS PREFIX FUZZ_SECONDS BENCH CMAKE_OPTIONS \
-  CMAKE_PREFIX_PATH DEBUG CUSTOM_CXX VERBOSE
+  CMAKE_PREFIX_PATH DEBUG CUSTOM_CXX VERBOSE DISTRIBUTE_DIR
 include cmake/old_config.mk
 
 BUILD_DIR ?= build
@@ -32,6 +33,7 @@ JOBS ?= $(shell nproc)
 INSTALL_PACKAGES ?= 1
 TARGETS ?= programs
 PREFIX ?= /usr/local
+DISTRIBUTE_DIR ?= distribute
 FUZZ_SECONDS ?= 600
 BENCH ?= all:train all:infer:1 all:infer
 
@@ -60,8 +62,8 @@ GET_NANOBIND = PYTHONPATH="$(BUILD_DIR)/nanobind" python3 -c "import nanobind" 2
     python3 -m pip install --quiet --retries 1 --target "$(BUILD_DIR)/nanobind" "nanobind>=3,<4"; }
 
 .PHONY: all pycaffe matcaffe install wheel package packages configure reconfigure quickstart test \
-  runtest conformance faults bench test-arm test-windows test-debian sanitize sanitize-address \
-  sanitize-thread fuzz clean
+  distribute runtest conformance faults bench test-arm test-windows test-debian sanitize \
+  sanitize-address sanitize-thread fuzz clean
 .NOTPARALLEL:
 
 all: configure
@@ -77,6 +79,9 @@ pycaffe matcaffe: reconfigure
 
 install: all
 	@cmake --install "$(BUILD_DIR)" --prefix "$(PREFIX)"
+
+distribute: all
+	@cmake --install "$(BUILD_DIR)" --prefix "$(DISTRIBUTE_DIR)"
 
 # Without a word on CPU_ONLY, a machine with nvcc also builds the wheel for GPUs.
 wheel:

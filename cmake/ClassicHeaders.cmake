@@ -14,7 +14,7 @@ set(layers
     bias:Bias bnll:BNLL clip:Clip concat:Concat contrastive_loss:ContrastiveLoss conv:Convolution
     crop:Crop data:Data deconv:Deconvolution dropout:Dropout dummy_data:DummyData eltwise:Eltwise
     elu:ELU embed:Embed euclidean_loss:EuclideanLoss exp:Exp filter:Filter flatten:Flatten
-    hdf5_data:HDF5Data hdf5_output:HDF5Output hinge_loss:HingeLoss im2col:Im2col
+    hdf5_data:HDF5Data hinge_loss:HingeLoss im2col:Im2col
     image_data:ImageData infogain_loss:InfogainLoss inner_product:InnerProduct input:Input log:Log
     lrn:LRN lstm:LSTM:LSTMUnit multinomial_logistic_loss:MultinomialLogisticLoss mvn:MVN
     parameter:Parameter pooling:Pooling power:Power prelu:PReLU reduction:Reduction relu:ReLU
@@ -31,4 +31,15 @@ endforeach()
 classic_header(layers/loss_layer.hpp layer.hpp)
 classic_header(layers/neuron_layer.hpp layer.hpp)
 classic_header(solver_factory.hpp solver.hpp)
-classic_header(util/device_alternate.hpp layer.hpp)
+foreach(stem conv deconv lrn pooling relu sigmoid softmax tanh)  # As they are without USE_CUDNN.
+  classic_header(layers/cudnn_${stem}_layer.hpp layers/${stem}_layer.hpp)
+endforeach()
+
+# Before 1.0, five headers had all layers between them.
+list(TRANSFORM layers REPLACE ":.*" "")
+list(APPEND layers base_conv base_data hdf5_output memory_data loss neuron)
+list(TRANSFORM layers REPLACE ".+" "#include \"caffe/layers/\\0_layer.hpp\"\n")
+string(JOIN "" text ${layers})
+foreach(family common data loss neuron vision)
+  file(CONFIGURE OUTPUT ${generated}/caffe/${family}_layers.hpp CONTENT "${text}")
+endforeach()

@@ -19,6 +19,7 @@ if(NOT MSVC)
   string(APPEND CMAKE_CXX_FLAGS " -Wno-missing-field-initializers")
   add_link_options(LINKER:--as-needed)
 endif()
+string(APPEND CMAKE_CXX_FLAGS " -DCAFFE_NO_BOOST")  # See caffe/util/shared.hpp.
 if(SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG -fno-omit-frame-pointer")
   string(APPEND CMAKE_CXX_FLAGS " -fsanitize=${SANITIZE} -fno-sanitize-recover=all")

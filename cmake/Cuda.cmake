@@ -115,6 +115,7 @@ endfunction()
 find_path(cuda_headers cublasLt.h PATHS ${cuda_roots} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE)
 find_nvidia_library(cudart cudart_static "" ${cuda_roots})
 find_nvidia_library(cublas cublasLt ${cuda_major} ${cuda_roots})
+find_nvidia_library(classic_cublas cublas ${cuda_major} ${cuda_roots})  # For users' own layers.
 if(NOT cuda_headers OR NOT cudart OR NOT cublas)
   string(REPLACE . - dashed ${cuda_version})
   stop("CUDA ${cuda_version} in ${cuda_root}, without cuBLAS or the static runtime"

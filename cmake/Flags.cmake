@@ -13,6 +13,7 @@ set(USE_LMDB "" CACHE STRING "0 to leave out LMDB databases")
 set(USE_LEVELDB "" CACHE STRING "0 to leave out LevelDB databases")
 set(USE_HDF5 "" CACHE STRING "0 to leave out HDF5 files")
 set(USE_PYTHON "" CACHE STRING "0 to leave out the Python package and Python layers")
+set(LAYERS "" CACHE STRING "A folder of layers, and perhaps a caffe.proto, to compile in")
 set(PROTOC "" CACHE STRING "The protoc to use, if not the one beside the Protobuf library")
 set(SANITIZE "" CACHE STRING "What -fsanitize= gets, such as address,undefined")
 

@@ -38,7 +38,7 @@ if(TARGET caffe_mex)
 endif()
 
 install(DIRECTORY include/ ${generated}/ DESTINATION include PATTERN *.cc EXCLUDE)
-install(FILES proto/caffe.proto DESTINATION include/caffe/proto)
+install(FILES ${caffe_proto} DESTINATION include/caffe/proto)
 install(FILES cmake/CaffeConfig.cmake DESTINATION lib/cmake/Caffe)
 install(FILES cmake/caffe.pc DESTINATION lib/pkgconfig)
 install(FILES tools/caffe.bash DESTINATION share/bash-completion/completions RENAME caffe)

@@ -52,12 +52,12 @@ find_sources(package_sources python/caffe/*.py python/caffe/*.pyi python/caffe/p
 add_custom_command(
   OUTPUT ${package}/proto/caffe_pb2.py
   COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/python/caffe ${package}
-  COMMAND ${protoc} -I${PROJECT_SOURCE_DIR}/proto --python_out=${package}/proto
+  COMMAND ${protoc} -I${proto_folder} --python_out=${package}/proto
           $<$<VERSION_GREATER_EQUAL:${Protobuf_VERSION},3.20>:--pyi_out=${package}/proto> caffe.proto
-  DEPENDS proto/caffe.proto ${package_sources}
+  DEPENDS ${caffe_proto} ${package_sources}
   COMMAND_EXPAND_LISTS)
 add_custom_target(pycaffe ALL DEPENDS ${package}/proto/caffe_pb2.py)
-add_dependencies(pycaffe _caffe modules)
+add_dependencies(pycaffe _caffe modules generated_proto)
 add_dependencies(programs pycaffe)
 
 if(NOT SKBUILD)

@@ -16,7 +16,6 @@ why.PYTHON_LIBRARIES := $(why.ANACONDA_HOME)
 why.WITH_PYTHON_LAYER := Python layers come with USE_PYTHON
 why.MATLAB_DIR := make matcaffe builds for Octave; see docs/matlab.md
 why.ALLOW_LMDB_NOLOCK := reading a database never locks it
-why.DISTRIBUTE_DIR := use make install or make package
 why.TEST_GPUID := the tests use the first GPU of CUDA_VISIBLE_DEVICES
 why.Q := VERBOSE=1 shows the commands
 

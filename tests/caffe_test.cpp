@@ -89,7 +89,7 @@ TEST_F(CaffeTest, TheDoctorChecksEveryEngineThatItCanUse) {
   EXPECT_EQ(Shell("caffe doctor --gpu=97").status, 1);
 }
 
-#if defined(USE_CUDNN) && !defined(_WIN32)
+#if defined(DOPPIO_HAS_CUDNN) && !defined(_WIN32)
 TEST_F(CaffeTest, TheDoctorSeesThatAnotherCudnnIsLoaded) {
   const std::pair<const char*, const char*> kImpostors[] = {
       {"long cudnnGetVersion() { return 80907; }", "Problem: cuDNN 8.9.7 cannot stand in for 9."},
@@ -152,6 +152,9 @@ TEST_F(CaffeTest, NamesTheFileLineAndLayerOfAMistake) {
       {"'Pooling'", "'Poling'",
        "net.prototxt:5: layer \"pool\" (Poling): there is no layer type \"Poling\"; did you mean "
        "\"Pooling\"?"},
+      {"'Pooling'", "'Region' region_param { classes: 1 }",
+       "net.prototxt:5: in or after layer \"pool\": there is no layer type \"Region\". If it is a "
+       "fork's, build it in with `make LAYERS=folder`"},
       {"bottom: 'label'", "bottom: 'labels'",
        "bottom \"labels\" is not the top of any earlier layer; did you mean \"label\"?"},
       {"bottom: 'label'", "", "it has 1 bottom, but takes 2"},

@@ -97,6 +97,7 @@ TEST_P(DatabaseTest, AppearsOnlyWhenComplete) {
             }),
             "interrupted");
   EXPECT_THAT(Listing(), IsEmpty());
+  std::filesystem::create_directory("db");  // An empty folder is not in the way.
   Make({"a"});
   EXPECT_THAT(Listing(), ElementsAre("db"));
   EXPECT_THAT(ErrorOf([] { Open(db::NEW); }), HasSubstr("already exists"));

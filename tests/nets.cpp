@@ -32,7 +32,7 @@ std::vector<std::string> EngineNames() {
 #ifndef CPU_ONLY
   names.emplace_back("cuda");
 #endif
-#ifdef USE_CUDNN
+#ifdef DOPPIO_HAS_CUDNN
   names.emplace_back("cudnn");
 #endif
   return names;

@@ -5,17 +5,15 @@
 
 #include "caffe/common.hpp"
 #include "caffe/proto/caffe.pb.h"
-
-namespace doppio {
-class Storage;
-}
+#include "caffe/syncedmem.hpp"
 
 namespace caffe {
 
+constexpr int kMaxBlobAxes = 32;
+
+// Of float, double, int or unsigned. Nets and layers use only the first.
 template <typename Dtype>
 class Blob {
-  static_assert(std::is_same_v<Dtype, float>, "Doppio computes in float: use Blob<float>");
-
  public:
   Blob() : Blob(vector<int>{}) { count_ = 0; }
   explicit Blob(const vector<int>& shape);
@@ -34,6 +32,7 @@ class Blob {
 
   const vector<int>& shape() const { return shape_; }
   int shape(int axis) const { return shape_[CanonicalAxisIndex(axis)]; }
+  const int* gpu_shape() const;
   int num_axes() const { return static_cast<int>(shape_.size()); }
   int CanonicalAxisIndex(int axis) const;
   string shape_string() const;  // "64 3 28 28 (150528)"
@@ -50,6 +49,7 @@ class Blob {
   int offset(int n, int c = 0, int h = 0, int w = 0) const {
     return ((n * channels() + c) * height() + h) * width() + w;
   }
+  int offset(const vector<int>& indices) const;  // Those that are left out are 0.
 
   const Dtype* cpu_data() const;
   const Dtype* cpu_diff() const;
@@ -62,6 +62,9 @@ class Blob {
   Dtype* mutable_gpu_diff() { return lease(kDiff, true).get(); }
   // Uses the caller's memory, which must outlive its use, until the blob grows.
   void set_cpu_data(Dtype* data);
+  void set_gpu_data(Dtype* data);
+  shared_ptr<SyncedMemory> data() const { return Memory(kData); }
+  shared_ptr<SyncedMemory> diff() const { return Memory(kDiff); }
 
   // A mutable access that keeps its memory alive. The net looks for unannounced writes to a
   // parameter at each pass while one lives; after mutable_cpu_data() it has to do so for ever.
@@ -70,6 +73,8 @@ class Blob {
 
   Dtype data_at(int n, int c, int h, int w) const { return cpu_data()[offset(n, c, h, w)]; }
   Dtype diff_at(int n, int c, int h, int w) const { return cpu_diff()[offset(n, c, h, w)]; }
+  Dtype data_at(const vector<int>& indices) const { return cpu_data()[offset(indices)]; }
+  Dtype diff_at(const vector<int>& indices) const { return cpu_diff()[offset(indices)]; }
 
   Dtype asum_data() const { return Sum(kData, 1); }
   Dtype asum_diff() const { return Sum(kDiff, 1); }
@@ -85,6 +90,7 @@ class Blob {
 
   void FromProto(const BlobProto& proto, bool reshape = true);
   void ToProto(BlobProto* proto, bool write_diff = false) const;
+  bool ShapeEquals(const BlobProto& proto) const;
   void ShareData(const Blob& other) { Share(other, kData); }
   void ShareDiff(const Blob& other) { Share(other, kDiff); }
 
@@ -95,6 +101,7 @@ class Blob {
 
  private:
   doppio::Storage& Fresh(Part part) const;
+  shared_ptr<SyncedMemory> Memory(Part part) const;
   void Share(const Blob& other, Part part);
   Dtype Sum(Part part, int power) const;
   void Scale(Part part, Dtype factor);
@@ -102,9 +109,8 @@ class Blob {
   vector<int> shape_;
   int count_ = 0;
   shared_ptr<doppio::Storage> parts_[2];
+  mutable shared_ptr<doppio::Storage> gpu_shape_;
   std::function<void(Part)> refresh_;
 };
-
-extern template class Blob<float>;
 
 }  // namespace caffe

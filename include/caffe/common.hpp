@@ -1,18 +1,35 @@
 // Settings of the calling thread, and the names that Caffe programs expect in namespace caffe.
 #pragma once
 
+#include <gflags/gflags.h>
 #include <glog/logging.h>
 
-#include <cstdint>
+#include <cfloat>
+#include <climits>
+#include <cmath>
+#include <fstream>
+#include <iostream>
 #include <map>
-#include <memory>
 #include <set>
-#include <string>
-#include <type_traits>
-#include <vector>
+#include <sstream>
 
 #include "caffe/config.hpp"
 #include "caffe/error.hpp"
+#include "caffe/util/device_alternate.hpp"
+#include "caffe/util/shared.hpp"
+
+#define STRINGIFY(text) #text
+#define AS_STRING(macro) STRINGIFY(macro)
+#define NOT_IMPLEMENTED throw ::caffe::Error(std::string(__func__) + " is not implemented")
+#define INSTANTIATE_CLASS(name) template class name<float>
+#define DISABLE_COPY_AND_ASSIGN(name) \
+ private:                             \
+  name(const name&) = delete;         \
+  name& operator=(const name&) = delete
+
+namespace cv {
+class Mat;
+}
 
 namespace doppio {
 class Device;
@@ -20,12 +37,18 @@ class Device;
 
 namespace caffe {
 
+using std::fstream;
+using std::ios;
+using std::isinf;
+using std::isnan;
 using std::make_pair;
 using std::map;
+using std::ostringstream;
 using std::pair;
 using std::set;
 using std::shared_ptr;
 using std::string;
+using std::stringstream;
 using std::vector;
 
 // A net takes these settings each time it runs.
@@ -56,6 +79,14 @@ class Caffe {
 
   // Restarts the random numbers of the nets that this thread makes or runs from now on.
   static void set_random_seed(uint64_t seed);
+  class RNG;  // In util/rng.hpp.
+
+  // The data layers of the nets that this thread makes from now on read only that rank's share.
+  static void set_solver_count(int count);
+  static void set_solver_rank(int rank);
+  static int solver_count();
+  static int solver_rank();
+  static bool root_solver() { return solver_rank() == 0; }
 
   // "CPU (2 threads), engine cpu, precision fp32". Fails if the settings cannot be met.
   static string Describe();

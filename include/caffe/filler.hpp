@@ -2,6 +2,7 @@
 #pragma once
 
 #include "caffe/blob.hpp"
+#include "caffe/util/math_functions.hpp"
 
 namespace caffe {
 

@@ -7,6 +7,8 @@
 
 namespace caffe {
 
+constexpr float kLOG_THRESHOLD = 1e-20F;  // The least probability whose logarithm a loss takes.
+
 template <typename Dtype>
 class Layer {
  public:
@@ -27,7 +29,7 @@ class Layer {
 
   const LayerParameter& layer_param() const { return layer_param_; }
   virtual const char* type() const { return layer_param_.type().c_str(); }
-  vector<shared_ptr<Blob<Dtype>>>& blobs() { return blobs_; }
+  SharedVector<Blob<Dtype>>& blobs() { return blobs_; }
   // The definition, with the blobs.
   virtual void ToProto(LayerParameter* param, bool write_diff = false);
 
@@ -60,7 +62,7 @@ class Layer {
 
   LayerParameter layer_param_;
   Phase phase_;
-  vector<shared_ptr<Blob<Dtype>>> blobs_;
+  SharedVector<Blob<Dtype>> blobs_;
   vector<bool> param_propagate_down_;
   vector<Dtype> loss_;
 };
@@ -94,6 +96,14 @@ class LossLayer : public Layer<Dtype> {
   int ExactNumTopBlobs() const override { return 1; }
   bool AutoTopBlobs() const override { return true; }
   bool AllowForceBackward(int bottom) const override { return bottom != 1; }
+
+  // What a loss is divided by, as in SSD's fork. `valid` is -1 if no label is ignored.
+  static Dtype GetNormalizer(LossParameter::NormalizationMode mode, int outer, int inner,
+                             int valid) {
+    if (mode == LossParameter::NONE) return 1;
+    if (mode == LossParameter::BATCH_SIZE) return std::max(outer, 1);
+    return std::max(mode == LossParameter::VALID && valid >= 0 ? valid : outer * inner, 1);
+  }
 };
 
 }  // namespace caffe

@@ -18,8 +18,10 @@ class LayerRegistry {
 
   // The type may be a built-in one, which it then replaces.
   static void AddCreator(const string& type, Creator creator);
-  static shared_ptr<Layer<Dtype>> CreateLayer(const LayerParameter& param);
+  static Shared<Layer<Dtype>> CreateLayer(const LayerParameter& param);
   static vector<string> LayerTypeList();
+  using CreatorRegistry = map<string, Creator>;
+  static CreatorRegistry& Registry();  // This thread's copy, to be read.
 };
 
 extern template class LayerRegistry<float>;
@@ -45,28 +47,3 @@ void LoadPlugin(const string& path);
       #type, [](const ::caffe::LayerParameter& param) {              \
         return std::make_shared<type##Layer<float>>(param);          \
       })
-
-#define INSTANTIATE_CLASS(name) template class name<float>
-
-#define INSTANTIATE_LAYER_GPU_FUNCS(name)                                   \
-  template void name<float>::Forward_gpu(const std::vector<Blob<float>*>&,  \
-                                         const std::vector<Blob<float>*>&); \
-  template void name<float>::Backward_gpu(const std::vector<Blob<float>*>&, \
-                                          const std::vector<bool>&,         \
-                                          const std::vector<Blob<float>*>&)
-
-#define NOT_IMPLEMENTED throw ::caffe::Error(std::string(__func__) + " is not implemented")
-
-// Defines a layer's _gpu pair in a build without its .cu file.
-#define STUB_GPU(name)                                                      \
-  template <typename Dtype>                                                 \
-  void name<Dtype>::Forward_gpu(const std::vector<Blob<Dtype>*>& bottom,    \
-                                const std::vector<Blob<Dtype>*>& top) {     \
-    Forward_cpu(bottom, top);                                               \
-  }                                                                         \
-  template <typename Dtype>                                                 \
-  void name<Dtype>::Backward_gpu(const std::vector<Blob<Dtype>*>& top,      \
-                                 const std::vector<bool>& down,             \
-                                 const std::vector<Blob<Dtype>*>& bottom) { \
-    Backward_cpu(top, down, bottom);                                        \
-  }

@@ -2,8 +2,6 @@
 // Threads that call one net take turns.
 #pragma once
 
-#include <map>
-
 #include "caffe/layer.hpp"
 
 namespace doppio {
@@ -15,17 +13,24 @@ namespace caffe {
 
 template <typename Dtype>
 class Net {
-  static_assert(std::is_same_v<Dtype, float>, "Doppio computes in float: use Net<float>");
+  static_assert(std::is_same<Dtype, float>::value, "Doppio computes in float: use Net<float>");
 
  public:
   Net(const string& file, Phase phase, int level = 0, const vector<string>* stages = nullptr);
   explicit Net(const NetParameter& param);
   ~Net();
 
+  // Keeps the layers that the include and exclude rules choose in the definition's state.
+  static void FilterNet(const NetParameter& param, NetParameter* filtered);
+
   // Returns the outputs.
   const vector<Blob<Dtype>*>& Forward(Dtype* loss = nullptr) {
     ForwardFromTo(0, last_layer(), loss);
     return output_blobs_;
+  }
+  const vector<Blob<Dtype>*>& Forward(const vector<Blob<Dtype>*>& inputs, Dtype* loss = nullptr) {
+    for (size_t i = 0; i < inputs.size(); ++i) input_blobs_.at(i)->CopyFrom(*inputs[i]);
+    return Forward(loss);
   }
   const vector<Blob<Dtype>*>& ForwardPrefilled(Dtype* loss = nullptr) { return Forward(loss); }
   // Adds to the diffs of the parameters, and overwrites those of other blobs.
@@ -67,10 +72,10 @@ class Net {
   const string& name() const;
   Phase phase() const;
 
-  const vector<shared_ptr<Layer<Dtype>>>& layers() const { return layers_; }
+  const SharedVector<Layer<Dtype>>& layers() const { return layers_; }
   const vector<string>& layer_names() const { return layer_names_; }
   bool has_layer(const string& name) const { return layer_index_.count(name) > 0; }
-  shared_ptr<Layer<Dtype>> layer_by_name(const string& name) const;  // Null if there is none.
+  Shared<Layer<Dtype>> layer_by_name(const string& name) const;  // Null if there is none.
   const vector<vector<Blob<Dtype>*>>& bottom_vecs() const { return bottom_vecs_; }
   const vector<vector<Blob<Dtype>*>>& top_vecs() const { return top_vecs_; }
   const vector<int>& bottom_ids(int layer) const;
@@ -78,11 +83,11 @@ class Net {
   const vector<bool>& layer_need_backward() const { return layer_need_backward_; }
   const vector<vector<bool>>& bottom_need_backward() const { return bottom_need_backward_; }
 
-  const vector<shared_ptr<Blob<Dtype>>>& blobs() const { return blobs_; }
+  const SharedVector<Blob<Dtype>>& blobs() const { return blobs_; }
   const vector<string>& blob_names() const { return blob_names_; }
   const vector<Dtype>& blob_loss_weights() const { return blob_loss_weights_; }
   bool has_blob(const string& name) const { return blob_index_.count(name) > 0; }
-  shared_ptr<Blob<Dtype>> blob_by_name(const string& name) const;  // Null if there is none.
+  Shared<Blob<Dtype>> blob_by_name(const string& name) const;  // Null if there is none.
 
   // The tops of Input layers, in order; and the blobs that no layer reads, sorted by name.
   const vector<Blob<Dtype>*>& input_blobs() const { return input_blobs_; }
@@ -93,7 +98,7 @@ class Net {
   int num_outputs() const { return static_cast<int>(output_blobs_.size()); }
 
   // The blobs of all layers; and the same with each shared one only once.
-  const vector<shared_ptr<Blob<Dtype>>>& params() const { return params_; }
+  const SharedVector<Blob<Dtype>>& params() const { return params_; }
   const vector<Blob<Dtype>*>& learnable_params() const { return learnable_params_; }
 
   // For Doppio's own use.
@@ -107,8 +112,8 @@ class Net {
   vector<vector<Blob<Dtype>*>> bottom_vecs_, top_vecs_;
   vector<bool> layer_need_backward_;
   vector<vector<bool>> bottom_need_backward_;
-  vector<shared_ptr<Layer<Dtype>>> layers_;
-  vector<shared_ptr<Blob<Dtype>>> blobs_, params_;
+  SharedVector<Layer<Dtype>> layers_;
+  SharedVector<Blob<Dtype>> blobs_, params_;
   vector<string> layer_names_, blob_names_;
   std::map<string, size_t> layer_index_, blob_index_;
   vector<Dtype> blob_loss_weights_;

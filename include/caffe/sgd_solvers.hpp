@@ -5,14 +5,19 @@
 
 namespace caffe {
 
-#define CAFFE_SOLVER(type)                                                                    \
-  template <typename Dtype>                                                                   \
-  struct type##Solver : Solver<Dtype> {                                                       \
-    template <class FileOrParam>                                                              \
-    explicit type##Solver(const FileOrParam& definition)                                      \
-        : Solver<Dtype>(definition, [](SolverParameter& param) { param.set_type(#type); }) {} \
+template <typename Dtype>
+struct SGDSolver : Solver<Dtype> {
+  template <class FileOrParam>
+  explicit SGDSolver(const FileOrParam& definition, const char* type = "SGD")
+      : Solver<Dtype>(definition, [type](SolverParameter& param) { param.set_type(type); }) {}
+};
+
+#define CAFFE_SOLVER(type)                                                                        \
+  template <typename Dtype>                                                                       \
+  struct type##Solver : SGDSolver<Dtype> {                                                        \
+    template <class FileOrParam>                                                                  \
+    explicit type##Solver(const FileOrParam& definition) : SGDSolver<Dtype>(definition, #type) {} \
   }
-CAFFE_SOLVER(SGD);
 CAFFE_SOLVER(Nesterov);
 CAFFE_SOLVER(AdaGrad);
 CAFFE_SOLVER(RMSProp);

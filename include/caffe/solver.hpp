@@ -8,7 +8,8 @@
 
 namespace doppio {
 class Trainer;
-}
+struct SolverDefinition;
+}  // namespace doppio
 
 namespace caffe {
 
@@ -30,7 +31,7 @@ struct SolverReport {
 
 template <typename Dtype>
 class Solver {
-  static_assert(std::is_same_v<Dtype, float>, "Doppio computes in float: use Solver<float>");
+  static_assert(std::is_same<Dtype, float>::value, "Doppio computes in float: use Solver<float>");
 
  public:
   // Changes what was read before it takes effect.
@@ -67,15 +68,26 @@ class Solver {
   };
   // It must outlive the training.
   void add_callback(Callback* callback);
+  const vector<Callback*>& callbacks() const;
 
-  const SolverParameter& param() const;
+  const SolverParameter& param() const { return param_; }
   const char* type() const { return param().type().c_str(); }
-  shared_ptr<Net<Dtype>> net() const;
-  const vector<shared_ptr<Net<Dtype>>>& test_nets() const;
+  Shared<Net<Dtype>> net() const { return net_; }
+  const SharedVector<Net<Dtype>>& test_nets() const { return test_nets_; }
   int iter() const;
+  // One blob for each learnable parameter; with AdaDelta and Adam, then a second for each.
+  const vector<shared_ptr<Blob<Dtype>>>& history() const;
 
  private:
+  Solver(doppio::SolverDefinition definition, const Edit& edit);
   std::unique_ptr<doppio::Trainer> trainer_;
+
+ protected:
+  // A subclass may change these between steps.
+  SolverParameter& param_;
+  Shared<Net<Dtype>>& net_;
+  SharedVector<Net<Dtype>>& test_nets_;
+  int &iter_, &current_step_;
 };
 
 extern template class Solver<float>;
@@ -86,6 +98,8 @@ struct SolverRegistry {
   static Solver<Dtype>* CreateSolver(const SolverParameter& param) {
     return new Solver<Dtype>(param);
   }
+  using CreatorRegistry = map<string, Solver<Dtype>* (*)(const SolverParameter&)>;
+  static CreatorRegistry& Registry();  // This thread's copy, to be read.
 };
 
 }  // namespace caffe

@@ -21,6 +21,10 @@ class UndefinedMapException(Exception):
     """The layer does not keep positions."""
 
 
+class CropError(ValueError, AssertionError):
+    """No Crop layer lines two tops up. Caffe's programs catch AssertionError."""
+
+
 class AxisMismatchException(Exception):
     """The maps are of different axes."""
 
@@ -104,9 +108,9 @@ def crop(top_from: Top, top_to: Top) -> Any:
     axis, a, b = coord_map_from_to(top_from, top_to)
     offset = -np.array(b, ndmin=1)
     if not np.allclose(a, 1):
-        raise ValueError(f"the tops differ in scale by {a}; resample one first")
+        raise CropError(f"the tops differ in scale by {a}; resample one first")
     if (offset < 0).any() or not np.allclose(offset, offset.round()):
-        raise ValueError(f"the offset {offset} is not a whole number from 0 up; change a pad")
+        raise CropError(f"the offset {offset} is not a whole number from 0 up; change a pad")
     fields = {
         "axis": 2 if axis is None else axis + 1,
         "offset": offset.round().astype(int).tolist(),

@@ -142,27 +142,25 @@ def get_solver(file: Path) -> Solver:
 
 # Several GPUs, with a process for each.
 
-_place = {"rank": 0, "count": 1}
-
 
 def has_nccl() -> bool:
     return _caffe.has_nccl()
 
 
 def solver_count() -> int:
-    return _place["count"]
+    return _caffe.solver_count()
 
 
 def solver_rank() -> int:
-    return _place["rank"]
+    return _caffe.solver_rank()
 
 
 def set_solver_count(count: int) -> None:
-    _place["count"] = count
+    _caffe.set_solver_count(count)
 
 
 def set_solver_rank(rank: int) -> None:
-    _place["rank"] = rank
+    _caffe.set_solver_rank(rank)
 
 
 def set_multiprocess(on: bool) -> None:

@@ -15,7 +15,7 @@ Blob<float>& Inner(doppio::Network& net, int blob) { return *net.model().blobs[b
 void ReshapeInputs(doppio::Network& net, const vector<Blob<float>*>& bottom,
                    const vector<Blob<float>*>& top) {
   const Node& node = LayerOf(net);
-  doppio::Require(bottom.size() == node.bottoms.size() && top.size() == node.tops.size(),
+  doppio::Require(bottom.size() == node.bottoms.size() && top.size() >= node.tops.size(),
                   node.place, "it was set up with other numbers of bottoms and tops");
   bool changed = false;
   for (size_t i = 0; i < bottom.size(); ++i) {
@@ -58,7 +58,10 @@ void BuiltinLayer<Dtype>::LayerSetUp(const Blobs& bottom, const Blobs& top) {
     input.mutable_input_param()->add_shape()->mutable_dim()->Add(blob->shape().begin(),
                                                                  blob->shape().end());
   }
-  for (size_t i = 0; i < top.size(); ++i) layer.add_top(doppio::Str("top ", i));
+  // HDF5Data reads the datasets that its tops name, and leaves further blobs alone.
+  if (own.has_hdf5_data_param()) *layer.mutable_top() = own.top();
+  for (size_t i = 0; i < top.size() && !own.has_hdf5_data_param(); ++i)
+    layer.add_top(doppio::Str("top ", i));
   *definition.param.add_layer() = layer;
   net_ = std::make_unique<doppio::Network>(std::move(definition), this);
   const auto& made = LayerOf(*net_).layer->blobs();
@@ -84,7 +87,7 @@ void BuiltinLayer<Dtype>::Reshape(const Blobs& bottom, const Blobs& top) {
   if (!net_) LayerSetUp(bottom, top);  // One of a Net's layers, called with other blobs.
   const Node& node = LayerOf(*net_);
   ReshapeInputs(*net_, bottom, top);
-  for (size_t i = 0; i < top.size(); ++i) {
+  for (size_t i = 0; i < node.tops.size(); ++i) {
     const bool in_place = i < bottom.size() && top[i] == bottom[i];
     if (!in_place) top[i]->ReshapeLike(Inner(*net_, node.tops[i]));
   }
@@ -117,7 +120,7 @@ void BuiltinLayer<Dtype>::Forward_cpu(const Blobs& bottom, const Blobs& top) {
   }
   net.Forward(in_owner ? doppio::LayerRange{index_, index_ + 1} : net.all());
   if (net.ChecksIndices()) net.ReadClock();
-  for (size_t i = 0; i < top.size() && !in_owner; ++i)
+  for (size_t i = 0; !in_owner && i < LayerOf(net).tops.size(); ++i)
     top[i]->CopyFrom(Inner(net, LayerOf(net).tops[i]), false, /*reshape=*/true);
 }
 
@@ -136,7 +139,7 @@ void BuiltinLayer<Dtype>::Backward_cpu(const Blobs& top, const vector<bool>& pro
   const Node& node = LayerOf(*net_);
   ReshapeInputs(*net_, bottom, top);
   TakeValues(bottom, net_->passes() > 0 ? top : Blobs());
-  for (size_t i = 0; i < top.size(); ++i) {
+  for (size_t i = 0; i < node.tops.size(); ++i) {
     Blob<Dtype>& inner = Inner(*net_, node.tops[i]);
     inner.CopyFrom(*top[i]);
     inner.CopyFrom(*top[i], /*copy_diff=*/true);

@@ -13,7 +13,7 @@
 namespace caffe {
 namespace {
 
-using Creators = std::map<string, LayerRegistry<float>::Creator>;
+using Creators = LayerRegistry<float>::CreatorRegistry;
 
 std::mutex creators_mutex;
 
@@ -65,7 +65,7 @@ void LayerRegistry<Dtype>::AddCreator(const string& type, Creator creator) {
 }
 
 template <typename Dtype>
-shared_ptr<Layer<Dtype>> LayerRegistry<Dtype>::CreateLayer(const LayerParameter& param) {
+Shared<Layer<Dtype>> LayerRegistry<Dtype>::CreateLayer(const LayerParameter& param) {
   const string& type = param.type();
   const doppio::LayerTraits traits = doppio::TraitsOf(type);
   const bool is_python = traits.role == LayerRole::kPython;
@@ -84,10 +84,10 @@ shared_ptr<Layer<Dtype>> LayerRegistry<Dtype>::CreateLayer(const LayerParameter&
   if (doppio::FindLayerType(type) != nullptr)
     return std::make_shared<BuiltinLayer<Dtype>>(param, type);
   const string nearest = doppio::DidYouMean(type, LayerTypeList());
-  doppio::Fail("there is no layer type ", doppio::Quoted(type),
-               !nearest.empty() ? nearest
-                                : "; load its library with --plugin, or use one of " +
-                                      doppio::Joined(LayerTypeList()));
+  doppio::Fail("there is no layer type ", doppio::Quoted(type), nearest,
+               nearest.empty() ? ". " : " ",
+               "If it is a fork's, build it in with `make LAYERS=folder` or load it with --plugin",
+               nearest.empty() ? ". The known types are " + doppio::Joined(LayerTypeList()) : "");
 }
 
 template <typename Dtype>
@@ -97,6 +97,13 @@ vector<string> LayerRegistry<Dtype>::LayerTypeList() {
   const std::lock_guard lock(creators_mutex);
   for (const auto& [type, creator] : OwnCreators()) types.insert(type);
   return {types.begin(), types.end()};
+}
+
+template <typename Dtype>
+auto LayerRegistry<Dtype>::Registry() -> CreatorRegistry& {
+  thread_local CreatorRegistry registry;
+  for (const string& type : LayerTypeList()) registry[type] = CreateLayer;
+  return registry;
 }
 
 template class LayerRegistry<float>;

@@ -61,6 +61,30 @@ int Blob<Dtype>::count(int first_axis, int end_axis) const {
 }
 
 template <typename Dtype>
+int Blob<Dtype>::offset(const vector<int>& indices) const {
+  int offset = 0;
+  for (int axis = 0; axis < std::ssize(indices); ++axis) {
+    Require(0 <= indices[axis] && indices[axis] < shape(axis), "axis ", axis, " of size ",
+            shape(axis), " has no index ", indices[axis]);
+    offset = offset * shape(axis) + indices[axis];
+  }
+  return offset * count(static_cast<int>(indices.size()));
+}
+
+template <typename Dtype>
+const int* Blob<Dtype>::gpu_shape() const {
+  if (!gpu_shape_) gpu_shape_ = std::make_shared<Storage>(kMaxBlobAxes * sizeof(int));
+  gpu_shape_->Assign(shape_.data(), shape_.size() * sizeof(int), Caffe::device_memory());
+  return static_cast<const int*>(gpu_shape_->Read(Caffe::device_memory()));
+}
+
+template <typename Dtype>
+shared_ptr<SyncedMemory> Blob<Dtype>::Memory(Part part) const {
+  Fresh(part);
+  return std::make_shared<SyncedMemory>(parts_[part]);
+}
+
+template <typename Dtype>
 Storage& Blob<Dtype>::Fresh(Part part) const {
   if (refresh_) refresh_(part);
   return *parts_[part];
@@ -98,8 +122,12 @@ const Dtype* Blob<Dtype>::gpu_diff() const {
 
 template <typename Dtype>
 void Blob<Dtype>::set_cpu_data(Dtype* data) {
-  Require(data != nullptr, "set_cpu_data was given a null pointer");
   Fresh(kData).Adopt(data, count_ * sizeof(Dtype));
+}
+
+template <typename Dtype>
+void Blob<Dtype>::set_gpu_data(Dtype* data) {
+  Fresh(kData).Adopt(data, count_ * sizeof(Dtype), Caffe::device_memory());
 }
 
 template <typename Dtype>
@@ -144,7 +172,7 @@ void Blob<Dtype>::Update() {
 template <typename Dtype>
 void Blob<Dtype>::FromProto(const BlobProto& proto, bool reshape) {
   const Shape stored = ShapeOf(proto);
-  Require(reshape || HasShape(proto, ShapeOf(*this)), "a stored blob of shape ", stored,
+  Require(reshape || ShapeEquals(proto), "a stored blob of shape ", stored,
           " does not fit one of shape ", ShapeOf(*this));
   doppio::RequireAllValues(proto);
   if (reshape) SetShape(*this, stored);
@@ -153,8 +181,8 @@ void Blob<Dtype>::FromProto(const BlobProto& proto, bool reshape) {
     std::ranges::copy(values, static_cast<Dtype*>(Fresh(part).Overwrite(nullptr)));
   };
   load(kData, proto.data());
-  if (proto.data_size() != count_ || !proto.double_data().empty())
-    load(kData, doppio::ValuesOf(proto));
+  load(kData, proto.double_data());
+  if (proto.data().empty() && proto.double_data().empty()) load(kData, doppio::ValuesOf(proto));
   load(kDiff, proto.diff());
   load(kDiff, proto.double_diff());
 }
@@ -163,8 +191,17 @@ template <typename Dtype>
 void Blob<Dtype>::ToProto(BlobProto* proto, bool write_diff) const {
   proto->Clear();
   for (const int size : shape_) proto->mutable_shape()->add_dim(size);
-  proto->mutable_data()->Add(cpu_data(), cpu_data() + count_);
-  if (write_diff) proto->mutable_diff()->Add(cpu_diff(), cpu_diff() + count_);
+  const auto store = [&](auto* data, auto* diff) {
+    data->Add(cpu_data(), cpu_data() + count_);
+    if (write_diff) diff->Add(cpu_diff(), cpu_diff() + count_);
+  };
+  if (std::is_same_v<Dtype, float>) return store(proto->mutable_data(), proto->mutable_diff());
+  store(proto->mutable_double_data(), proto->mutable_double_diff());
+}
+
+template <typename Dtype>
+bool Blob<Dtype>::ShapeEquals(const BlobProto& proto) const {
+  return doppio::HasShape(proto, ShapeOf(*this));
 }
 
 template <typename Dtype>
@@ -177,5 +214,8 @@ void Blob<Dtype>::Share(const Blob& other, Part part) {
 }
 
 template class Blob<float>;
+template class Blob<double>;
+template class Blob<int>;
+template class Blob<unsigned>;
 
 }  // namespace caffe

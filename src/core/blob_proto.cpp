@@ -50,11 +50,6 @@ std::vector<float> RawValues(const caffe::BlobProto& blob) {
 
 }  // namespace
 
-void SetShape(Blob& blob, const Shape& shape) {
-  RequireValidShape(shape);
-  blob.Reshape(std::vector<int>(shape.begin(), shape.end()));
-}
-
 Shape ShapeOf(const caffe::BlobShape& shape) {
   Shape sizes(shape.dim().begin(), shape.dim().end());
   RequireValidShape(sizes);

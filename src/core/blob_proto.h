@@ -10,8 +10,16 @@ namespace doppio {
 
 using Blob = caffe::Blob<float>;
 
-inline Shape ShapeOf(const Blob& blob) { return {blob.shape().begin(), blob.shape().end()}; }
-void SetShape(Blob& blob, const Shape& shape);
+template <class T>
+Shape ShapeOf(const caffe::Blob<T>& blob) {
+  return {blob.shape().begin(), blob.shape().end()};
+}
+
+template <class T>
+void SetShape(caffe::Blob<T>& blob, const Shape& shape) {
+  RequireValidShape(shape);
+  blob.Reshape(std::vector<int>(shape.begin(), shape.end()));
+}
 
 // These fail unless a blob can have the shape.
 Shape ShapeOf(const caffe::BlobShape& shape);

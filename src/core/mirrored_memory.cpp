@@ -6,10 +6,10 @@
 
 namespace doppio {
 
-MirroredMemory::MirroredMemory(void* memory, size_t bytes)
-    : bytes_(bytes),
-      host_{.memory = {static_cast<std::byte*>(memory), [](std::byte* /*memory*/) {}},
-            .is_current = true} {}
+MirroredMemory::MirroredMemory(void* memory, size_t bytes, Device* device) : bytes_(bytes) {
+  Copy& copy = device != nullptr ? gpus_.emplace_back() : host_;
+  copy = {device, {static_cast<std::byte*>(memory), [](std::byte* /*memory*/) {}}, true};
+}
 
 MirroredMemory::Copy& MirroredMemory::CopyOn(Device* device) {
   Copy* copy = &host_;

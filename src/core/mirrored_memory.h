@@ -16,8 +16,8 @@ class MirroredMemory {
   using Filler = std::function<void(void* host_memory)>;
 
   explicit MirroredMemory(size_t bytes = 0) : bytes_(bytes) {}
-  // With the caller's memory as the host's copy.
-  MirroredMemory(void* memory, size_t bytes);
+  // With the caller's memory as that device's copy.
+  MirroredMemory(void* memory, size_t bytes, Device* device);
 
   size_t bytes() const { return bytes_; }
 

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "core/error.h"
+
 namespace doppio {
 namespace {
 
@@ -151,10 +153,19 @@ void* Storage::Expose() {
   return (endless_lease_ = Lease(nullptr)).get();
 }
 
-void Storage::Adopt(void* memory, size_t bytes) {
+void Storage::Adopt(void* memory, size_t bytes, Device* device) {
+  Require(memory != nullptr, "set_cpu_data or set_gpu_data was given a null pointer");
+  Require(device == nullptr || reinterpret_cast<uintptr_t>(memory) % 256 == 0,
+          "set_gpu_data needs memory that is aligned to 256 bytes, as cudaMalloc's is");
   const std::lock_guard lock(mutex_);
-  Replace(MirroredMemory(memory, bytes));
-  Expose();
+  Replace(MirroredMemory(memory, bytes, device));
+  device != nullptr ? Lease(device).get() : Expose();
+}
+
+std::pair<bool, bool> Storage::CurrentCopies() {
+  const std::lock_guard lock(mutex_);
+  FollowGpuLease();
+  return {memory_.IsCurrent(nullptr), memory_.CurrentGpu() != nullptr};
 }
 
 bool Storage::HostEquals(Storage& other) {

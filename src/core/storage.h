@@ -39,8 +39,10 @@ class Storage {
   std::shared_ptr<void> Lease(Device* device);
   // The same on the host, for a raw pointer, which may be written at any later time.
   void* Expose();
-  // Takes the program's memory, exposed, for its own on the host.
-  void Adopt(void* memory, size_t bytes);
+  // Takes the program's memory, exposed, for its own on that device.
+  void Adopt(void* memory, size_t bytes, Device* device = nullptr);
+  // Whether the host has the latest contents, and whether a GPU has.
+  std::pair<bool, bool> CurrentCopies();
   // Counts a write to leased or exposed host memory as a change, by comparing with a copy.
   void NoticeWrites();
   // The host's leases keep the values that they have now, and no longer follow this storage.

@@ -80,6 +80,8 @@ class Database final : public caffe::db::DB {
       Require(found.has_value(), Quoted(source), " is no database: it has neither the data.mdb of ",
               "an LMDB nor the CURRENT of a LevelDB; convert_imageset makes one from images");
     } else if (mode == caffe::db::NEW) {
+      std::error_code not_empty;
+      if (is_directory(fs::symlink_status(source, not_empty))) fs::remove(source, not_empty);
       Require(!Exists(source), Quoted(source),
               " already exists; remove it, or choose another name");
       draft_.emplace(source);

@@ -102,7 +102,7 @@ class LmdbReader final : public Store {
     }
     bool valid() override { return !path_.empty(); }
     std::string key() override { return std::string(key_); }
-    std::string_view view() override { return value_; }
+    std::pair<const char*, size_t> bytes() override { return {value_.data(), value_.size()}; }
     bool views_last() override { return true; }
 
    private:

@@ -81,7 +81,7 @@ GpuFindings ExamineGpus() {
 }
 
 std::vector<std::string> GpuEngineNames() {
-#ifdef USE_CUDNN
+#ifdef DOPPIO_HAS_CUDNN
   return {"cuda", "cudnn"};
 #else
   return {"cuda"};

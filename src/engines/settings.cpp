@@ -1,6 +1,4 @@
 // The calling thread's choice of device, engine and precision.
-#include <gflags/gflags.h>
-
 #include <algorithm>
 #include <cstdlib>
 
@@ -25,6 +23,7 @@ std::string FromEnvironment(const char* name) {
 
 thread_local Settings settings{.engine = FromEnvironment("DOPPIO_ENGINE"),
                                .precision = FromEnvironment("DOPPIO_PRECISION")};
+thread_local int solver_count = 1, solver_rank = 0;
 
 Settings& ChangeSettings() {
   settings.chosen = nullptr;
@@ -80,6 +79,11 @@ int Caffe::FindDevice(int first_id) {
 }
 
 int Caffe::current_device() { return doppio::settings.device; }
+
+void Caffe::set_solver_count(int count) { doppio::solver_count = count; }
+void Caffe::set_solver_rank(int rank) { doppio::solver_rank = rank; }
+int Caffe::solver_count() { return doppio::solver_count; }
+int Caffe::solver_rank() { return doppio::solver_rank; }
 
 doppio::Device* Caffe::device_memory() {
   return doppio::GetEngine("cuda", current_device(), doppio::Precision::kFp32).traits().device;

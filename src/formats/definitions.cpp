@@ -1,7 +1,7 @@
 // Nets and solvers, with the lines at which their parts were written.
 #include <algorithm>
-#include <array>
 
+#include "caffe/util/upgrade_proto.hpp"
 #include "core/error.h"
 #include "formats/disk.h"
 #include "formats/files.h"
@@ -45,13 +45,7 @@ SolverDefinition Define(caffe::SolverParameter written, const std::string& file,
       solver.lines.emplace(type.field(i)->name(), line);
   }
 
-  if (param.has_solver_type()) {
-    constexpr std::array kTypes{"SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"};
-    Require(!param.has_type(), solver.Place("solver_type"),
-            "both type and the old solver_type are given; remove solver_type");
-    param.set_type(kTypes.at(param.solver_type()));
-    param.clear_solver_type();
-  }
+  WithPlace(solver.Place("solver_type"), [&] { caffe::UpgradeSolverType(&param); });
 
   const auto define = [&](const char* field, int index, caffe::NetParameter& net) {
     const TextPlaces* inner =

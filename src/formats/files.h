@@ -32,6 +32,13 @@ struct SolverDefinition {
   std::string Place(const std::string& field) const;
 };
 
+// In the order of the old solver_type.
+constexpr const char* kSolverTypes[] = {"SGD",     "Nesterov", "AdaGrad",
+                                        "RMSProp", "AdaDelta", "Adam"};
+
+// Fails if a field or value that `make LAYERS=` added is set, since `reader` would ignore it.
+void RefuseForkFields(const google::protobuf::Message& settings, const char* reader);
+
 NetDefinition ReadNet(const std::string& path);
 NetDefinition DefineNet(const caffe::NetParameter& param);
 SolverDefinition ReadSolver(const std::string& path);

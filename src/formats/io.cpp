@@ -1,7 +1,7 @@
 // The public functions over messages.
 #include "caffe/util/io.hpp"
 
-#include <glog/logging.h>
+#include <random>
 
 #include "caffe/util/upgrade_proto.hpp"
 #include "formats/disk.h"
@@ -52,6 +52,15 @@ bool ReadProtoFromBinaryFile(const std::string& path, Message* proto) {
 
 void WriteProtoToBinaryFile(const Message& proto, const std::string& path) {
   doppio::WriteBinary(proto, path);
+}
+
+void MakeTempDir(string* path) {
+  namespace fs = std::filesystem;
+  do {
+    *path =
+        (fs::temp_directory_path() / ("caffe." + std::to_string(std::random_device()()))).string();
+  } while (!fs::create_directory(*path));
+  fs::permissions(*path, fs::perms::owner_all);
 }
 
 void ReadNetParamsFromTextFileOrDie(const std::string& path, NetParameter* param) {

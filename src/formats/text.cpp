@@ -6,7 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "caffe/proto/caffe.pb.h"
+#include "caffe/layer_factory.hpp"
+#include "caffe/layer_role.hpp"
 #include "core/error.h"
 #include "formats/disk.h"
 
@@ -99,6 +100,17 @@ std::vector<std::string> EnumValues(const pb::Message& message, const std::strin
   return values;
 }
 
+// A fork's layer fails at its own block, but the cause is that its type is unknown.
+std::string UnknownTypeOr(const caffe::LayerParameter& layer, const std::string& otherwise) {
+  try {
+    if (layer.has_type() && caffe::RoleOf(layer.type()) != caffe::LayerRole::kPython)
+      caffe::LayerRegistry<float>::CreateLayer(layer);
+    return otherwise;
+  } catch (const caffe::Error& error) {
+    return error.what();
+  }
+}
+
 // `parsed` is as much as was read before the error.
 [[noreturn]] void Explain(const std::string& path, std::string_view text, const FirstError& error,
                           const pb::Message& parsed) {
@@ -111,6 +123,7 @@ std::vector<std::string> EnumValues(const pb::Message& message, const std::strin
   for (int line = 0; line <= error.line; ++line) {
     at = std::min(text.find('\n', line == 0 ? 0 : at + 1), text.size());
   }
+  const auto* net = dynamic_cast<const caffe::NetParameter*>(&parsed);
   const bool at_end = what.ends_with("got: ");
   std::string culprit;  // The parser reports these when it is past them, maybe by lines.
   if (what.starts_with("Message type") && what.find("has no field") != std::string::npos) {
@@ -118,6 +131,8 @@ std::vector<std::string> EnumValues(const pb::Message& message, const std::strin
     culprit = QuotedPart(what, 1);
     what = Str(type.substr(type.find('.') + 1), " has no field ", Quoted(culprit),
                FieldAdvice(type, culprit));
+    if (type == "caffe.LayerParameter" && net != nullptr && !net->layer().empty())
+      what = UnknownTypeOr(*net->layer().rbegin(), what);
   } else if (what.starts_with("Unknown enumeration value")) {
     const std::string field = QuotedPart(what, 1);
     culprit = QuotedPart(what, 0);
@@ -142,7 +157,6 @@ std::vector<std::string> EnumValues(const pb::Message& message, const std::strin
   std::ranges::replace_if(
       line, [](unsigned char c) { return c < ' '; }, ' ');
   line.erase(0, line.find_first_not_of(' '));
-  const auto* net = dynamic_cast<const caffe::NetParameter*>(&parsed);
   const bool named = net != nullptr && !net->layer().empty() && net->layer().rbegin()->has_name();
   Fail(path, ":", std::ranges::count(before, '\n') + 1, ": ",
        named ? Str("in or after layer ", Quoted(net->layer().rbegin()->name()), ": ") : "", what,

@@ -7,6 +7,7 @@
 #include <cctype>
 #include <unordered_map>
 
+#include "caffe/util/upgrade_proto.hpp"
 #include "core/error.h"
 
 namespace doppio {
@@ -144,10 +145,14 @@ void MoveTransform(pb::Message& block, V1& layer) {
   }
 }
 
-void UpgradeV1(V1& old, caffe::LayerParameter& layer) {
+void MoveTransform(V1& old) {
   if (old.type() == V1::DATA) MoveTransform(*old.mutable_data_param(), old);
   if (old.type() == V1::IMAGE_DATA) MoveTransform(*old.mutable_image_data_param(), old);
   if (old.type() == V1::WINDOW_DATA) MoveTransform(*old.mutable_window_data_param(), old);
+}
+
+void UpgradeV1(V1& old, caffe::LayerParameter& layer) {
+  MoveTransform(old);
   if (old.has_type()) layer.set_type(TypeName(old.type()));
   layer.mutable_blobs()->Swap(old.mutable_blobs());
 
@@ -208,6 +213,21 @@ void UpgradeLayers(NetDefinition& net) {
 
 }  // namespace
 
+void RefuseForkFields(const pb::Message& settings, const char* reader) {
+  constexpr int kFirstForkNumber = 100000000;  // As in cmake/layers/merge_proto.cpp.
+  const pb::Reflection& values = *settings.GetReflection();
+  for (const pb::FieldDescriptor* field : SetFields(settings)) {
+    const bool is_single = !field->is_repeated();
+    const bool is_enum = is_single && field->enum_type() != nullptr;
+    Require(std::max(field->number(), is_enum ? values.GetEnumValue(settings, field) : 0) <
+                kFirstForkNumber,
+            "this ", field->name(), " comes from the caffe.proto in LAYERS, and ", reader,
+            " would ignore it; remove it, or put the fork's own code for the layer in LAYERS");
+    if (is_single && field->message_type() != nullptr)
+      RefuseForkFields(values.GetMessage(settings, field), reader);
+  }
+}
+
 void UpgradeNet(NetDefinition& net, int input_line) {
   UpgradeLayers(net);
   UpgradeInputs(net, input_line);
@@ -221,3 +241,47 @@ void UpgradeNet(NetDefinition& net, int input_line) {
 }
 
 }  // namespace doppio
+
+namespace caffe {
+
+string UpgradeV1LayerType(V1LayerParameter::LayerType type) { return doppio::TypeName(type); }
+
+void UpgradeV0PaddingLayers(const NetParameter& old, NetParameter* upgraded) {
+  doppio::NetDefinition net{old, "", {}};
+  doppio::FoldPadding(net);
+  *upgraded = net.param;
+}
+
+bool UpgradeV0Net(const NetParameter& old, NetParameter* upgraded) {
+  UpgradeV0PaddingLayers(old, upgraded);
+  for (V1LayerParameter& layer : *upgraded->mutable_layers()) {
+    doppio::UpgradeV0(layer, "");
+    doppio::MoveTransform(layer);
+  }
+  return true;
+}
+
+bool UpgradeV1Net(const NetParameter& old, NetParameter* upgraded) {
+  doppio::NetDefinition net{old, "", {}};
+  doppio::UpgradeLayers(net);
+  *upgraded = net.param;
+  return true;
+}
+
+bool UpgradeNetAsNeeded(const string& file, NetParameter* param) {
+  doppio::NetDefinition net{*param, file, {}};
+  doppio::UpgradeNet(net, 0);
+  *param = std::move(net.param);
+  return true;
+}
+
+bool UpgradeSolverType(SolverParameter* param) {
+  if (!param->has_solver_type()) return false;
+  doppio::Require(!param->has_type(),
+                  "both type and the old solver_type are given; remove solver_type");
+  param->set_type(doppio::kSolverTypes[param->solver_type()]);
+  param->clear_solver_type();
+  return true;
+}
+
+}  // namespace caffe

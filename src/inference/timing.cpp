@@ -108,6 +108,7 @@ void Timer::Start() {
 
 void Timer::Stop() {
   if (!stopwatch_) return;
+  has_stopped_ = true;
   stopwatch_->Mark();
   milliseconds_ = static_cast<float>(std::exchange(stopwatch_, nullptr)->Laps()[0]);
 }

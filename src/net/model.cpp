@@ -54,8 +54,8 @@ bool Model::ReadersSkipPadding(int blob) const {
 
 Order Model::OrderOf(int node) const {
   const std::shared_ptr<const Sequence>& pairing = nodes[node].pairing;
-  return {seed + (pairing ? pairing->leader : node) + 1, group ? group->rank : 0,
-          group ? group->size : 1, pairing};
+  return {seed + (pairing ? pairing->leader : node) + 1, group ? group->rank : rank,
+          group ? group->size : ranks, pairing};
 }
 
 uint64_t Model::ClockSeed() const {

@@ -156,6 +156,7 @@ struct Model {
 
   // The ranks that train it together, if there are any. They have the same seed.
   std::shared_ptr<Group> group;
+  int rank = caffe::Caffe::solver_rank(), ranks = caffe::Caffe::solver_count();  // Without one.
 
   // Each data layer has its own random numbers, unless it is paired.
   Order OrderOf(int node) const;

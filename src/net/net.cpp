@@ -87,6 +87,14 @@ template <typename Dtype>
 Net<Dtype>::~Net() = default;
 
 template <typename Dtype>
+void Net<Dtype>::FilterNet(const NetParameter& param, NetParameter* filtered) {
+  *filtered = param;
+  auto& layers = *filtered->mutable_layer();
+  const auto leaves = [&](const auto& layer) { return !doppio::Stays(layer, param.state()); };
+  layers.erase(std::remove_if(layers.begin(), layers.end(), leaves), layers.end());
+}
+
+template <typename Dtype>
 void Net<Dtype>::ForwardFromTo(int start, int end, Dtype* loss) {
   const doppio::CallLock lock = network_->LockCall();
   if (network_->model().has_unchecked_weights) WarnOfMissingWeights();
@@ -196,12 +204,12 @@ Phase Net<Dtype>::phase() const {
 }
 
 template <typename Dtype>
-shared_ptr<Layer<Dtype>> Net<Dtype>::layer_by_name(const string& name) const {
+Shared<Layer<Dtype>> Net<Dtype>::layer_by_name(const string& name) const {
   return has_layer(name) ? layers_[layer_index_.at(name)] : nullptr;
 }
 
 template <typename Dtype>
-shared_ptr<Blob<Dtype>> Net<Dtype>::blob_by_name(const string& name) const {
+Shared<Blob<Dtype>> Net<Dtype>::blob_by_name(const string& name) const {
   return has_blob(name) ? blobs_[blob_index_.at(name)] : nullptr;
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "caffe/layers/memory_data_layer.hpp"
+#include "caffe/util/insert_splits.hpp"
 #include "layers/pairing.h"
 #include "net/model.h"
 
@@ -125,6 +126,7 @@ void MakeLayer(Node& node, const LayerParameter& param, bool is_standalone) {
   int tops = param.top_size();
   if (typeid(layer) == typeid(Builtin) || typeid(layer) == typeid(caffe::MemoryDataLayer<float>)) {
     node.type = FindLayerType(layer.layer_param().type());
+    RefuseForkFields(param, "the built-in layer");
     node.layer->blobs().clear();
     if (node.type->role == LayerRole::kLoss) node.loss_weights = {1};
     tops = std::max<int>(tops, node.loss_weights.size());
@@ -162,6 +164,8 @@ bool Stays(const LayerParameter& layer, const caffe::NetState& state) {
 
 Model::Model(NetDefinition definition, caffe::Layer<float>* standalone)
     : is_quiet(definition.is_quiet), standalone(standalone) {
+  if (definition.param.state().phase() == caffe::TEST) std::tie(rank, ranks) = std::pair(0, 1);
+  Require(0 <= rank && rank < ranks, "solver_rank is ", rank, ", but solver_count is ", ranks);
   AddImpliedSettings(definition.param);
   std::map<std::string, int> blob_index;
   for (PlacedLayer& placed : InsertSplits(Filter(definition))) {
@@ -204,3 +208,11 @@ Model::Model(NetDefinition definition, caffe::Layer<float>* standalone)
 }
 
 }  // namespace doppio
+
+void caffe::InsertSplits(const NetParameter& param, NetParameter* with_splits) {
+  vector<doppio::PlacedLayer> layers;
+  for (const LayerParameter& layer : param.layer()) layers.push_back({layer, ""});
+  *with_splits = param;
+  with_splits->clear_layer();
+  for (const auto& layer : doppio::InsertSplits(layers)) *with_splits->add_layer() = layer.param;
+}

@@ -3,23 +3,26 @@
 #include "solver/trainer.h"
 
 namespace caffe {
-namespace {
 
-std::unique_ptr<doppio::Trainer> NewTrainer(doppio::SolverDefinition definition,
-                                            const Solver<float>::Edit& edit) {
-  if (edit) edit(definition.param);
-  return std::make_unique<doppio::Trainer>(std::move(definition));
-}
-
-}  // namespace
+template <typename Dtype>
+Solver<Dtype>::Solver(doppio::SolverDefinition definition, const Edit& edit)
+    : trainer_([&] {
+        if (edit) edit(definition.param);
+        return std::make_unique<doppio::Trainer>(std::move(definition));
+      }()),
+      param_(trainer_->definition_.param),
+      net_(trainer_->net),
+      test_nets_(trainer_->test_nets),
+      iter_(trainer_->iteration_),
+      current_step_(trainer_->rates_.step) {}
 
 template <typename Dtype>
 Solver<Dtype>::Solver(const SolverParameter& param, const Edit& edit)
-    : trainer_(NewTrainer(doppio::DefineSolver(param), edit)) {}
+    : Solver(doppio::DefineSolver(param), edit) {}
 
 template <typename Dtype>
 Solver<Dtype>::Solver(const string& file, const Edit& edit)
-    : trainer_(NewTrainer(doppio::ReadSolver(file), edit)) {}
+    : Solver(doppio::ReadSolver(file), edit) {}
 
 template <typename Dtype>
 Solver<Dtype>::~Solver() = default;
@@ -52,7 +55,7 @@ Dtype Solver<Dtype>::GetLearningRate() const {
 template <typename Dtype>
 void Solver<Dtype>::set_base_lr(Dtype rate) {
   const doppio::StateLock lock = net()->network().LockState();
-  trainer_->SetBaseRate(rate);
+  param_.set_base_lr(rate);
 }
 
 template <typename Dtype>
@@ -98,18 +101,13 @@ void Solver<Dtype>::add_callback(Callback* callback) {
 }
 
 template <typename Dtype>
-const SolverParameter& Solver<Dtype>::param() const {
-  return trainer_->param();
+auto Solver<Dtype>::callbacks() const -> const vector<Callback*>& {
+  return trainer_->callbacks;
 }
 
 template <typename Dtype>
-shared_ptr<Net<Dtype>> Solver<Dtype>::net() const {
-  return trainer_->net;
-}
-
-template <typename Dtype>
-const vector<shared_ptr<Net<Dtype>>>& Solver<Dtype>::test_nets() const {
-  return trainer_->test_nets;
+const vector<shared_ptr<Blob<Dtype>>>& Solver<Dtype>::history() const {
+  return trainer_->optimizer_.history;
 }
 
 template <typename Dtype>
@@ -117,6 +115,14 @@ int Solver<Dtype>::iter() const {
   return trainer_->iteration();
 }
 
+template <typename Dtype>
+auto SolverRegistry<Dtype>::Registry() -> CreatorRegistry& {
+  thread_local CreatorRegistry registry;
+  for (const char* type : doppio::kSolverTypes) registry[type] = CreateSolver;
+  return registry;
+}
+
 template class Solver<float>;
+template struct SolverRegistry<float>;
 
 }  // namespace caffe

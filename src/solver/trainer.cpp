@@ -37,6 +37,7 @@ void ShareUnlessGivenWeights(Trainer::Net& test, std::shared_ptr<Trainer::Net> t
 Trainer::Trainer(SolverDefinition definition)
     : definition_(std::move(definition)), rates_(definition_) {
   CheckCounts(definition_);
+  WithPlace(definition_.Place(""), [&] { RefuseForkFields(param(), "the solver"); });
   optimizer_.rule = RuleOf(definition_);
   optimizer_.weight_decay = param().weight_decay();
   // 16 MiB. On NVLink that takes some 0.1 ms, next to which a launch costs little.
@@ -126,6 +127,12 @@ void Trainer::Solve() {
 }
 
 void Trainer::PrepareSteps() {
+  const std::vector<Blob*>& weights = net->learnable_params();
+  const auto& history = optimizer_.history;
+  const auto fits = [](const Blob* blob, const auto& own) { return blob->count() == own->count(); };
+  Require(history.size() == weights.size() * optimizer_.rule.histories() &&
+              std::equal(weights.begin(), weights.end(), history.begin(), fits),
+          "the solver's net no longer has the parameters that the solver was made for");
   FinishIterations();
   network().BeginCall({});
   network().FollowSeed();

@@ -22,7 +22,6 @@ class Trainer {
   // The end of an iteration whose passes the program has run itself.
   void ApplyUpdate();
   float NextRate() const { return RateSchedule(rates_).Advance(iteration_); }
-  void SetBaseRate(float rate) { definition_.param.set_base_lr(rate); }
 
   void Join(const caffe::Ranks& ranks);
   void TestAll();
@@ -32,13 +31,15 @@ class Trainer {
   const caffe::SolverParameter& param() const { return definition_.param; }
   int iteration() const { return iteration_ + unfinished_; }
 
-  std::shared_ptr<Net> net;
-  std::vector<std::shared_ptr<Net>> test_nets;
+  caffe::Shared<Net> net;
+  caffe::SharedVector<Net> test_nets;
   caffe::ActionCallback action;
   std::function<void(const caffe::SolverReport&)> report;
   std::vector<caffe::Solver<float>::Callback*> callbacks;
 
  private:
+  friend class caffe::Solver<float>;
+
   Network& network() const { return net->network(); }
   Model& model() const { return network().model(); }
   Group* group() const { return model().group.get(); }

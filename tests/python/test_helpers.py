@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import caffe
 from caffe import layers as L
+from caffe.coord_map import crop
 
 
 def test_helpers_match_caffe_1_0(caffe_1_0):
@@ -68,3 +69,12 @@ def test_a_drawing_has_the_layers_of_its_phase():
 def test_graphviz_takes_a_drawing():
     caffe.draw.draw_net_to_file(drawn_net(), "net.svg")
     assert ">scored</text>" in Path("net.svg").read_text()
+
+
+def test_mistakes_in_a_spec_raise_what_caffe_raises():
+    data = L.Input(shape={"dim": [1, 1, 8, 8]})
+    with pytest.raises(TypeError, match="Concat input 1 is not a Top"):
+        L.Concat(data, "data")
+    for kind in AssertionError, ValueError:
+        with pytest.raises(kind, match="differ in scale"):
+            crop(L.Pooling(data, kernel_size=2, stride=2), data)

@@ -17,6 +17,10 @@ class MemoryDataLayer : public BuiltinLayer<Dtype> {
   explicit MemoryDataLayer(const LayerParameter& param)
       : BuiltinLayer<Dtype>(param, "MemoryData") {}
 
+  void DataLayerSetUp(const vector<Blob<Dtype>*>& bottom, const vector<Blob<Dtype>*>& top) {
+    this->SetUp(bottom, top);
+  }
+
   // The arrays are neither copied nor transformed, and must outlive the passes that read them.
   void Reset(const Dtype* data, const Dtype* labels, int rows);
   // The Datums are copied, and go through transform_param.

@@ -23,11 +23,16 @@ class Timer {
   }
   float MicroSeconds() { return MilliSeconds() * 1e3F; }
   float Seconds() { return MilliSeconds() / 1e3F; }
+  bool initted() const { return true; }
+  bool running() const { return stopwatch_ != nullptr; }
+  bool has_run_at_least_once() const { return running() || has_stopped_; }
 
  private:
   std::unique_ptr<doppio::Stopwatch> stopwatch_;
   float milliseconds_ = 0;
+  bool has_stopped_ = false;
 };
+using CPUTimer = Timer;
 
 // Times are in milliseconds.
 struct NetTiming {

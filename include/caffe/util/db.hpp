@@ -1,14 +1,11 @@
 // Databases of records in bytewise key order: LMDB and LevelDB. Failures throw caffe::Error.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <string_view>
-
-#include "caffe/error.hpp"
+#include "caffe/common.hpp"
 #include "caffe/proto/caffe.pb.h"
 
-namespace caffe::db {
+namespace caffe {
+namespace db {
 
 enum Mode : uint8_t {
   READ,   // Changes nothing on the disk. The folder's content, not GetDB, decides the backend.
@@ -24,9 +21,12 @@ class Cursor {
   virtual void Next() = 0;
   virtual bool valid() = 0;
   virtual std::string key() = 0;
-  virtual std::string_view view() = 0;         // The value, until the cursor moves.
-  virtual bool views_last() { return false; }  // Until the cursor is deleted, as an LMDB's do.
-  std::string value() { return std::string(view()); }
+  virtual pair<const char*, size_t> bytes() = 0;  // Of the value, until the cursor moves.
+  virtual bool views_last() { return false; }     // Until the cursor is deleted, as an LMDB's do.
+  std::string value() { return {bytes().first, bytes().second}; }
+#if __cplusplus >= 201703L || _MSVC_LANG >= 201703L
+  std::string_view view() { return {bytes().first, bytes().second}; }
+#endif
 };
 
 class Transaction {
@@ -49,4 +49,5 @@ class DB {
 DB* GetDB(DataParameter::DB backend);
 DB* GetDB(const std::string& backend);  // "lmdb" or "leveldb"
 
-}  // namespace caffe::db
+}  // namespace db
+}  // namespace caffe

@@ -4,12 +4,9 @@
 // for a message's file that does not exist. A file that is written appears whole or not at all.
 #pragma once
 
-#include <string>
-#include <string_view>
-#include <vector>
-
-#include "caffe/error.hpp"
+#include "caffe/common.hpp"
 #include "caffe/proto/caffe.pb.h"
+#include "caffe/util/format.hpp"
 
 namespace caffe {
 
@@ -39,12 +36,18 @@ inline bool ReadImageToDatum(const std::string& path, int label, int height, int
 inline bool ReadImageToDatum(const std::string& path, int label, bool is_color, Datum* datum) {
   return ReadImageToDatum(path, label, 0, 0, is_color, datum);
 }
+inline bool ReadImageToDatum(const string& path, int label, const string& encoding, Datum* datum) {
+  return ReadImageToDatum(path, label, 0, 0, true, encoding, datum);
+}
 inline bool ReadImageToDatum(const std::string& path, int label, Datum* datum) {
   return ReadImageToDatum(path, label, true, datum);
 }
 
 // Stores an image file as it is.
 bool ReadFileToDatum(const std::string& path, int label, Datum* datum);
+inline bool ReadFileToDatum(const string& path, Datum* datum) {
+  return ReadFileToDatum(path, -1, datum);
+}
 
 // From a cv::Mat of bytes. These are templates so that only their callers need OpenCV.
 template <class Mat>
@@ -81,9 +84,48 @@ std::vector<Datum> MatsToDatums(const Mat& image) {
 bool DecodeDatumNative(Datum* datum);
 bool DecodeDatum(Datum* datum, bool is_color);
 
+// To a cv::Mat, which is empty if a file cannot be read.
+template <class Mat = cv::Mat>
+Mat DatumToCVMat(const Datum& datum) {
+  const int pixels = datum.height() * datum.width(), channels = datum.channels();
+  Mat image(datum.height(), datum.width() * channels, /*CV_8U*/ 0);
+  for (int i = 0; i < pixels * channels; ++i)
+    image.data[i] = datum.data().at(i % channels * pixels + i / channels);
+  return image.empty() ? Mat() : image.reshape(channels);
+}
+template <class Mat = cv::Mat>
+Mat ReadImageToCVMat(const string& path, int height, int width, bool is_color = true) {
+  Datum datum;
+  return ReadImageToDatum(path, 0, height, width, is_color, &datum) ? DatumToCVMat<Mat>(datum)
+                                                                    : Mat();
+}
+template <class Mat = cv::Mat>
+Mat ReadImageToCVMat(const string& path, bool is_color = true) {
+  return ReadImageToCVMat<Mat>(path, 0, 0, is_color);
+}
+template <class Mat = cv::Mat>
+Mat DecodeDatumToCVMat(Datum datum, bool is_color) {
+  DecodeDatum(&datum, is_color);
+  return DatumToCVMat<Mat>(datum);
+}
+template <class Mat = cv::Mat>
+Mat DecodeDatumToCVMatNative(Datum datum) {
+  DecodeDatumNative(&datum);
+  return DatumToCVMat<Mat>(datum);
+}
+
+// A new folder among the system's temporary ones; and an unused name in such a folder.
+void MakeTempDir(string* path);
+inline void MakeTempFilename(string* path) {
+  MakeTempDir(path);
+  *path += "/file";
+}
+
+#if __cplusplus >= 201703L || _MSVC_LANG >= 201703L
 // Parses a database's record into planes of bytes or floats, decoding it if need be, and checks
 // that it is whole. `channels` is 1 or 3 to force that on an encoded image, or 0.
 void ParseRecord(std::string_view record, int channels, Datum* datum);
+#endif
 
 struct ListedImage {
   std::string name;  // As the list has it.
@@ -106,6 +148,6 @@ std::vector<std::string> ImagesUnder(const std::string& folder);
 std::vector<ListedImage> SplitOff(std::vector<ListedImage>& images, double share, uint64_t seed);
 
 // In a database's folder: line i names class i.
-inline constexpr const char* kClassNamesFile = "labels.txt";
+constexpr const char* kClassNamesFile = "labels.txt";
 
 }  // namespace caffe

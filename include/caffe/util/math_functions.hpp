@@ -4,29 +4,17 @@
 #include <cblas.h>
 
 #include <algorithm>
-#include <cmath>
+#include <cstring>
+#include <limits>
 #include <numeric>
 
 #include "caffe/common.hpp"
 
 #ifdef __CUDACC__
-#define CUDA_KERNEL_LOOP(i, n) \
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (n); i += blockDim.x * gridDim.x)
-#define CUDA_CHECK(call)                                                          \
-  do {                                                                            \
-    const cudaError_t status = (call);                                            \
-    if (status != cudaSuccess)                                                    \
-      throw ::caffe::Error(#call ": " + std::string(cudaGetErrorString(status))); \
-  } while (false)
-#define CUDA_POST_KERNEL_CHECK CUDA_CHECK(cudaGetLastError())
+#include <cublas_v2.h>
 #endif
 
 namespace caffe {
-
-constexpr int CAFFE_CUDA_NUM_THREADS = 512;
-inline int CAFFE_GET_BLOCKS(int n) {
-  return std::max(1, (n + CAFFE_CUDA_NUM_THREADS - 1) / CAFFE_CUDA_NUM_THREADS);
-}
 
 #define CAFFE_LIST(...) __VA_ARGS__
 #ifdef __CUDACC__
@@ -75,7 +63,21 @@ CAFFE_UNARY(caffe_exp, caffe_gpu_exp, std::exp(x[i]))
 CAFFE_UNARY(caffe_log, caffe_gpu_log, std::log(x[i]))
 CAFFE_UNARY(caffe_abs, caffe_gpu_abs, std::abs(x[i]))
 CAFFE_UNARY(caffe_cpu_sign, caffe_gpu_sign, T(x[i] > 0) - T(x[i] < 0))
+CAFFE_UNARY(caffe_cpu_fabs, caffe_gpu_fabs, std::abs(x[i]))
+CAFFE_UNARY(caffe_cpu_sgnbit, caffe_gpu_sgnbit, std::signbit(x[i]))
 // clang-format on
+
+template <typename T>
+int8_t caffe_sign(T x) {
+  return (x > 0) - (x < 0);
+}
+
+template <typename T>
+T caffe_nextafter(T x) {
+  return std::nextafter(x, std::numeric_limits<T>::max());
+}
+
+inline void caffe_memset(size_t bytes, int byte, void* y) { std::memset(y, byte, bytes); }
 
 // In GPU mode either pointer may be the GPU's.
 void caffe_memcpy(size_t bytes, const void* x, void* y);
@@ -85,8 +87,15 @@ void caffe_copy(int n, const T* x, T* y) {
 }
 
 template <typename T>
+T caffe_cpu_strided_dot(int n, const T* x, int x_step, const T* y, int y_step) {
+  double sum = 0;
+  for (int64_t i = 0; i < n; ++i) sum += x[i * x_step] * y[i * y_step];
+  return static_cast<T>(sum);
+}
+
+template <typename T>
 T caffe_cpu_dot(int n, const T* x, const T* y) {
-  return static_cast<T>(std::inner_product(x, x + n, y, 0.0));
+  return caffe_cpu_strided_dot(n, x, 1, y, 1);
 }
 
 template <typename T>
@@ -116,9 +125,78 @@ template <typename T>
 void caffe_rng_gaussian(int n, T mean, T deviation, T* y);
 template <typename T, typename Flag>
 void caffe_rng_bernoulli(int n, T probability, Flag* y) {
-  vector<T> draws(n);
-  caffe_rng_uniform<T>(n, 0, 1, draws.data());
-  std::transform(draws.begin(), draws.end(), y, [&](T draw) { return draw < probability; });
+  vector<float> draws(n);
+  caffe_rng_uniform<float>(n, 0, 1, draws.data());
+  std::transform(draws.begin(), draws.end(), y, [&](float draw) { return draw < probability; });
 }
+
+#ifdef __CUDACC__
+inline void caffe_gpu_memcpy(size_t bytes, const void* x, void* y) {
+  if (x != y) CUDA_CHECK(cudaMemcpy(y, x, bytes, cudaMemcpyDefault));
+}
+
+inline void caffe_gpu_memset(size_t bytes, int byte, void* y) {
+  CUDA_CHECK(cudaMemset(y, byte, bytes));
+}
+
+template <typename T>
+__device__ T caffe_gpu_atomic_add(T value, T* sum) {
+  return atomicAdd(sum, value);
+}
+
+// One for each thread and GPU. A program that uses it, or the next four, links cuBLAS.
+inline cublasHandle_t CublasHandle() {
+  thread_local map<int, shared_ptr<cublasContext>> handles;
+  shared_ptr<cublasContext>& handle = handles[Caffe::current_device()];
+  cublasHandle_t made = nullptr;
+  if (!handle) CUBLAS_CHECK(cublasCreate(&made));
+  if (!handle) handle.reset(made, cublasDestroy);
+  return handle.get();
+}
+
+// cuBLAS is column-major, so this computes the transpose of c from those of b and a.
+template <typename T>
+void caffe_gpu_gemm(CBLAS_TRANSPOSE a_order, CBLAS_TRANSPOSE b_order, int m, int n, int k, T alpha,
+                    const T* a, const T* b, T beta, T* c) {
+  const bool a_plain = a_order == CblasNoTrans, b_plain = b_order == CblasNoTrans;
+  CUBLAS_CHECK(cublasSgemm(CublasHandle(), b_plain ? CUBLAS_OP_N : CUBLAS_OP_T,
+                           a_plain ? CUBLAS_OP_N : CUBLAS_OP_T, n, m, k, &alpha, b, b_plain ? n : k,
+                           a, a_plain ? k : m, &beta, c, n));
+}
+
+template <typename T>
+void caffe_gpu_gemv(CBLAS_TRANSPOSE order, int m, int n, T alpha, const T* a, const T* x, T beta,
+                    T* y) {
+  if (order != CblasNoTrans) std::swap(m, n);
+  caffe_gpu_gemm(order, CblasNoTrans, m, 1, n, alpha, a, x, beta, y);
+}
+
+// The results of these two are on the host.
+template <typename T>
+void caffe_gpu_dot(int n, const T* x, const T* y, T* result) {
+  CUBLAS_CHECK(cublasSdot(CublasHandle(), n, x, 1, y, 1, result));
+}
+
+template <typename T>
+void caffe_gpu_asum(int n, const T* x, T* result) {
+  CUBLAS_CHECK(cublasSasum(CublasHandle(), n, x, 1, result));
+}
+
+// The host draws these.
+inline void caffe_gpu_rng_uniform(int n, unsigned int* y) {
+  vector<unsigned int> draws(n);
+  std::generate(draws.begin(), draws.end(), caffe_rng_rand);
+  caffe_gpu_memcpy(n * sizeof(*y), draws.data(), y);
+}
+#define CAFFE_GPU_DRAWS(kind)                         \
+  template <typename T>                               \
+  void caffe_gpu_rng_##kind(int n, T a, T b, T* y) {  \
+    vector<T> draws(n);                               \
+    caffe_rng_##kind(n, a, b, draws.data());          \
+    caffe_gpu_memcpy(n * sizeof(T), draws.data(), y); \
+  }
+CAFFE_GPU_DRAWS(uniform)
+CAFFE_GPU_DRAWS(gaussian)
+#endif
 
 }  // namespace caffe

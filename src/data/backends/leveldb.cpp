@@ -62,8 +62,9 @@ class LevelDb final : public Store {
     }
     bool valid() override { return at_->Valid(); }
     std::string key() override { return valid() ? at_->key().ToString() : ""; }
-    std::string_view view() override {
-      return valid() ? std::string_view(at_->value().data(), at_->value().size()) : "";
+    std::pair<const char*, size_t> bytes() override {
+      const leveldb::Slice value = valid() ? at_->value() : "";
+      return {value.data(), value.size()};
     }
 
    private:
