@@ -182,7 +182,7 @@ class Job:
 
     def _line(self, sample: Sample, copy: str) -> bytes:
         """A mask of 0 and 255 is copied as one of 0 and 1."""
-        if "\n" in f"{sample.image}{sample.source}":
+        if set("\t\n\r") & set(f"{sample.image}{sample.source}"):
             raise Error(f"a list cannot hold the name {str(sample.image)!r}; rename the file")
         mask = sample.source
         if self.data.is_binary:

@@ -18,6 +18,7 @@ import numpy as np
 
 from .. import _caffe, datasets, scoring
 from .._caffe import Error
+from .._text import printable
 from ..annotations import warn
 from ..predictor import Prediction, Predictor
 from ..scoring import Array
@@ -75,6 +76,7 @@ def _labels_of(names: Sequence[str], predictor: Predictor) -> dict[str, int]:
     if predictor.names[0] == "class 0" and len(names) == len(predictor.names):
         predictor.names = [*names]
     labels = {name: label for label, name in enumerate(predictor.names)}
+    labels |= {name: labels[printable(name)] for name in names if printable(name) in labels}
     if unknown := [name for name in names if name not in labels]:
         raise Error(
             f"the data has the class {unknown[0]!r}, which is not among the model's {len(labels)}; "
@@ -87,7 +89,7 @@ def _classify(predictor: Predictor, root: Path) -> Report:
     if (root / "train").is_dir():
         root = datasets.validation_folder(root) or root
     classes, images, _ = _caffe.read_class_folders(os.fspath(root), None, 0)
-    names = [name.decode(errors="backslashreplace").strip() for name in classes]
+    names = [printable(os.fsdecode(name)).strip() for name in classes]
     labels, count = _labels_of(names, predictor), len(predictor.names)
     paths = [root / os.fsdecode(path) for path, _ in images]
     truths, guesses, among_five, cases = [], [], [], []
@@ -185,7 +187,10 @@ def _plain(value: Any) -> Any:
 
 def _print_table(rows: Sequence[Sequence[Any]]) -> None:
     cells = [
-        [f"{x:.4f}" if isinstance(x, float) else "-" if x is None else str(x) for x in row]
+        [
+            f"{x:.4f}" if isinstance(x, float) else "-" if x is None else printable(str(x))
+            for x in row
+        ]
         for row in rows
     ]
     first, *widths = (max(map(len, column)) for column in zip(*cells))
@@ -220,7 +225,7 @@ def _print(report: Report, names: list[str], worst: int, form: str) -> None:
             numbered = [[f"{i} {names[i]}", *row] for i, row in zip(labels, matrix)]
             _print_table([["true \\ predicted", *labels], *numbered])
         for _, path, why in cases:
-            print(f"{path}: {why}")
+            print(printable(f"{path}: {why}"))
 
 
 def _plot(report: Report, names: list[str], path: Path) -> None:
@@ -259,4 +264,4 @@ def run(args: argparse.Namespace) -> None:
         report = _classify(predictor, args.data)
     _print(report, predictor.names, args.worst, args.format)
     if args.plot:
-        _plot(report, predictor.names, args.plot)
+        _plot(report, [*map(printable, predictor.names)], args.plot)

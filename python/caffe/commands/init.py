@@ -17,6 +17,7 @@ from google.protobuf import text_format
 
 from .. import _caffe, datasets, finetuning, zoo
 from .._caffe import Error
+from .._text import printable
 from ..annotations import in_parallel
 from ..finetuning import layers_text
 from ..models import fields
@@ -57,11 +58,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a model of the zoo, or a folder with {zoo.DEPLOY} and {zoo.WEIGHTS}",
     )
     add("--output", default="finetune", metavar="FOLDER", help="the default is finetune")
-    add("--size", type=positive, help="the side of the net's input")
-    add("--epochs", type=positive, default=10, help="the default is 10")
-    add("--batch_size", type=positive, help="the default is 32 to classify, and else 16")
+    add("--size", type=positive, metavar="N", help="the side of the net's input")
+    add("--epochs", type=positive, metavar="N", default=10, help="the default is 10")
+    add(
+        "--batch_size",
+        type=positive,
+        metavar="N",
+        help="the default is 32 to classify, and else 16",
+    )
     add("--validation", type=float, default=0.1, help="the share held out if there is no val/")
-    add("--seed", type=positive, default=1, help="decides the split and the training")
+    add("--seed", type=positive, metavar="N", default=1, help="decides the split and the training")
 
 
 def _find_images(data: Path, share: float, seed: int) -> tuple[list[bytes], Images, Images]:
@@ -260,7 +266,7 @@ def run(args: argparse.Namespace) -> None:
             NET: os.fsencode(MIRROR_NOTE + title + training),
             SOLVER: _solver_text(output, epoch, test_iter, task, args).encode(),
             zoo.DEPLOY: os.fsencode(title + deployed),
-            zoo.LABELS: b"".join(name + b"\n" for name in classes),
+            zoo.LABELS: "".join(printable(os.fsdecode(name)) + "\n" for name in classes).encode(),
             "pretrained.caffemodel": (source / zoo.WEIGHTS).read_bytes(),
         }
         for name, content in files.items():

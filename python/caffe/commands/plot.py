@@ -17,6 +17,7 @@ from typing import Any
 
 from .._caffe import Error
 from .._files import write_whole
+from .._text import printable
 
 Point = tuple[str, str, int, float]  # The value's name, its net, the iteration, and the value.
 MOST_PANELS = 12
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _from_log(text: str) -> Iterator[Point]:
     iteration, test_net = 0, "test"
     outputs: dict[tuple[str, str], list[float]] = defaultdict(list)  # Since the last heading.
-    for line in [*text.splitlines(), "Iteration 0"]:
+    for line in [*re.split("[\r\n]", text), "Iteration 0"]:
         if found := _OUTPUT.search(line):
             net = "train" if found[1] == "Train" else test_net
             name = "total loss" if found[3] == "loss" else found[2] or found[3]
@@ -119,7 +120,9 @@ def run(args: argparse.Namespace) -> None:
     colors: dict[str, str] = {}  # A curve has the same in each panel.
     with drawing(output, (4.8 * columns, 3.6 * rows)) as figure:
         for place, name in enumerate(names, 1):
-            panel = figure.add_subplot(rows, columns, place, title=name, xlabel="iteration")
+            panel = figure.add_subplot(
+                rows, columns, place, title=printable(name), xlabel="iteration"
+            )
             labels = []
             for path, curves in runs.items():
                 for net, values in sorted(curves.get(name, {}).items(), reverse=True):
@@ -127,7 +130,7 @@ def run(args: argparse.Namespace) -> None:
                     color = colors.setdefault(labels[-1], f"C{len(colors)}")
                     style = "." if len(values) <= 50 else ""
                     panel.plot(*zip(*sorted(values.items())), color=color, marker=style)
-            panel.legend(panel.get_lines(), labels)
+            panel.legend(panel.get_lines(), map(printable, labels))
             panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
             panel.grid(alpha=0.3)
     print(f"Wrote {output}")
