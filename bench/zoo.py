@@ -5,7 +5,8 @@
 With --check it times nothing, but exports each net as it is, losses included, and requires that
 onnx's checker accepts it and that ONNX Runtime gives Doppio's outputs. With --in_opencv it does
 that for each inference net and the cv2 that is installed. With --dnn it compares caffe.dnn with
-OpenCV 4 on Caffe's own files, in results and in time.
+OpenCV 4 on Caffe's own files, in results and in time. With --reimport it requires that each
+export, imported again, gives the net's outputs.
 """
 
 import argparse
@@ -30,6 +31,7 @@ import onnxruntime
 
 import caffe
 from caffe.export import to_onnx
+from caffe.importer import from_onnx
 
 Inputs = dict[str, Any]
 Pass = Callable[[], object]
@@ -56,6 +58,12 @@ def check_export(model: Any, files: Path) -> str:
     del exported
     names = [output.name for output in session.get_outputs()]
     return agreement(model, dict(zip(names, session.run(None, inputs))), net.forward())
+
+
+def check_import(model: Any, files: Path) -> str:
+    net, inputs = load(model, files)
+    imported = from_onnx(to_onnx(net), {name: x.shape for name, x in inputs.items()})
+    return agreement(model, imported.net().forward(**inputs), net.forward())
 
 
 def agreement(model: Any, results: Inputs, expected: Inputs) -> str:
@@ -226,6 +234,7 @@ def main() -> None:
     parser.add_argument("suite", type=Path, help="the folder with check.py and expected.json")
     parser.add_argument("models", nargs="*", help="the default is all")
     parser.add_argument("--check", action="store_true")
+    parser.add_argument("--reimport", action="store_true")
     parser.add_argument("--in_opencv", action="store_true")
     parser.add_argument("--dnn", action="store_true")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each model and runtime")
@@ -245,8 +254,9 @@ def main() -> None:
                 apart(prepare, models[name], files, folder)
             return folder
 
-        if args.check:
-            sys.exit(not check_all(models, check_export, lambda _: files))
+        if args.check or args.reimport:
+            check = check_import if args.reimport else check_export
+            sys.exit(not check_all(models, check, lambda _: files))
         if args.in_opencv:
             sys.exit(not check_all(models, check_in_opencv, folder_of))
         (time_dnn if args.dnn else time_all)(models, folder_of, args.seconds)

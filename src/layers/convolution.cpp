@@ -1,6 +1,7 @@
 // Convolution, its transpose, and Im2col, over any number of spatial axes.
 #include "layers/windows.h"
 #include "ops/conv.h"
+#include "ops/shapes.h"
 
 namespace doppio {
 namespace {
@@ -56,12 +57,29 @@ struct Geometry {
   }
 };
 
+// With a dilation that is wider than the image, the outer taps meet only padding. DeepLab has such.
+Value WithoutIdleTaps(Graph& graph, Value weights, Window& window, const Shape& input) {
+  Shape kept = weights->shape, start(kept.size(), 0);
+  for (int i = 0; i < window.rank; ++i) {
+    WindowAxis& axis = window.axis[i];
+    const bool is_centred = axis.kernel % 2 == 1 && axis.pad == axis.kernel / 2 * axis.dilation;
+    if (axis.dilation == 1 || axis.dilation < input[i] || !is_centred) continue;
+    start[i + 2] = axis.kernel / 2;
+    kept[i + 2] = 1;
+    axis = {.stride = axis.stride};
+  }
+  if (kept == weights->shape) return weights;
+  const Part part{graph.NewTensor(kept), start};
+  graph.Add(Extract{weights, {part}});
+  return part.value;
+}
+
 // T is Conv or, for Deconvolution, ConvDataGrad. All bottoms share the blobs.
 template <class T>
 void LowerConvolution(LayerBuilder& layer) {
   constexpr bool kTransposed = std::is_same_v<T, ConvDataGrad>;
   const caffe::ConvolutionParameter& param = layer.param.convolution_param();
-  const Geometry geometry(layer, kTransposed);
+  Geometry geometry(layer, kTransposed);
   const int64_t channels = geometry.channels;
   const bool is_depthwise = layer.param.type() == "ConvolutionDepthwise";  // Whatever is written.
   const int64_t outputs = is_depthwise ? channels : param.num_output();
@@ -76,6 +94,8 @@ void LowerConvolution(LayerBuilder& layer) {
       kTransposed ? Shape{channels, outputs / groups} : Shape{outputs, channels / groups};
   Value weights = layer.Param("weights", pairs + geometry.kernel, param.weight_filler());
   weights = Reshaped(layer.graph, weights, pairs + AtLeast2d(geometry.kernel));
+  if (!kTransposed)
+    weights = WithoutIdleTaps(layer.graph, weights, geometry.window, AtLeast2d(geometry.input));
   Value bias = param.bias_term() ? layer.Param("bias", {outputs}, param.bias_filler()) : nullptr;
   for (int i = 0; i < layer.param.bottom_size(); ++i) {
     layer.RequireSameShape(i);

@@ -10,6 +10,8 @@ import numpy as np
 from .builder import Builder, Op, Operand, Value, imports, require
 from .source import Constant
 
+_MOST_TERMS = 16  # Of a sum along an inner axis that is written as a Slice and an Eltwise.
+
 
 def _lined_up(b: Builder, x: Operand, y: Operand) -> tuple[Value, Operand]:
     """The larger blob, at the shape of the result, and the other with as many axes."""
@@ -102,6 +104,9 @@ def reduced(b: Builder, kind: str, x: Value, axes: Sequence[int]) -> Value:
         }
         shape = x.blob_shape[:2] + (1,) * len(axes)
         return b.layer("Pooling", x, shape=shape, pooling_param=settings).transpose(x.order)
+    size, is_last = x.shape[axes[0]], x.order[axes[0]] == x.ndim - 1
+    if kind == "Sum" and len(axes) == 1 and 1 < size <= _MOST_TERMS and axes[0] and not is_last:
+        return b.eltwise("SUM", *b.split(x, axes[0], range(1, size)))
     kept = sorted(set(range(x.ndim)) - set(axes), key=x.order.__getitem__)
     order = [*kept, *sorted(axes, key=x.order.__getitem__)]
     needs_permute = x.transpose(order).order != x.stored.order

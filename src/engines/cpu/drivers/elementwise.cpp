@@ -80,7 +80,8 @@ std::optional<Kernel> ReduceKernel(const Reduce& op) {
         if (stride == 0)
           *sums += std::transform_reduce(terms, terms + count, 0.0, std::plus(),
                                          [](double term) { return term; });
-        for (int i = 0; stride != 0 && i < count; ++i) sums[i * stride] += terms[i];
+        if (stride == 1) std::transform(sums, sums + count, terms, sums, std::plus());
+        for (int i = 0; stride > 1 && i < count; ++i) sums[i * stride] += terms[i];
       });
     });
     ParallelRanges(outputs, parts.parts(), [&](Range range) {
