@@ -59,13 +59,18 @@ class Job:
 
     def _backbone(self, net: Any, file: Path, levels: int) -> tuple[str, list[str]]:
         """The layers before the classifier's own, and their last blob of each of the least sizes."""
-        loaded, last = Net(file, caffe_pb2.TEST), {}
+        renamed = {net.layer[0].top[0]: "data", "data": net.layer[0].top[0]}
+        for layer in net.layer:
+            for wires in layer.bottom, layer.top:
+                wires[:] = [renamed.get(name, name) for name in wires]
+        (adapted := self.draft / file.name).write_text(layers_text(net.layer), "utf-8")
+        loaded, last = Net(adapted, caffe_pb2.TEST), {}
         for index, layer in enumerate(net.layer[1:], 1):
             shape = loaded.blobs[layer.top[0]].shape if layer.top else ()
-            if len(shape) == 4 and shape[2] > 1:
+            if len(shape) == 4 and shape[2] == shape[3] > 1:
                 last[shape[2]] = index
-        if not last or net.layer[0].top[0] != "data":
-            raise Error(f'{file} must have an input "data", and layers that give maps of features')
+        if not last:
+            raise Error(f"{file} has no layers that give maps of features; choose another --from")
         ends = [last[side] for side in sorted(last)[:levels]][::-1]
         return layers_text(net.layer[1 : max(ends) + 1]), [net.layer[i].top[0] for i in ends]
 
@@ -76,8 +81,8 @@ class Job:
             first.transform_param, preserving_proto_field_name=True
         )
         colors = {x: settings[x] for x in settings if x in ("mean_value", "scale", "std_value")}
-        if "mean_file" in settings or first.data_param.rgb:
-            raise Error(f"{file} must take B, G, R pixels, and have mean_value and no mean_file")
+        if "mean_file" in settings:
+            raise Error(f"{file} has a mean_file, which suits one size only; give it mean_value")
         channels = first.input_param.shape[0].dim[1]
         colors["force_gray" if channels == 1 else "force_color"] = True
         body, readers, deploy = Writer(), Writer(), Writer()

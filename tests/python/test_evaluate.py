@@ -196,6 +196,10 @@ def test_the_commands_train_score_and_export_a_model(layout, score):
     net.average("pool")
     net.linear("fc", 5)
     net.layer("Softmax", "prob")
+    if layout == "masks":  # As caffe import writes them.
+        net.text = net.text.replace('"data"', '"input"').replace(
+            "input_param", "data_param { rgb: true } input_param"
+        )
     save("small/deploy.prototxt", net.text)
     caffe.set_random_seed(1)
     caffe.Net("small/deploy.prototxt", caffe.TEST).save("small/weights.caffemodel")
