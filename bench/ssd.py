@@ -155,6 +155,10 @@ def time_peer() -> None:
         torch.cuda.synchronize()
 
     report("torchvision, eager and channels-last", steps)
+    # Its matching and loss loop over the pictures in Python, with shapes that vary.
+    model.backbone.compile()
+    model.head.compile()
+    report("With its backbone and head compiled", steps)
 
 
 def main() -> None:

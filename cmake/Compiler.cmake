@@ -19,7 +19,7 @@ if(NOT MSVC)
   string(APPEND CMAKE_CXX_FLAGS " -Wno-missing-field-initializers")
   add_link_options(LINKER:--as-needed)
 endif()
-string(APPEND CMAKE_CXX_FLAGS " -DCAFFE_NO_BOOST")  # See caffe/util/shared.hpp.
+string(APPEND CMAKE_CXX_FLAGS " -DCAFFE_LEAN")  # Our sources need neither Boost nor CUDA.
 if(SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG -fno-omit-frame-pointer")
   string(APPEND CMAKE_CXX_FLAGS " -fsanitize=${SANITIZE} -fno-sanitize-recover=all")

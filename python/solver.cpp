@@ -34,13 +34,14 @@ void Interruptible(const Held<Solver>& self, Work work) {
   if (raised) std::rethrow_exception(raised);
 }
 
-struct SolverWithCallbacks : Solver {
-  struct Pair final : Callback {
+// The deleter of a solver, which keeps its callbacks for as long as that lives.
+struct Callbacks {
+  struct Pair final : Solver::Callback {
     std::function<void()> start, gradients_ready;
     void on_start() override { start(); }
     void on_gradients_ready() override { gradients_ready(); }
   };
-  using Solver::Solver;
+  void operator()(const Solver* solver) const { delete solver; }
   std::list<Pair> pairs;
 };
 
@@ -51,9 +52,10 @@ void BindSolver(nb::module_& module) {
   nb::class_<Held<Solver>>(module, "NativeSolver")
       .def(nb::new_([](const string& file, const string& type) {
         const shared_ptr<Solver> solver = Construct([&] {
-          return std::make_shared<SolverWithCallbacks>(file, [&](caffe::SolverParameter& param) {
+          const auto edit = [&](caffe::SolverParameter& param) {
             if (!type.empty()) param.set_type(type);
-          });
+          };
+          return shared_ptr<Solver>(new Solver(file, edit), Callbacks());
         });
         return Held<Solver>{nullptr, solver, caffe::NetCall::StateLockOf(*solver->net())};
       }))
@@ -85,7 +87,7 @@ void BindSolver(nb::module_& module) {
       .def("add_callback", [](Self self, nb::object start, nb::object ready) {
         const python::Callback on_start(std::move(start)), on_ready(std::move(ready));
         self.Run([&](Solver& solver) {
-          auto& pair = static_cast<SolverWithCallbacks&>(solver).pairs.emplace_back();
+          auto& pair = std::get_deleter<Callbacks>(self.object)->pairs.emplace_back();
           pair.start = on_start;
           pair.gradients_ready = on_ready;
           solver.add_callback(&pair);

@@ -39,6 +39,7 @@ class BuiltinLayer : public Layer<Dtype> {
   doppio::Network* owner_ = nullptr;
   int index_ = 0;
   std::unique_ptr<doppio::Network> net_;
+  bool has_shapes_ = false;
 };
 
 extern template class BuiltinLayer<float>;

@@ -27,6 +27,8 @@
   name(const name&) = delete;         \
   name& operator=(const name&) = delete
 
+struct cublasContext;
+
 namespace cv {
 class Mat;
 }
@@ -66,6 +68,7 @@ class Caffe {
   static bool CheckDevice(int device_id);
   static int FindDevice(int first_id = 0);  // -1 if there is none from that one on.
   static int current_device();
+  static cublasContext* cublas_handle();  // In util/math_functions.hpp, for nvcc.
 
   // "auto", "blas", "cpu", "cuda" or "cudnn". The default is $DOPPIO_ENGINE, else "auto".
   static void set_engine(const string& engine);

@@ -47,7 +47,8 @@ class Solver {
   // That many iterations, with none of the work at the end.
   void Step(int iterations);
   // Ends an iteration whose passes the program has run itself: updates the weights from the diffs.
-  void ApplyUpdate();
+  // Step calls a subclass's own in place of each update.
+  virtual void ApplyUpdate();
   Dtype GetLearningRate() const;  // Of the next update.
   void set_base_lr(Dtype rate);
   void Snapshot();
@@ -80,6 +81,7 @@ class Solver {
 
  private:
   Solver(doppio::SolverDefinition definition, const Edit& edit);
+  doppio::Trainer& TrainerForSteps();
   std::unique_ptr<doppio::Trainer> trainer_;
 
  protected:

@@ -91,6 +91,12 @@ void BuiltinLayer<Dtype>::Reshape(const Blobs& bottom, const Blobs& top) {
     const bool in_place = i < bottom.size() && top[i] == bottom[i];
     if (!in_place) top[i]->ReshapeLike(Inner(*net_, node.tops[i]));
   }
+  const bool is_first = !std::exchange(has_shapes_, true);
+  if (node.type->shares_bottom && bottom.size() == 1 && top.size() == 1 && top[0] != bottom[0])
+    top[0]->ShareData(*bottom[0]);
+  if (node.type->sizes_by_values && !is_first) Forward_cpu(bottom, top);
+  if (!is_first || !this->layer_param_.has_dummy_data_param()) return;
+  for (size_t i = 0; i < top.size(); ++i) top[i]->CopyFrom(Inner(*net_, node.tops[i]));
 }
 
 // Gives the inner net the parameters, and each bottom that no top has replaced.

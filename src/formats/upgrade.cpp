@@ -146,9 +146,9 @@ void MoveTransform(pb::Message& block, V1& layer) {
 }
 
 void MoveTransform(V1& old) {
-  if (old.type() == V1::DATA) MoveTransform(*old.mutable_data_param(), old);
-  if (old.type() == V1::IMAGE_DATA) MoveTransform(*old.mutable_image_data_param(), old);
-  if (old.type() == V1::WINDOW_DATA) MoveTransform(*old.mutable_window_data_param(), old);
+  if (old.has_data_param()) MoveTransform(*old.mutable_data_param(), old);
+  if (old.has_image_data_param()) MoveTransform(*old.mutable_image_data_param(), old);
+  if (old.has_window_data_param()) MoveTransform(*old.mutable_window_data_param(), old);
 }
 
 void UpgradeV1(V1& old, caffe::LayerParameter& layer) {

@@ -69,9 +69,10 @@ void LowerArgMax(LayerBuilder& layer) {
 }  // namespace
 
 std::vector<LayerType> SelectionLayers() {
+  constexpr LayerTraits kFilter{.reads_on_host = true, .sizes_by_values = true};
   return {
       {"BatchReindex", {2, 2}, {1, 1}, LowerBatchReindex, {1}},
-      {"Filter", {2, kMany}, {1, kMany}, LowerFilter, {-1}, {.reads_on_host = true}},
+      {"Filter", {2, kMany}, {1, kMany}, LowerFilter, {-1}, kFilter},
       {"ArgMax", {1, 1}, {1, 1}, LowerArgMax, {0}},
   };
 }

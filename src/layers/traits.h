@@ -22,6 +22,8 @@ struct LayerTraits {
   bool reads_memory = false;    // Its records come from the program, through a MemoryDataLayer.
   bool skips_padding = false;   // It ignores rows of labels that are -1.
 
+  // The sizes of its tops follow from the values of its bottoms, after the first Reshape.
+  bool sizes_by_values = false;
   // As in Caffe, if it runs backward, its bottoms get their diffs whether or not they need them.
   bool gives_all_diffs = false;
   // Its blobs are sums of means and of variances, and the weight of those sums, which starts at 0.

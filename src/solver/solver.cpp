@@ -1,5 +1,6 @@
 #include "caffe/solver.hpp"
 
+#include "caffe/sgd_solvers.hpp"
 #include "solver/trainer.h"
 
 namespace caffe {
@@ -27,17 +28,29 @@ Solver<Dtype>::Solver(const string& file, const Edit& edit)
 template <typename Dtype>
 Solver<Dtype>::~Solver() = default;
 
+// Only our own classes are sure to have the update that can be fused with the passes.
+template <typename Dtype>
+doppio::Trainer& Solver<Dtype>::TrainerForSteps() {
+  const auto is_one_of = [&]<template <class> class... Classes>() {
+    return ((typeid(*this) == typeid(Classes<Dtype>)) || ...);
+  };
+  if (!is_one_of.template operator()<caffe::Solver, SGDSolver, NesterovSolver, AdaGradSolver,
+                                     RMSPropSolver, AdaDeltaSolver, AdamSolver>())
+    trainer_->own_update = [this] { ApplyUpdate(); };
+  return *trainer_;
+}
+
 template <typename Dtype>
 void Solver<Dtype>::Solve(const char* resume_file) {
   const doppio::CallLock lock = net()->network().LockCall();
   if (resume_file != nullptr) Restore(resume_file);
-  trainer_->Solve();
+  TrainerForSteps().Solve();
 }
 
 template <typename Dtype>
 void Solver<Dtype>::Step(int iterations) {
   const doppio::CallLock lock = net()->network().LockCall();
-  trainer_->Step(iterations);
+  TrainerForSteps().Step(iterations);
 }
 
 template <typename Dtype>

@@ -158,7 +158,7 @@ void Trainer::Step(int iterations) {
       Agree();
     }
     if (stop_requested_) break;
-    if (!callbacks.empty()) network().ClearDiffs();
+    if (calls_back()) network().ClearDiffs();
     Notify(&caffe::Solver<float>::Callback::on_start);
     RunUntil(iteration_ + Horizon(stop));
     if (AgreesAt(iteration_) || iteration_ == stop) Agree();
@@ -194,6 +194,7 @@ void Trainer::RunUntil(int end) {
              network.passes() == own_passes_);
   } catch (...) {
     failure = std::current_exception();
+    is_in_own_update_ = false;
   }
   FinishIterations();
   diverged_ = network.PeekClock().fault.kind == Fault::kNotFinite;
@@ -221,7 +222,7 @@ bool Trainer::AgreesAt(int iteration) const {
 // How many iterations can run before the host has something to do.
 int Trainer::Horizon(int stop) const {
   // On the CPU waiting is free, and a callback may ask what the iteration is.
-  if (CurrentEngine().traits().device == nullptr || !callbacks.empty() || network().HasHooks() ||
+  if (CurrentEngine().traits().device == nullptr || calls_back() || network().HasHooks() ||
       rates_.follows_loss())
     return 1;
   const int most = std::min(stop - iteration_, Clock::kSlots / param().iter_size());
@@ -253,10 +254,10 @@ void Trainer::SetRates(int64_t last_pass, int iterations) {
 
 void Trainer::RunIteration() {
   Network& network = net->network();
-  const bool at_once = param().iter_size() == 1 && callbacks.empty() &&
-                       network.UpdatesInOnePlan() && !rates_.follows_loss();
+  const bool at_once = param().iter_size() == 1 && !calls_back() && network.UpdatesInOnePlan() &&
+                       !rates_.follows_loss();
   optimizer_.keeps_steps = !at_once || network.diffs_watched() || !optimizer_.steps_are_histories();
-  if (!at_once && callbacks.empty()) {
+  if (!at_once && !calls_back()) {
     network.PrepareForward(network.all(), /*goes_backward=*/true);
     network.ClearDiffs();
   }
@@ -267,14 +268,18 @@ void Trainer::RunIteration() {
   }
   if (at_once) return;
   // The first two may run passes, and each may change the rate.
-  if (!callbacks.empty() || network.HasHooks() || rates_.follows_loss()) {
+  if (calls_back() || network.HasHooks() || rates_.follows_loss()) {
     CollectLosses();
     if (rates_.follows_loss()) ShowLossToRates();
     if (network.PeekClock().failed()) return;
     Notify(&caffe::Solver<float>::Callback::on_gradients_ready);
     SetRates(network.passes() - 1, 1);
   }
-  network.Update(optimizer_);
+  if (!own_update) return network.Update(optimizer_);
+  const UserCode user_code;
+  is_in_own_update_ = true;
+  own_update();
+  is_in_own_update_ = false;
 }
 
 // Ranks must have one rate, so all take the loss of the first.
@@ -288,6 +293,10 @@ void Trainer::ShowLossToRates() {
 }
 
 void Trainer::ApplyUpdate() {
+  if (is_in_own_update_) {
+    SetRates(network().passes() - 1, 1);
+    return network().Update(optimizer_);
+  }
   rates_.RequirePolicy();
   PrepareSteps();
   if (network().passes() == 0) network().RestartClock(1);  // An update takes its pass's rate.

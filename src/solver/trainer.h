@@ -36,6 +36,7 @@ class Trainer {
   caffe::ActionCallback action;
   std::function<void(const caffe::SolverReport&)> report;
   std::vector<caffe::Solver<float>::Callback*> callbacks;
+  std::function<void()> own_update;  // A subclass's, which may call ApplyUpdate().
 
  private:
   friend class caffe::Solver<float>;
@@ -44,6 +45,7 @@ class Trainer {
   Model& model() const { return network().model(); }
   Group* group() const { return model().group.get(); }
   bool is_first_rank() const { return group() == nullptr || group()->rank == 0; }
+  bool calls_back() const { return !callbacks.empty() || own_update; }
   void LoadWeights(const std::string& file);
   void PrepareSteps();
   void StartTogether();
@@ -90,6 +92,7 @@ class Trainer {
   Optimizer optimizer_;
   int iteration_ = 0, saved_iteration_ = -1;
   bool has_weights_ = false, has_started_ = false, diverged_ = false;
+  bool is_in_own_update_ = false;
   bool is_in_step_ = false;                                   // With the other ranks.
   bool stop_heard_ = false, snapshot_heard_ = false;          // By this rank.
   bool stop_requested_ = false, snapshot_requested_ = false;  // As all ranks agree.

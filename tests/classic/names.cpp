@@ -12,7 +12,7 @@
 #include "caffe/vision_layers.hpp"
 #include "checks.h"
 
-#ifdef CAFFE_NO_BOOST
+#ifdef CAFFE_LEAN
 namespace pointers = std;
 #else
 namespace pointers = boost;
@@ -262,6 +262,25 @@ void Hdf5() {
 }
 #endif
 
+void ValuesBeforeForward() {
+  Blob<float> top;
+  DummyDataLayer<float> constant(
+      Parse<LayerParameter>("dummy_data_param { shape { dim: 2 } data_filler { value: 7 } }"));
+  constant.SetUp({}, {&top});
+  EXPECT_VALUES(top.cpu_data(), 7, 7);
+
+  Counting rows({3, 1}), selector({3, 1});
+  Blob<float> whole, kept;
+  SliceLayer<float>(LayerParameter()).SetUp({&rows}, {&whole});
+  EXPECT_VALUES(whole.cpu_data(), 1, 2, 3);
+  selector.mutable_cpu_data()[1] = 0;
+  FilterLayer<float> filter((LayerParameter()));
+  filter.SetUp({&rows, &selector}, {&kept});
+  CHECK_EQ(kept.shape(0), 3);
+  filter.Reshape({&rows, &selector}, {&kept});
+  CHECK_EQ(kept.shape(0), 2);
+}
+
 struct OwnSolver : NesterovSolver<float> {
   using NesterovSolver::NesterovSolver;
   void Run() {
@@ -276,6 +295,23 @@ struct OwnSolver : NesterovSolver<float> {
   }
   void LoseNet() { net_.reset(new Net<float>(NetParameter())); }
 };
+
+struct HalvingSolver : SGDSolver<float> {
+  using SGDSolver::SGDSolver;
+  void ApplyUpdate() override {
+    net_->params()[0]->scale_diff(0.5);
+    SGDSolver::ApplyUpdate();
+  }
+};
+
+void OwnUpdate() {
+  HalvingSolver solver(
+      Parse<SolverParameter>(string("lr_policy: 'fixed' base_lr: 1 net_param {") + kNet + "}"));
+  *solver.net()->params()[0]->mutable_cpu_data() = 4;
+  solver.Step(2);
+  CHECK_EQ(solver.iter(), 2);
+  EXPECT_VALUES(solver.net()->params()[0]->cpu_data(), 1);
+}
 
 void Solvers() {
   OwnSolver solver(Parse<SolverParameter>(
@@ -336,6 +372,8 @@ int main() {
 #if defined(USE_HDF5) && !defined(_WIN32)
   caffe::Hdf5();
 #endif
+  caffe::ValuesBeforeForward();
   caffe::Solvers();
+  caffe::OwnUpdate();
   caffe::Definitions();
 }

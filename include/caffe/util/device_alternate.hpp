@@ -3,7 +3,7 @@
 
 #include "caffe/config.hpp"
 
-#if defined(__CUDACC__) || (!defined(CPU_ONLY) && __has_include(<cuda_runtime.h>))
+#if !defined(CAFFE_LEAN) && !defined(CPU_ONLY) && __has_include(<cuda_runtime.h>)
 #include <cuda.h>
 #include <cuda_runtime.h>
 #endif

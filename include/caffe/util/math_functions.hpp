@@ -145,7 +145,7 @@ __device__ T caffe_gpu_atomic_add(T value, T* sum) {
 }
 
 // One for each thread and GPU. A program that uses it, or the next four, links cuBLAS.
-inline cublasHandle_t CublasHandle() {
+inline cublasHandle_t Caffe::cublas_handle() {
   thread_local map<int, shared_ptr<cublasContext>> handles;
   shared_ptr<cublasContext>& handle = handles[Caffe::current_device()];
   cublasHandle_t made = nullptr;
@@ -159,7 +159,7 @@ template <typename T>
 void caffe_gpu_gemm(CBLAS_TRANSPOSE a_order, CBLAS_TRANSPOSE b_order, int m, int n, int k, T alpha,
                     const T* a, const T* b, T beta, T* c) {
   const bool a_plain = a_order == CblasNoTrans, b_plain = b_order == CblasNoTrans;
-  CUBLAS_CHECK(cublasSgemm(CublasHandle(), b_plain ? CUBLAS_OP_N : CUBLAS_OP_T,
+  CUBLAS_CHECK(cublasSgemm(Caffe::cublas_handle(), b_plain ? CUBLAS_OP_N : CUBLAS_OP_T,
                            a_plain ? CUBLAS_OP_N : CUBLAS_OP_T, n, m, k, &alpha, b, b_plain ? n : k,
                            a, a_plain ? k : m, &beta, c, n));
 }
@@ -174,12 +174,12 @@ void caffe_gpu_gemv(CBLAS_TRANSPOSE order, int m, int n, T alpha, const T* a, co
 // The results of these two are on the host.
 template <typename T>
 void caffe_gpu_dot(int n, const T* x, const T* y, T* result) {
-  CUBLAS_CHECK(cublasSdot(CublasHandle(), n, x, 1, y, 1, result));
+  CUBLAS_CHECK(cublasSdot(Caffe::cublas_handle(), n, x, 1, y, 1, result));
 }
 
 template <typename T>
 void caffe_gpu_asum(int n, const T* x, T* result) {
-  CUBLAS_CHECK(cublasSasum(CublasHandle(), n, x, 1, result));
+  CUBLAS_CHECK(cublasSasum(Caffe::cublas_handle(), n, x, 1, result));
 }
 
 // The host draws these.

@@ -1,11 +1,11 @@
 // The pointers that Doppio hands out. They are std::shared_ptr, and also convert to and from the
-// boost::shared_ptr that Caffe used. Boost is included if it is installed, unless CAFFE_NO_BOOST.
+// boost::shared_ptr that Caffe used. Boost is included if it is installed, unless CAFFE_LEAN.
 #pragma once
 
 #include <memory>
 #include <vector>
 
-#if !defined(CAFFE_NO_BOOST) && __has_include(<boost/shared_ptr.hpp>)
+#if !defined(CAFFE_LEAN) && __has_include(<boost/shared_ptr.hpp>)
 #include <boost/lexical_cast.hpp>
 #include <boost/pointer_cast.hpp>
 #include <boost/shared_ptr.hpp>
