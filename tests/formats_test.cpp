@@ -81,8 +81,7 @@ TEST_F(FormatsTest, MistakesInTextNameTheirLineAndTheFix) {
   const struct {
     std::string text, place, advice;
   } cases[] = {
-      {"\nlayer { name: 'p' pooling_param { strides\n: 1 } }",
-       "net:2: ", R"(did you mean "stride")"},
+      {"\nlayer { name: 'p' pooling_param { stide\n: 1 } }", "net:2: ", R"(did you mean "stride")"},
       {"layer { name: 'p'\n dropout_ratio: 1 }", R"(net:2: in or after layer "p")",
        "inside dropout_param"},
       {"layer { pooling_param { pool: max\n\n} }", "net:1: ", "one of MAX, AVE, STOCHASTIC"},

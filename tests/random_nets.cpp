@@ -288,6 +288,7 @@ class Writer {
         Str("loss_weight: ", share));
     if (seed_ % 8 == 5) Regions(x, share);
     if (seed_ % 8 == 3) Pixels(x);
+    if (seed_ % 8 == 7) Boxes(x);
     if (seed_ % 6 == 3) Sequences(x);
     if (seed_ % 12 == 0) LargeWindows(x);
     if (seed_ % 4 == 1) Add("Softmax", Dense(y, Pick({3, 20, 50})));
@@ -310,6 +311,21 @@ class Writer {
     }
     Add("EuclideanLoss", y.name + " " + Noise({batch_, y.channels, y.height, y.width}),
         Str("loss_weight: ", weight));
+  }
+
+  // One box in the first image. There is no mining, whose choices would jump with any rounding.
+  void Boxes(const Image& x) {
+    std::string row;
+    for (const double value : {0.0, 1.0, 0.0, 0.125, 0.25, 0.75, 0.625, 0.0})
+      row += " " + Noise({1, 1, 1, 1}, Str("value: ", value));
+    const std::string offsets = Add("Flatten", Conv(x, {4}).name);
+    const std::string scores = Add("Flatten", Conv(x, {3}).name);
+    const std::string priors =
+        Add("PriorBox", x.name + " " + x.name, "prior_box_param { min_size: 3 variance: 0.5 }");
+    const std::string boxes = Add("Concat", row.substr(1), "concat_param { axis: 3 }");
+    Add("MultiBoxLoss", Str(offsets, " ", scores, " ", priors, " ", boxes),
+        "multibox_loss_param { num_classes: 3 mining_type: NONE } loss_param { normalization: FULL "
+        "}");
   }
 
   // Filters that are larger than any tile's.

@@ -458,8 +458,9 @@ TIMM_LOGITS = {
 @pytest.mark.parametrize("name", TIMM_LOGITS)
 def test_pretrained_weights_give_timms_logits(name):
     with tarfile.open(Path(os.environ["ZOO_SUITE"], "models.tar.xz")) as archive:
-        # timm's crop starts at row 6 of 235, and ours at row 5. These are the same pixels.
-        Image.open(archive.extractfile("astronaut.ppm")).crop((0, 1, 256, 236)).save("a.png")
+        Path("a.ppm").write_bytes(archive.extractfile("astronaut.ppm").read())
+    # timm's crop starts at row 6 of 235, and ours at row 5. These are the same pixels.
+    Image.open("a.ppm").crop((0, 1, 256, 236)).save("a.png")
     assert name in run("zoo", "list").stdout
     run("zoo", "get", name)
     files = {"model": f"{name}/deploy.prototxt", "weights": f"{name}/weights.caffemodel"}

@@ -70,9 +70,9 @@ def test_init_writes_a_run_that_learns_the_classes():
 def test_names_with_control_characters_stay_text():
     write_classes("data", 2)
     os.rename("data/grün", "data/a\033[2J")
-    os.rename("data/ blue, 1", "data/b\nc")
+    os.rename("data/ blue, 1", "data/b\tc")
     run("init", "--data=data", "--from=tiny", "--validation=0.5")
-    assert Path("finetune/labels.txt").read_text() == 'a\\x1B[2J\nb\\x0Ac\nred "2"\n'
+    assert Path("finetune/labels.txt").read_text() == 'a\\x1B[2J\nb\\x09c\nred "2"\n'
     Path("log").write_text("Iteration 1, Testing net\nTest net output #0: a\033\013b = 1\n")
     run("plot", "log", "--output=curves.svg")
     assert r"a\x1B\x0Bb" in "".join(ElementTree.parse("curves.svg").getroot().itertext())
