@@ -195,6 +195,10 @@ const Case kCases[] = {
      PoolText("x", "a", "kernel_size: 9 stride: 2 pad: 3") +
          PoolText("a", "y", "pool: AVE kernel_size: 8 stride: 7 pad: 2"),
      "cuda wide pool"},
+    {"Interpolated",
+     {3, 21, 9, 40},
+     LayerText("Interp", "x", "y", "interp_param { height: 50 width: 11 pad_beg: -1 }"),
+     "cuda resample"},
     {"Permuted",
      {5, 6, 67, 35},
      LayerText("Permute", "x", "a", "permute_param { order: 2 order: 0 order: 3 }") +
@@ -411,6 +415,11 @@ const Case kCases[] = {
      Dense("x", "a", 250) + LayerText("Sigmoid", "a", "b") + Dense("b", "c", 37) + Relu("c") +
          Dense("c", "y", 10),
      "cuda conv",
+     true},
+    {"LongRows",
+     {260, 600},
+     Dense("x", "a", 520) + Relu("a") + Dense("a", "b", 1000) + Relu("b") + Dense("b", "y", 8),
+     "cuda tma conv",
      true},
     {"OddProducts", {701, 301}, Dense("x", "a", 925) + Relu("a") + Dense("a", "y", 219), "cublas"},
     {"Products", {70, 300}, Dense("x", "a", 50) + Relu("a") + Dense("a", "y", 10), "cublas"},

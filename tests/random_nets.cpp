@@ -293,6 +293,9 @@ class Writer {
     if (seed_ % 12 == 0) LargeWindows(x);
     if (seed_ % 4 == 1) Add("Softmax", Dense(y, Pick({3, 20, 50})));
     if (seed_ % 4 == 0) Picture(x, share);
+    if (seed_ % 6 == 1)
+      Add("Reduction", Add("Interp", x.name, "interp_param { height: 7 width: 3 }"),
+          Str("reduction_param { operation: SUMSQ } loss_weight: ", share));
     if (seed_ % 6 == 5)
       Add("Pooling", x.name, "pooling_param { kernel_size: 17 stride: 5 pad: 8 }");
   }

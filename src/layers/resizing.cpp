@@ -4,6 +4,7 @@
 #include "layers/windows.h"
 #include "ops/conv.h"
 #include "ops/regions.h"
+#include "ops/resample.h"
 #include "ops/shapes.h"
 
 namespace doppio {
@@ -69,32 +70,18 @@ struct Places {
   }
 };
 
-// The last axis of x, from cell `first` on, sampled linearly at `size` places.
-// Each band of them is a product with a matrix, which is narrow so that the work stays linear.
-Value Stretched(Graph& graph, Value x, int64_t first, const Places& places, int64_t size) {
-  constexpr int64_t kBandCells = 64;
-  const int64_t length = x->shape.back(), rows = x->shape.Count(0, x->rank() - 1);
-  const Shape shape = x->shape.With(x->rank() - 1, size);
-  x = Reshaped(graph, x, {rows, length});
-  const int64_t unit = places.unit;
-  const int64_t band =
-      places.last <= kBandCells * unit ? size : CeilDiv(kBandCells * unit, places.step);
-  std::vector<Value> bands;
-  for (int64_t begin = 0; begin < size; begin += band) {
-    const int64_t count = Min(band, size - begin), low = places[begin] / unit;
-    const int64_t cells = CeilDiv(places[begin + count - 1], unit) - low + 1;
-    std::vector<float> weights(cells * count);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t place = places[begin + i], cell = place / unit - low;
-      const float beyond = static_cast<float>(place % unit) / static_cast<float>(unit);
-      weights[cell * count + i] = 1 - beyond;
-      if (beyond > 0) weights[(cell + 1) * count + i] = beyond;
-    }
-    Value part = cells == length ? x : graph.NewTensor({rows, cells});
-    if (part != x) graph.Add(Extract{x, {{part, {0, first + low}}}});
-    bands.push_back(Product(graph, part, false, graph.Constant({cells, count}, weights), false));
+// An axis of x, from cell `first` on, sampled linearly at `size` places.
+Value Stretched(Graph& graph, Value x, int axis, int64_t first, const Places& places,
+                int64_t size) {
+  std::vector<Resample::Term> terms;
+  for (int i = 0; i < size; ++i) {
+    const auto cell = static_cast<int>(first + places[i] / places.unit);
+    const float beyond =
+        static_cast<float>(places[i] % places.unit) / static_cast<float>(places.unit);
+    terms.push_back({i, cell, 1 - beyond});
+    if (beyond > 0) terms.push_back({i, cell + 1, beyond});
   }
-  return Reshaped(graph, Join(graph, bands, 1), shape);
+  return Resampled(graph, x, axis, size, std::move(terms));
 }
 
 // PSPNet's is bilinear, with the corners aligned.
@@ -115,11 +102,8 @@ void LowerInterp(LayerBuilder& layer) {
           "it needs zoom_factor, shrink_factor, both height and width, or else a scale for each "
           "spatial axis, in interp_param");
   if (by_bottom) layer.RequireRank(y->rank(), y->rank(), 1);
-  std::vector<int> order{0, 1, 3, 4};  // It moves axis 2 to the end.
-  order.resize(y->rank() - 1);
-  order.push_back(2);
   for (int axis = 2; axis < y->rank(); ++axis) {
-    const int64_t first = -int64_t{p.pad_beg()}, cells = y->shape[2] - first + p.pad_end();
+    const int64_t first = -int64_t{p.pad_beg()}, cells = y->shape[axis] - first + p.pad_end();
     Require(cells > 0, "pad_beg and pad_end leave nothing of ", layer.Describe(0));
     int64_t size = (cells - 1) / p.shrink_factor() * p.zoom_factor() + 1;
     if (by_size) size = axis == 2 ? p.height() : p.width();
@@ -130,7 +114,7 @@ void LowerInterp(LayerBuilder& layer) {
     }
     Require(size > 0 && size <= 1 << 16, "a side of ", size,
             " is too small or too large; it must be from 1 to 65536");
-    y = Stretched(layer.graph, Transposed(layer.graph, y, order), first, {p, cells, size}, size);
+    y = Stretched(layer.graph, y, axis, first, {p, cells, size}, size);
   }
   layer.tops[0] = y;
 }

@@ -12,6 +12,7 @@
 #include "ops/normalization.h"
 #include "ops/recurrence.h"
 #include "ops/regions.h"
+#include "ops/resample.h"
 #include "ops/shapes.h"
 
 namespace doppio {
@@ -216,6 +217,15 @@ class Rules {
     Flow(op.w, [&] { return Product(graph_, dz, true, op.recalled, false); });
   }
 
+  void Rule(const Resample& op) {
+    Flow(op.x, [&] {
+      std::vector<Resample::Term> terms = op.terms;
+      for (Resample::Term& term : terms) std::swap(term.to, term.from);
+      return Resampled(graph_, gradients_.Of(op.y), op.axis, op.x->shape[op.axis],
+                       std::move(terms));
+    });
+  }
+
   void Rule(const Lrn& op) {
     FlowBy(op.x, [&](Value dx) { return LrnGrad{op.formula, op.x, gradients_.Of(op.y), dx}; });
   }
@@ -268,8 +278,8 @@ class Rules {
 void Differentiate(Op& op, Gradients& gradients) {
   Rules(op, gradients)
       .ApplyOneOf<Map, Reduce, Copy, FusionBarrier, Reshape, Transpose, Gather, Extract, Assemble,
-                  MatMul, Conv, ConvDataGrad, Pool, RegionPool, Unpool, Lrn, Normalize, Softmax,
-                  SoftmaxLoss, Recurrence>();
+                  MatMul, Conv, ConvDataGrad, Pool, RegionPool, Resample, Unpool, Lrn, Normalize,
+                  Softmax, SoftmaxLoss, Recurrence>();
 }
 
 }  // namespace doppio

@@ -1,8 +1,9 @@
-// Plain kernels that pick rows by index.
+// Plain kernels that pick rows or pixels by index.
 #pragma once
 
 #include "engines/plain/products.h"
 #include "ops/indexing.h"
+#include "ops/resample.h"
 
 namespace doppio::plain {
 
@@ -34,6 +35,21 @@ void Run(const Backend& backend, const KernelContext& context, const ScatterAdd&
           const Position to{rule.Read(indices[i], table.items, *clock), column, 0};
           if (to.item >= 0) table.Set(to, table.Get(to) + x.Get({i, column, 0}));
         }
+      });
+}
+
+template <class Backend>
+void Run(const Backend& backend, const KernelContext& context, const Resample& op) {
+  const ImageView x(op.x), y(op.y);
+  const ResampleView view(op);
+  backend.ForEach(
+      context, y.count(), DOPPIO_LAMBDA(int i) {
+        const Position at = y.At(i);
+        float sum = 0;
+        view.ForEachTerm(at.pixel, [&](int pixel, float weight) {
+          sum += weight * x.Get({at.item, at.channel, pixel});
+        });
+        y.Set(at, sum);
       });
 }
 

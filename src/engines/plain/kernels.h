@@ -47,7 +47,7 @@ std::vector<Implementation> PlainImplementations(const Backend& backend) {
   return plain::ImplementationsOf<
       Map, Reduce, Copy, Random, MatMul, Conv, ConvDataGrad, ConvWeightGrad, Pool, PoolGrad, Lrn,
       LrnGrad, Moments, Normalize, NormalizeSums, NormalizeGrad, Softmax, SoftmaxLoss,
-      SoftmaxLossGrad, Rank, TopK, Gather, ScatterAdd, RegionPool, RegionPoolGrad, Unpool,
+      SoftmaxLossGrad, Rank, TopK, Gather, ScatterAdd, RegionPool, RegionPoolGrad, Resample, Unpool,
       MatchPriors, Recurrence, RecurrenceGrad, Transform, Tick, Update, AllReduce>(backend);
 }
 

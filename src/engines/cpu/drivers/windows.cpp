@@ -3,6 +3,7 @@
 #include "engines/cpu/drivers/drivers.h"
 #include "engines/cpu/simd/product.h"
 #include "engines/plain/regions.h"
+#include "ops/resample.h"
 #include "ops/shapes.h"
 
 namespace doppio::cpu {
@@ -218,6 +219,25 @@ std::optional<Kernel> RegionKernel(const RegionPool& op) {
   }};
 }
 
+std::optional<Kernel> ResampleKernel(const Resample& op) {
+  constexpr int64_t kGrain = 1 << 14;  // In values.
+  if (!op.x->IsChannelsLast() || !op.y->IsChannelsLast()) return std::nullopt;
+  return Kernel{[&op](const KernelContext& /*context*/) {
+    const ResampleView view(op);
+    const int64_t channels = op.y->channels(), x_pitch = op.x->pitch(), y_pitch = op.y->pitch();
+    ParallelFor(RowsOf(op.y), CeilDiv(kGrain, channels), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        float* y = op.y->As() + row * y_pitch;
+        std::fill_n(y, channels, 0);
+        view.ForEachTerm(static_cast<int>(row), [&](int pixel, float weight) {
+          const float* x = op.x->As() + pixel * x_pitch;
+          for (int64_t c = 0; c < channels; ++c) y[c] += weight * x[c];
+        });
+      }
+    });
+  }};
+}
+
 }  // namespace
 
 Implementations WindowImplementations() {
@@ -225,6 +245,7 @@ Implementations WindowImplementations() {
       Implement<DepthwiseConv>("depthwise", DepthwiseKernel),
       Implement<ConvWeightGrad>("depthwise weight gradient", DepthwiseWeightGradKernel),
       Implement<RegionPool>("region maxima", RegionKernel),
+      Implement<Resample>("resample", ResampleKernel),
       Implement<Pool>("pool", [](const Pool& op) { return PoolKernel(op, op.x, op.y); }),
       Implement<PoolGrad>("pool gradient",
                           [](const PoolGrad& op) { return PoolKernel(op, op.dy, op.dx); }),

@@ -54,13 +54,21 @@ std::optional<Kernel> MakeConv(const PackedConv& op, const ConvTiles& tiles, int
     p.SetTiles(tile.rows, tile.columns, op.groups, resident);
     parts += p.row_blocks;
   }
+  // A kernel starts early on whichever multiprocessors are free, where few blocks would double up.
+  // In a perceptron nothing else wants the room, so each block then takes over half of the shared
+  // memory.
+  const DeviceInfo& device = TargetDevice();
+  const bool spreads = device.version >= 90 && op.y->pixels() == 1 &&
+                       static_cast<int>(phases[0].blocks().x) <= device.processors;
+  const int shared_bytes = Max(tile.shared_bytes, spreads ? device.block_shared_bytes * 9 / 16 : 0);
+  if (ResidentBlocks(tile.kernel, tile.threads, shared_bytes) == 0) return std::nullopt;
   const auto run = [=, &op](const KernelContext& context) {
     const EpilogueParams whole(op.y, op.epilogue, op.stats, context.scratch);
     EpilogueParams view = whole;
     for (ConvProblem p : phases) {
       p.x = Rows(op.x);
       p.w = FilterRows(op.w);
-      Launch(tile.kernel, {p.blocks(), dim3(tile.threads), tile.shared_bytes}, context, p, view);
+      Launch(tile.kernel, {p.blocks(), dim3(tile.threads), shared_bytes}, context, p, view);
       view.partials += StatsBytes(op.stats, op.y, p.row_blocks) / sizeof(float);
     }
     ReduceStats(context, op.stats, whole, parts);

@@ -1,9 +1,10 @@
-// The deconvolutions that are not one matrix product: ChannelUpsample and Col2Im. Along an axis,
-// padded output stride * a + e is input a times tap e, plus input a - 1 times tap stride + e, and
-// so on.
+// Resizing that is not one matrix product: Resample, ChannelUpsample and Col2Im. In a
+// deconvolution, padded output stride * a + e is input a times tap e, plus input a - 1 times tap
+// stride + e, and so on.
 #include "engines/cuda/image_ops.h"
 #include "engines/cuda/primitives/channel_loop.cuh"
 #include "engines/cuda/primitives/staging.h"
+#include "ops/resample.h"
 
 namespace doppio::cuda {
 namespace {
@@ -120,10 +121,35 @@ Kernel MakeCol2Im(const Col2Im& op) {
   }};
 }
 
+template <class T>
+__global__ void __launch_bounds__(kLoopThreads)
+    ResampleKernel(const __grid_constant__ EpilogueParams view, ResampleView resample, Rows x,
+                   int rows) {
+  const ChannelLoop<T, kLanes<T>, 0> loop(view);
+  loop.Walk(rows, [&](int row) {
+    float v[kLanes<T>] = {};
+    resample.ForEachTerm(row, [&](int pixel, float weight) {
+      const Packet<T> cell = x.Load<T>(pixel, loop.channel);
+      Each<kLanes<T>, 1>([&](int i, int) { v[i] += weight * cell[i]; });
+    });
+    loop.Apply(v, {}, row, loop.channel);
+  });
+}
+
+Kernel MakeResample(const Resample& op) {
+  const auto kernel = WithType(op.y->type, []<class T>(T) { return ResampleKernel<T>; });
+  const Grid grid = ChannelLoopGrid(kernel, RowsOf(op.y), VectorsOf(op.y));
+  return {[=, &op](const KernelContext& context) {
+    Launch(kernel, grid, context, EpilogueParams(op.y, {}), ResampleView(op), Rows(op.x),
+           RowsOf(op.y));
+  }};
+}
+
 }  // namespace
 
 Implementations UpsampleKernels() {
   return {ImplementStaged<ChannelUpsample>("cuda upsample", MakeUpsample),
+          ImplementStaged<Resample>("cuda resample", MakeResample),
           Implement<Col2Im>("cuda col2im", MakeCol2Im)};
 }
 

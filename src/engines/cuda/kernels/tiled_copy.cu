@@ -9,6 +9,7 @@ namespace doppio::cuda {
 namespace {
 
 constexpr int kThreads = 256, kBoxBits = 11, kBoxRank = 3;
+constexpr int kBox = 1 << kBoxBits, kOwn = kBox / kThreads;
 
 struct CopyAxis {
   int64_t x_stride, y_stride;
@@ -16,47 +17,60 @@ struct CopyAxis {
   Divisor boxes;
 };
 
+// A place in a box: along each axis, in a tensor, and in shared memory.
+struct Spot {
+  int at[kBoxRank], cell;
+  int64_t offset;
+};
+
 struct CopyProblem {
   CopyAxis axes[LoopNest::kMaxRank];  // Those of a box come first.
   int rank;
+  // Of each kThreads-th place, in writing and in reading. Spots add up, so a thread finds just one.
+  Spot steps[2][kOwn];
+
+  // The box's n-th place. Axis 0 varies fastest in writing, and axis 1 in reading.
+  DOPPIO_INLINE Spot SpotOf(int n, bool reads) const {
+    const int across = axes[0].bits, down = axes[1].bits;
+    const int i = (reads ? n >> down : n) & ((1 << across) - 1);
+    const int j = (reads ? n : n >> across) & ((1 << down) - 1), k = n >> (across + down);
+    const int cell = (((k << down) + j) << across) + i;
+    const auto stride = [&](int axis) { return reads ? axes[axis].x_stride : axes[axis].y_stride; };
+    return {
+        {i, j, k}, cell + (cell >> Max(across, 5)), i * stride(0) + j * stride(1) + k * stride(2)};
+  }
 };
 
 template <class From, class To>
 __global__ void __launch_bounds__(kThreads)
     TiledCopyKernel(const __grid_constant__ CopyProblem p, const From* x, To* y) {
-  constexpr int kBox = 1 << kBoxBits;
   __shared__ float cells[kBox + kBox / kWarp];
   int left[kBoxRank], block = blockIdx.x;
-  Each<LoopNest::kMaxRank, 1>([&](int n, int) {
-    if (n >= kBoxRank && n >= p.rank) return;
-    const int start = p.axes[n].boxes.Split(block) << p.axes[n].bits;
-    x += start * p.axes[n].x_stride;
-    y += start * p.axes[n].y_stride;
-    if (n < kBoxRank) left[n] = p.axes[n].size - start;
-  });
-  // Axis `inner` varies fastest among neighbouring threads. It is 0 or 1.
-  const auto visit = [&](int inner, int64_t CopyAxis::*stride, const auto& use) {
-    Each<kBox / kThreads, 1>([&](int i, int) {
-      int at[kBoxRank], rest = i * kThreads + threadIdx.x;
-      for (const int n : {inner, 1 - inner}) {
-        at[n] = rest & ((1 << p.axes[n].bits) - 1);
-        rest >>= p.axes[n].bits;
-      }
-      at[2] = rest;
-      if (at[0] >= left[0] || at[1] >= left[1] || at[2] >= left[2]) return;
-      const int cell = (((at[2] << p.axes[1].bits) + at[1]) << p.axes[0].bits) + at[0];
-      use(at[0] * (p.axes[0].*stride) + at[1] * (p.axes[1].*stride) + at[2] * (p.axes[2].*stride),
-          i, cell + (cell >> Max(p.axes[0].bits, 5)));
-    });
+  const auto enter = [&](const CopyAxis& axis) {
+    const int start = axis.boxes.Split(block) << axis.bits;
+    x += start * axis.x_stride;
+    y += start * axis.y_stride;
+    return axis.size - start;
   };
+  Each<kBoxRank, 1>([&](int n, int) { left[n] = enter(p.axes[n]); });
+  for (int n = kBoxRank; n < p.rank; ++n) enter(p.axes[n]);
+  const auto has = [&](const Spot& own, const Spot& step) {
+    return step.at[0] < left[0] - own.at[0] && step.at[1] < left[1] - own.at[1] &&
+           step.at[2] < left[2] - own.at[2];
+  };
+  const Spot from = p.SpotOf(threadIdx.x, true), to = p.SpotOf(threadIdx.x, false);
   AwaitEarlierKernels();
-  From values[kBox / kThreads];
-  visit(1, &CopyAxis::x_stride, [&](int64_t offset, int i, int) { values[i] = x[offset]; });
-  visit(1, &CopyAxis::x_stride,
-        [&](int64_t, int i, int cell) { cells[cell] = static_cast<float>(values[i]); });
+  From values[kOwn] = {};
+  Each<kOwn, 1>([&](int i, int) {
+    if (has(from, p.steps[1][i])) values[i] = (x + from.offset)[p.steps[1][i].offset];
+  });
+  Each<kOwn, 1>(
+      [&](int i, int) { cells[from.cell + p.steps[1][i].cell] = static_cast<float>(values[i]); });
   __syncthreads();
-  visit(0, &CopyAxis::y_stride,
-        [&](int64_t offset, int, int cell) { y[offset] = static_cast<To>(cells[cell]); });
+  Each<kOwn, 1>([&](int i, int) {
+    const Spot& step = p.steps[0][i];
+    if (has(to, step)) (y + to.offset)[step.offset] = static_cast<To>(cells[to.cell + step.cell]);
+  });
 }
 
 CopyProblem ProblemOf(const Copy& op) {
@@ -82,6 +96,8 @@ CopyProblem ProblemOf(const Copy& op) {
     ++p.axes[can_grow(own) ? own : (can_grow(other) ? other : 2)].bits;
   }
   for (CopyAxis& axis : p.axes) axis.boxes = Divisor(CeilDiv(axis.size, 1 << axis.bits));
+  for (int i = 0; i < 2 * kOwn; ++i)
+    p.steps[i / kOwn][i % kOwn] = p.SpotOf(i % kOwn * kThreads, i >= kOwn);
   return p;
 }
 

@@ -212,6 +212,25 @@ void RestoreOrder(Graph& graph) {
   });
 }
 
+// A long row that does not start on a cache line takes twice as many requests to load. So a
+// perceptron's matrices get rows of whole lines. Returns the multiple for a matrix of this width,
+// in elements.
+int RowMultiple(Value matrix) {
+  constexpr int kLineBytes = 128, kLongRow = 8 * kLineBytes;
+  const int size = SizeOf(matrix->type);
+  return matrix->pixels() == 1 && matrix->channels() * size > kLongRow ? kLineBytes / size
+                                                                       : VectorLanes(matrix->type);
+}
+
+void PadFilterRows(Graph& graph, Op& /*op*/, const PackedConv& conv) {
+  PackFilters pack = *ProducerAs<PackFilters>(conv.w);
+  if (conv.x->pixels() != 1 || conv.groups != 1 || conv.is_thin || pack.entries.size() != 1) return;
+  conv.w->shape[1] = RoundUp(conv.w->channels(), RowMultiple(conv.w));
+  conv.w->strides = DenseStrides(conv.w->shape, Layout::kChannelsLast);
+  pack.entries[0].packing.depth = static_cast<int>(conv.w->channels());
+  graph.Replace(*conv.w->producer, pack);
+}
+
 // Has each stage pack all the parameters that it needs in one launch, at its start. A launch is
 // most of a small parameter's cost. So the 16-bit copies of small matrices are made in that launch
 // too, and in a solver's step the forward stage packs small filters for the backward stage as well.
@@ -220,6 +239,8 @@ void MergePacks(Graph& graph) {
   const auto changes = [](Value w) { return w->producer == nullptr && !w->constant; };
   graph.ForEach<Copy>([&](Op& op, const Copy& copy) {
     Value w = copy.x;
+    if (IsPrivate(copy.y) && copy.y->readers[0]->As<Regroup>() != nullptr)
+      return;  // It may be padded.
     if (!changes(w) || w->rank() != 2 || w->count() > kSmall || w->count() == 0 ||
         w->type != DType::kFloat || SizeOf(copy.y->type) != 2 || copy.y->shape != w->shape)
       return;
@@ -273,9 +294,13 @@ void PadPitches(Graph& graph) {
     const int size = SizeOf(tensor.type);
     const bool is_wide =
         tensor.producer->As<Assemble>() != nullptr && tensor.channels() * size > 4 * kSectors;
-    if (allowed && (is_image || (is_wide && !tensor.IsDense(Layout::kPlain))))
-      tensor.strides =
-          PaddedStrides(tensor.shape, is_wide ? kSectors / size : VectorLanes(tensor.type));
+    if (!allowed || !(is_image || (is_wide && !tensor.IsDense(Layout::kPlain)))) continue;
+    tensor.strides = PaddedStrides(tensor.shape, is_wide ? kSectors / size : RowMultiple(&tensor));
+    // A matrix that is only made to be seen as this image is made with its pitch.
+    const auto* view = ProducerAs<Reshape>(&tensor);
+    if (view != nullptr && IsPrivate(view->x) && view->x->producer != nullptr &&
+        IsAny<Copy, Random>(*view->x->producer))
+      view->x->strides = PaddedStrides(view->x->shape, RowMultiple(&tensor));
   }
 }
 
@@ -355,6 +380,7 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
   if (moment == Engine::Moment::kAfterLayout) {
     graph.ForEach<PackedConv>(
         [](Op& /*op*/, const PackedConv& conv) { conv.w->type = conv.y->type; });
+    graph.ForEach(PadFilterRows);
     MergePacks(graph);
     RegroupByViews(graph);
     MatchLayouts(graph);
