@@ -5,15 +5,17 @@
 namespace doppio::cuda {
 namespace {
 
-// A block packs 32 channels of 32 rows, so that it uses whole sectors of w, transposed or not.
-constexpr int kPackSide = 32, kPackThreads = 256;
+// A block packs 32 channels of up to 64 lines, where a line is one tap of one row. They go through
+// shared memory, so that it reads w in w's own order, transposed or not.
+constexpr int kPackChannels = kWarp, kPackLines = 64, kPackThreads = 256;
 
 struct PackTable {
-  static constexpr int kCapacity = 40;  // A kernel's arguments may take 4 KiB.
+  static constexpr int kCapacity = 32;  // A kernel's arguments may take 4 KiB.
   struct Entry {
     Packing packing;
     int first_block;
-    Divisor columns;
+    Divisor taps, rows;  // Of a block.
+    Divisor tap_blocks, columns;
     int start, depth;  // In the packed tensor.
     bool rounds_to_tf32;
     const float* w;
@@ -22,34 +24,51 @@ struct PackTable {
   int size = 0;
   Entry entries[kCapacity];
 };
+static_assert(sizeof(PackTable) <= 4096);
 
-// Neighbouring blocks have the taps of one square.
 __global__ void __launch_bounds__(kPackThreads)
     PackKernel(const __grid_constant__ PackTable table) {
-  constexpr int kRowsAtOnce = kPackThreads / kPackSide, kOwnRows = kPackSide / kRowsAtOnce;
-  const PackTable::Entry& entry = EntryOfBlock(table);
-  const Packing packing = entry.packing;
-  int square = (blockIdx.x - entry.first_block) / packing.taps;
-  const int tap = blockIdx.x - entry.first_block - square * packing.taps;
-  const int channel = entry.columns.Split(square) * kPackSide + threadIdx.x;
-  const int first_row = square * kPackSide + threadIdx.y;
+  constexpr int kOwn = kPackLines * kPackChannels / kPackThreads;
+  __shared__ float lines[kPackLines][kPackChannels + 1];
+  const PackTable::Entry entry = EntryOfBlock(table);
+  const Packing& packing = entry.packing;
+  int block = blockIdx.x - entry.first_block;
+  const int first_tap = entry.tap_blocks.Split(block) * entry.taps.value;
+  const int first_channel = entry.columns.Split(block) * kPackChannels;
+  const int first_row = block * entry.rows.value;
+  const auto has = [&](int row, int tap, int channel) {
+    return row < Min(entry.rows.value, packing.rows - first_row) &&
+           first_tap + tap < packing.taps &&
+           channel < Min(kPackChannels, packing.depth - first_channel);
+  };
   AwaitEarlierKernels();
-  if (channel >= packing.depth) return;
-  float values[kOwnRows];
-#pragma unroll
-  for (int i = 0; i < kOwnRows; ++i) {
-    const int row = Min(first_row + i * kRowsAtOnce, packing.rows - 1);
-    const int source = packing.WeightIndex(row, tap, channel);
-    values[i] = source >= 0 ? entry.w[source] : 0;
-  }
-#pragma unroll
-  for (int i = 0; i < kOwnRows; ++i) {
-    const int64_t row = first_row + i * kRowsAtOnce;
-    const float value =
-        entry.rounds_to_tf32 ? __uint_as_float(RoundToTf32(__float_as_uint(values[i]))) : values[i];
-    if (row < packing.rows)
-      entry.packed.Set(entry.start + (row * packing.taps + tap) * entry.depth + channel, value);
-  }
+  float values[kOwn];
+  float* places[kOwn];
+  Each<kOwn, 1>([&](int i, int) {
+    int rest = i * kPackThreads + threadIdx.x;
+    const int tap = entry.taps.Split(rest);
+    const int row = packing.transposed ? entry.rows.Split(rest) : rest / kPackChannels;
+    const int channel = packing.transposed ? rest : rest % kPackChannels;
+    const bool is_real = has(row, tap, channel);
+    const int source =
+        packing.WeightIndex(first_row + row, first_tap + tap, first_channel + channel);
+    values[i] = is_real && source >= 0 ? entry.w[source] : 0;
+    places[i] = is_real ? &lines[row * entry.taps.value + tap][channel] : nullptr;
+  });
+  Each<kOwn, 1>([&](int i, int) {
+    if (places[i] != nullptr) *places[i] = values[i];
+  });
+  __syncthreads();
+  Each<kOwn, 1>([&](int i, int) {
+    const int line = (i * kPackThreads + threadIdx.x) / kPackChannels;
+    int row = line;
+    const int tap = entry.taps.Split(row), channel = threadIdx.x % kPackChannels;
+    if (!has(row, tap, channel)) return;
+    float value = lines[line][channel];
+    if (entry.rounds_to_tf32) value = __uint_as_float(RoundToTf32(__float_as_uint(value)));
+    const int64_t start = (int64_t{first_row + row} * packing.taps + first_tap + tap) * entry.depth;
+    entry.packed.Set(entry.start + start + first_channel + channel, value);
+  });
 }
 
 Kernel MakePack(const PackFilters& op, Precision precision) {
@@ -59,20 +78,25 @@ Kernel MakePack(const PackFilters& op, Precision precision) {
       int blocks = 0;
       for (; next < op.entries.size() && table.size < PackTable::kCapacity; ++next) {
         const auto& [packing, w, packed, first_row, first_channel] = op.entries[next];
-        const Divisor columns(CeilDiv(packing.depth, kPackSide));
+        const Divisor taps(Min(packing.taps, kPackLines)), rows(kPackLines / taps.value);
+        const Divisor tap_blocks(CeilDiv(packing.taps, taps.value));
+        const Divisor columns(CeilDiv(packing.depth, kPackChannels));
         const auto depth = static_cast<int>(packed->channels());
         table.entries[table.size++] = {
             .packing = packing,
             .first_block = blocks,
+            .taps = taps,
+            .rows = rows,
+            .tap_blocks = tap_blocks,
             .columns = columns,
             .start = first_row * packing.taps * depth + first_channel,
             .depth = depth,
             .rounds_to_tf32 = precision == Precision::kTf32 && packed->rank() > 1,
             .w = DataOf(w),
             .packed = Elements(packed)};
-        blocks += columns.value * CeilDiv(packing.rows, kPackSide) * packing.taps;
+        blocks += columns.value * CeilDiv(packing.rows, rows.value) * tap_blocks.value;
       }
-      Launch(PackKernel, {dim3(blocks), {kPackSide, kPackThreads / kPackSide}}, context, table);
+      Launch(PackKernel, {dim3(blocks), kPackThreads}, context, table);
     }
   }};
 }
