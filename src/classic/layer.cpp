@@ -1,5 +1,6 @@
 #include "caffe/layer.hpp"
 
+#include "core/mirrored_memory.h"
 #include "layers/layer.h"
 
 namespace caffe {
@@ -8,6 +9,12 @@ namespace {
 doppio::LayerType::Range RangeOf(int exact, int least, int most) {
   if (exact >= 0) return {exact, exact};
   return {std::max(least, 0), most >= 0 ? most : doppio::kMany};
+}
+
+// In Caffe's GPU mode, kernels can reach the host's copy of a blob, and some layers' do.
+doppio::PageLocking LockingFor(const LayerParameter& layer) {
+  const bool locks = Caffe::mode() == Caffe::GPU && RoleOf(layer.type()) != LayerRole::kPython;
+  return doppio::PageLocking(locks ? Caffe::device_memory() : nullptr);
 }
 
 }  // namespace
@@ -24,6 +31,7 @@ void Layer<Dtype>::SetUp(const Blobs& bottom, const Blobs& top) {
   RangeOf(ExactNumTopBlobs(), MinTopBlobs(), MaxTopBlobs()).Check("top", top.size());
   doppio::Require(!EqualNumBottomTopBlobs() || bottom.size() == top.size(),
                   "it needs one top for each bottom");
+  const auto locking = LockingFor(layer_param_);
   LayerSetUp(bottom, top);
   Reshape(bottom, top);
   for (int i = 0; i < layer_param_.loss_weight_size() && i < std::ssize(top); ++i) {
@@ -34,6 +42,7 @@ void Layer<Dtype>::SetUp(const Blobs& bottom, const Blobs& top) {
 
 template <typename Dtype>
 Dtype Layer<Dtype>::Forward(const Blobs& bottom, const Blobs& top) {
+  const auto locking = LockingFor(layer_param_);
   Reshape(bottom, top);
   Caffe::mode() == Caffe::GPU ? Forward_gpu(bottom, top) : Forward_cpu(bottom, top);
   Dtype total = 0;
@@ -49,6 +58,7 @@ void Layer<Dtype>::Backward(const Blobs& top, const vector<bool>& propagate_down
                             const Blobs& bottom) {
   doppio::Require(propagate_down.size() >= bottom.size(),
                   "Backward needs one propagate_down for each bottom");
+  const auto locking = LockingFor(layer_param_);
   Caffe::mode() == Caffe::GPU ? Backward_gpu(top, propagate_down, bottom)
                               : Backward_cpu(top, propagate_down, bottom);
 }

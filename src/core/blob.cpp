@@ -149,7 +149,7 @@ Dtype Blob<Dtype>::Sum(Part part, int power) const {
 template <typename Dtype>
 void Blob<Dtype>::Scale(Part part, Dtype factor) {
   auto* values = static_cast<Dtype*>(Fresh(part).Modify(nullptr));
-  for (int i = 0; i < count_; ++i) values[i] *= factor;
+  std::transform(values, values + count_, values, std::bind_front(std::multiplies(), factor));
 }
 
 template <typename Dtype>
@@ -217,5 +217,6 @@ template class Blob<float>;
 template class Blob<double>;
 template class Blob<int>;
 template class Blob<unsigned>;
+template class Blob<bool>;
 
 }  // namespace caffe

@@ -4,7 +4,17 @@
 #include <cstring>
 #include <utility>
 
+#include "core/uploader.h"
+
 namespace doppio {
+namespace {
+
+thread_local Device* locking_gpu = nullptr;
+
+}  // namespace
+
+PageLocking::PageLocking(Device* gpu) : outer_(std::exchange(locking_gpu, gpu)) {}
+PageLocking::~PageLocking() { locking_gpu = outer_; }
 
 MirroredMemory::MirroredMemory(void* memory, size_t bytes, Device* device) : bytes_(bytes) {
   Copy& copy = device != nullptr ? gpus_.emplace_back() : host_;
@@ -17,7 +27,11 @@ MirroredMemory::Copy& MirroredMemory::CopyOn(Device* device) {
     const auto found = std::ranges::find(gpus_, device, &Copy::device);
     copy = found != gpus_.end() ? &*found : &gpus_.emplace_back(Copy{device});
   }
-  if (!copy->memory) {
+  if (!copy->memory && device == nullptr && locking_gpu != nullptr) {
+    const auto bytes = std::make_shared<std::pmr::vector<std::byte>>(
+        bytes_ + Buffer::kAlignment, locking_gpu->NewUploader()->memory());
+    copy->memory = {bytes, bytes->data()};
+  } else if (!copy->memory) {
     const auto buffer = std::make_shared<Buffer>(bytes_, device);
     copy->memory = {buffer, buffer->data()};
   }

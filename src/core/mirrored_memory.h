@@ -56,4 +56,16 @@ class MirroredMemory {
   uint64_t downloads_ = 0;
 };
 
+// While one lives, the host copies that its thread makes are page-locked for that GPU, if any.
+class PageLocking {
+ public:
+  explicit PageLocking(Device* gpu);
+  ~PageLocking();
+  PageLocking(const PageLocking&) = delete;
+  PageLocking& operator=(const PageLocking&) = delete;
+
+ private:
+  Device* outer_;
+};
+
 }  // namespace doppio

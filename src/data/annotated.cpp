@@ -183,14 +183,15 @@ Pixels Augmenter::Distorted(const Pixels& image, Random& random) const {
   return planes;
 }
 
-void Augmenter::StoreResized(const Pixels& image, Objects& objects, Random& random,
+void Augmenter::StoreResized(const Pixels& image, Box window, Objects& objects, Random& random,
                              caffe::Datum& datum) const {
-  objects.size = {image.height, image.width};
-  if (!param_.has_resize_param()) return StorePlanes(image, datum);
+  objects.size = {window.height, window.width};
+  if (!param_.has_resize_param())
+    return StorePlanes(Interpolated(image, window, objects.size, Interpolation::kNearest), datum);
   const ResizeParam& p = param_.resize_param();
   const auto full_height = static_cast<float>(p.height()),
              full_width = static_cast<float>(p.width());
-  const float aspect = static_cast<float>(image.width) / static_cast<float>(image.height);
+  const float aspect = static_cast<float>(window.width) / static_cast<float>(window.height);
   const bool pads = p.resize_mode() == ResizeParam::FIT_LARGE_SIZE_AND_PAD;
   const bool fits_width =
       pads ? aspect > full_width / full_height : aspect < full_width / full_height;
@@ -203,8 +204,8 @@ void Augmenter::StoreResized(const Pixels& image, Objects& objects, Random& rand
                         ? ResizeParam::LINEAR
                         : p.interp_mode(static_cast<int>(random.Below(p.interp_mode_size())));
   const Pixels resized = mode == ResizeParam::LINEAR
-                             ? Stretched(image, size)
-                             : Interpolated(image, size, static_cast<Interpolation>(mode));
+                             ? Stretched(image, window, size)
+                             : Interpolated(image, window, size, static_cast<Interpolation>(mode));
   // Along a padded axis, SSD lets a box reach into the padding after the picture.
   const float x = pads ? (full_width - width) / 2 / width : 0;
   const float y = pads ? (full_height - height) / 2 / height : 0;
@@ -269,13 +270,17 @@ Augmenter::Objects Augmenter::Apply(const caffe::AnnotatedDatum& record, int cha
   const Box part = Intersection(window, {0, 0, height, width});
   const bool is_seen = part.height > 0 && part.width > 0;
   Pixels image = is_seen ? Distorted(picture.Part(part), random) : Pixels();
-  if (part.height < window.height || part.width < window.width) {
-    const Pixels canvas = Pixels::New(picture.channels(), {window.height, window.width});
+  // Resizing repeats the edges, so a border of one pixel stands for all of an expansion's colour.
+  const Box kept = is_seen ? Intersection(window, {-1, -1, height + 2, width + 2})
+                           : Box{window.top, window.left, 1, 1};
+  if (!is_seen || part.height < kept.height || part.width < kept.width) {
+    const Pixels canvas = Pixels::New(picture.channels(), {kept.height, kept.width});
     Fill(canvas, "mean_value", param_.mean_value());
-    if (is_seen) image.CopyTo(canvas.Crop({part.top - window.top, part.left - window.left}));
+    if (is_seen) image.CopyTo(canvas.Crop({part.top - kept.top, part.left - kept.left}));
     image = canvas;
   }
-  StoreResized(image, objects, random, datum);
+  window = {window.top - kept.top, window.left - kept.left, window.height, window.width};
+  StoreResized(image, window, objects, random, datum);
   datum.set_label(record.datum().label());
   return objects;
 }

@@ -39,7 +39,7 @@ class Augmenter {
   void Move(Objects& objects, const Rectangle& window) const;
   std::optional<Rectangle> Sample(const Objects& objects, Random& random) const;
   Pixels Distorted(const Pixels& image, Random& random) const;
-  void StoreResized(const Pixels& image, Objects& objects, Random& random,
+  void StoreResized(const Pixels& image, Box window, Objects& objects, Random& random,
                     caffe::Datum& datum) const;
 
   caffe::TransformationParameter param_;

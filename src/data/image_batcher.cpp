@@ -197,11 +197,13 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
     if (failure.first < batch_size_) Fail(items.place(failure.first), failure.second);
   };
 
-  // The first item sets the shapes.
+  // The first item sets the shapes. Where loading is slow, other items are loaded meanwhile.
+  std::once_flag once;
+  bool has_shapes = false;
   caffe::Datum first_scratch;
   const caffe::Datum* first = nullptr;
   std::optional<Picture> first_picture;
-  guarded(0, [&] {
+  const auto set_shapes = [&] {
     const DatumView view = items.load(0, first_scratch);
     first = view.datum;
     first_picture.emplace(view, channels);
@@ -211,8 +213,13 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
     Resize(batch[kLabels], first->labels_size() > 1 ? Shape{batch_size_, first->labels_size()}
                                                     : Shape{batch_size_});
     Resize(batch[kPlacements], {batch_size_, 3}, DType::kInt);
-  });
-  report();
+    has_shapes = true;
+  };
+  const auto await_shapes = [&] {
+    std::call_once(once, guarded, 0, set_shapes);
+    return has_shapes;
+  };
+  if (!items.are_files && !await_shapes()) report();
 
   std::vector<JpegJob> jobs(batch.jpeg_decoder != nullptr ? batch_size_ : 0);
   std::vector<Deferred> deferred(jobs.size());
@@ -221,9 +228,10 @@ void ImageBatcher::Fill(int64_t number, const Order& order, const Items& items,
   const auto put = [&](int64_t item, int /*thread*/) {
     thread_local caffe::Datum scratch;
     guarded(item, [&] {
-      const DatumView view = item == 0 ? *first : items.load(item, scratch);
-      Put(*view.datum, item == 0 ? *first_picture : Picture(view, channels), item,
-          order.Position(number, batch_size_, item), order.seed, batch,
+      const DatumView view = item == 0 ? scratch : items.load(item, scratch);
+      if (!await_shapes()) return;
+      Put(item == 0 ? *first : *view.datum, item == 0 ? *first_picture : Picture(view, channels),
+          item, order.Position(number, batch_size_, item), order.seed, batch,
           defers ? &deferred[item] : nullptr);
     });
   };

@@ -27,8 +27,8 @@ double Sinc(double x) {
 }
 
 // Of a level that is not negative. Unlike std::round, it is vectorised.
-float Rounded(float level) {
-  return static_cast<float>(static_cast<int>(level + 0.5F));  // NOLINT(*-incorrect-roundings)
+int Rounded(float level) {
+  return static_cast<int>(level + 0.5F);  // NOLINT(*-incorrect-roundings)
 }
 
 struct Filter : FilterTaps {
@@ -54,9 +54,10 @@ struct Filter : FilterTaps {
   }
 
   // OpenCV's, which repeat the edge. Unless both axes shrink, kArea takes in one input's length.
-  Filter(Interpolation kind, int inputs, int outputs, bool both_shrink) {
+  // The outputs cover `length` inputs from `origin` on.
+  Filter(Interpolation kind, int inputs, int origin, int length, int outputs, bool both_shrink) {
     first.resize(outputs);
-    const double scale = 1 / (1.0 * outputs / inputs);
+    const double scale = 1 / (1.0 * outputs / length);
     const bool is_box = kind == Interpolation::kArea || kind == Interpolation::kNearest;
     const int reach = kind == Interpolation::kNearest ? 1
                       : kind == Interpolation::kCubic ? 4
@@ -69,11 +70,11 @@ struct Filter : FilterTaps {
     for (int i = 0; i < outputs; ++i, row += taps) {
       const double at = is_box ? i * scale : (i + 0.5) * scale - 0.5;
       const int start = static_cast<int>(std::floor(at)) - (is_box ? 0 : reach / 2 - 1);
-      first[i] = std::clamp(start, 0, inputs - taps);
+      first[i] = std::clamp(origin + start, 0, inputs - taps);
       for (int j = start; j < start + reach; ++j) {
         const double end = j + 1 < start + reach ? std::min(j + 1.0, at + scale) : at + scale;
         const double x = std::abs(j - at);
-        row[std::clamp(j, 0, inputs - 1) - first[i]] +=
+        row[std::clamp(origin + j, 0, inputs - 1) - first[i]] +=
             static_cast<float>(is_box ? std::max(end - std::max<double>(j, at), 0.0)
                                : kind == Interpolation::kCubic ? Cubic(x, -0.75)
                                                                : Sinc(x) * Sinc(x / 4));
@@ -113,6 +114,13 @@ void MixColumns(const float* __restrict line, int channels, const Filter& across
   }
 }
 
+void MixAnyColumns(const float* line, int channels, const Filter& across, float* to) {
+  constexpr std::array kMixers{MixColumns<0>, MixColumns<1>, MixColumns<2>,
+                               MixColumns<3>, MixColumns<4>, MixColumns<5>,
+                               MixColumns<6>, MixColumns<7>, MixColumns<8>};
+  kMixers.at(across.taps < std::ssize(kMixers) ? across.taps : 0)(line, channels, across, to);
+}
+
 // For filters with negative weights, which overshoot. As Pillow does, it resamples across and then
 // down, and clamps to bytes after each.
 void ResampleClamped(const Pixels& from, const Filter& down, const Filter& across,
@@ -124,7 +132,7 @@ void ResampleClamped(const Pixels& from, const Filter& down, const Filter& acros
   for (int row = 0; row < from.height; ++row) {
     std::copy_n(from.At(0, row), inputs, line.begin());
     for (int channel = 0; channel < to.channels; ++channel) {
-      if (channel % kLanes == 0) MixColumns<0>(&line[channel], from.channels, across, mixed.data());
+      if (channel % kLanes == 0) MixAnyColumns(&line[channel], from.channels, across, mixed.data());
       uint8_t* __restrict target = narrow.At(channel, row);
       for (int64_t i = 0; i < width; ++i) target[i] = ToByte(mixed[i * kLanes + channel % kLanes]);
     }
@@ -143,12 +151,21 @@ void ResampleClamped(const Pixels& from, const Filter& down, const Filter& acros
 }
 
 // Three channels that lie side by side, to their planes.
-void SplitRow(const uint8_t* __restrict from, int64_t count, uint8_t* __restrict a,
-              uint8_t* __restrict b, uint8_t* __restrict c) {
+DOPPIO_WIDE void SplitRow(const uint8_t* __restrict from, int64_t count, uint8_t* __restrict a,
+                          uint8_t* __restrict b, uint8_t* __restrict c) {
   for (int64_t i = 0; i < count; ++i) {
     a[i] = from[3 * i];
     b[i] = from[3 * i + 1];
     c[i] = from[3 * i + 2];
+  }
+}
+
+DOPPIO_WIDE void JoinRow(const uint8_t* __restrict a, const uint8_t* __restrict b,
+                         const uint8_t* __restrict c, int64_t count, uint8_t* __restrict to) {
+  for (int64_t i = 0; i < count; ++i) {
+    to[3 * i] = a[i];
+    to[3 * i + 1] = b[i];
+    to[3 * i + 2] = c[i];
   }
 }
 
@@ -203,6 +220,11 @@ void Pixels::CopyTo(const Pixels& to) const {
       SplitRow(At(0, row), count, to.At(0, row), to.At(1, row), to.At(2, row));
     return;
   }
+  if (channels == 3 && to.channel_step == 1 && to_step == 3 && from_step == 1) {
+    for (int row = 0; row < height; ++row)
+      JoinRow(At(0, row), At(1, row), At(2, row), count, to.At(0, row));
+    return;
+  }
   const int64_t run = count * value_bytes;
   const int rows = has_runs && row_step == run && to.row_step == run ? height : 1;  // In one run.
   for (int channel = 0; channel < channels; ++channel) {
@@ -218,14 +240,12 @@ void Pixels::CopyTo(const Pixels& to) const {
   }
 }
 
-void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter, const Pixels& to) {
+DOPPIO_WIDE void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter,
+                          const Pixels& to) {
   const Pixels from = image.Interleaved();
   const Filter down(filter, from.height, box.top, box.height, to.height);
   const Filter across(filter, from.width, box.left, box.width, to.width);
   if (filter == ResizeFilter::kBicubic) return ResampleClamped(from, down, across, to);
-  constexpr std::array kMixers{MixColumns<0>, MixColumns<1>, MixColumns<2>, MixColumns<3>,
-                               MixColumns<4>};
-  const auto mix_columns = kMixers.at(across.taps < std::ssize(kMixers) ? across.taps : 0);
   const int64_t width = to.width;
   std::vector<uint16_t> sums(int64_t{from.width} * from.channels);
   std::vector<float> line(sums.size() + kLanes), mixed(width * kLanes);
@@ -234,7 +254,7 @@ void Resample(const Pixels& image, BoxOf<double> box, ResizeFilter filter, const
     std::ranges::transform(sums, line.begin(),
                            [taps = down.taps](uint16_t sum) { return FromFixedPoint(sum, taps); });
     for (int channel = 0; channel < to.channels; ++channel) {
-      if (channel % kLanes == 0) mix_columns(&line[channel], from.channels, across, mixed.data());
+      if (channel % kLanes == 0) MixAnyColumns(&line[channel], from.channels, across, mixed.data());
       const float* __restrict values = &mixed[channel % kLanes];
       uint8_t* __restrict target = to.At(channel, row);
       for (int64_t i = 0; i < width; ++i) target[i] = static_cast<uint8_t>(values[i * kLanes]);
@@ -251,12 +271,13 @@ void Describe(Box part, BoxOf<double> box, ResizeFilter filter, const Pixels& to
   job.is_bicubic = filter == ResizeFilter::kBicubic;
 }
 
-Pixels Interpolated(const Pixels& image, ImageSize size, Interpolation kind) {
+DOPPIO_WIDE Pixels Interpolated(const Pixels& image, Box window, ImageSize size,
+                                Interpolation kind) {
   const Pixels from = image.Interleaved();
   Pixels to = Pixels::NewPlanes(image.channels, size);
-  const bool shrinks = size.height <= from.height && size.width <= from.width;
-  const Filter down(kind, from.height, size.height, shrinks),
-      across(kind, from.width, size.width, shrinks);
+  const bool shrinks = size.height <= window.height && size.width <= window.width;
+  const Filter down(kind, from.height, window.top, window.height, size.height, shrinks),
+      across(kind, from.width, window.left, window.width, size.width, shrinks);
   const int64_t width = size.width, inputs = int64_t{from.width} * from.channels;
   std::vector<float> line(inputs + kLanes), mixed(width * kLanes);
   for (int row = 0; row < size.height; ++row) {
@@ -265,10 +286,11 @@ Pixels Interpolated(const Pixels& image, ImageSize size, Interpolation kind) {
       const float weight = down.weights[int64_t{row} * down.taps + t];
       const uint8_t* __restrict values = from.At(0, down.first[row] + t);
       float* __restrict sums = line.data();
+      if (weight == 0) continue;
       for (int64_t i = 0; i < inputs; ++i) sums[i] += weight * static_cast<float>(values[i]);
     }
     for (int channel = 0; channel < to.channels; ++channel) {
-      if (channel % kLanes == 0) MixColumns<0>(&line[channel], from.channels, across, mixed.data());
+      if (channel % kLanes == 0) MixAnyColumns(&line[channel], from.channels, across, mixed.data());
       const float* __restrict values = &mixed[channel % kLanes];
       uint8_t* __restrict target = to.At(channel, row);
       for (int64_t i = 0; i < width; ++i) target[i] = ToByte(values[i * kLanes]);
@@ -294,33 +316,35 @@ void SampleNearest(const Pixels& plane, BoxOf<double> box, float outside, const 
   }
 }
 
-void MapLevels(const Pixels& planes, float gain, float offset) {
+DOPPIO_WIDE void MapLevels(const Pixels& planes, float gain, float offset) {
   std::transform(planes.data, planes.At(planes.channels, 0), planes.data,
                  [=](uint8_t value) { return ToByte(gain * static_cast<float>(value) + offset); });
 }
 
-void ShiftHsv(const Pixels& planes, float hue_shift, float saturation_gain) {
+DOPPIO_WIDE void ShiftHsv(const Pixels& planes, float hue_shift, float saturation_gain) {
   uint8_t* __restrict blues = planes.At(0, 0);
   uint8_t* __restrict greens = planes.At(1, 0);
   uint8_t* __restrict reds = planes.At(2, 0);
   const int64_t count = planes.channel_step;
-  const auto least = [](float a, float b) { return a < b ? a : b; };
-  const auto most = [](float a, float b) { return a < b ? b : a; };
-  const auto level = [&](float x) { return Rounded(least(most(x, 0), 255)); };
+  const auto wrapped = [](int hue) { return hue - (hue >= 180 ? 180 : 0); };
+  const auto ratio = [](int a, int b) {
+    return static_cast<float>(a) / static_cast<float>(Max(b, 1));
+  };
+  // Choices among integers are vectorised for every target, and those among floats are not.
   for (int64_t i = 0; i < count; ++i) {
-    const float b = blues[i], g = greens[i], r = reds[i];
-    const float value = most(b, most(g, r)), range = value - least(b, least(g, r));
-    const float turn = value == r ? g - b : value == g ? b - r + 2 * range : r - g + 4 * range;
-    float hue = Rounded(30 * turn / most(range, 1) + 180);
-    hue = level(hue - (hue >= 180 ? 180.0F : 0.0F) + hue_shift);
-    const float sector = (hue - (hue >= 180 ? 180.0F : 0.0F)) / 30;
-    const float chroma =
-        value / 255 * level(saturation_gain * Rounded(255 * range / most(value, 1)));
-    // Each channel is at its least within a sector of the colour opposite to it.
-    const auto channel = [&](float opposite) {
-      const float distance = std::abs(sector - opposite);
-      const float lack = least(most(2 - least(distance, 6 - distance), 0), 1);
-      return static_cast<uint8_t>(Rounded(value - chroma * lack));
+    const int b = blues[i], g = greens[i], r = reds[i];
+    const int value = Max(b, Max(g, r)), range = value - Min(b, Min(g, r));
+    const int turn = value == r ? g - b : value == g ? b - r + 2 * range : r - g + 4 * range;
+    const auto old_hue = static_cast<float>(wrapped(Rounded(ratio(30 * turn, range) + 180)));
+    const auto saturation = static_cast<float>(Rounded(ratio(255 * range, value)));
+    const int hue = wrapped(Min(Max(Rounded(old_hue + hue_shift), 0), 255));
+    const int chroma = value * Min(Max(Rounded(saturation_gain * saturation), 0), 255);
+    // Each channel is at its least within a sector, of 30 steps, of the colour opposite to it.
+    const auto channel = [&](int opposite) {
+      const int distance = std::abs(hue - 30 * opposite);
+      const int lack = Min(Max(60 - Min(distance, 180 - distance), 0), 30);
+      return static_cast<uint8_t>(
+          Rounded(static_cast<float>(value * 255 * 30 - chroma * lack) * (1.0F / (255 * 30))));
     };
     blues[i] = channel(1);
     greens[i] = channel(5);
@@ -329,7 +353,7 @@ void ShiftHsv(const Pixels& planes, float hue_shift, float saturation_gain) {
 }
 
 // v = brightness * (contrast * (saturation * v + (1 - saturation) * grey) + (1 - contrast) * mean)
-void Recolor(const Pixels& planes, float brightness, float contrast, float saturation) {
+DOPPIO_WIDE void Recolor(const Pixels& planes, float brightness, float contrast, float saturation) {
   constexpr std::array kLuma{0.114F, 0.587F, 0.299F};
   const int64_t count = int64_t{planes.height} * planes.width;
   std::vector<float> grey(count);

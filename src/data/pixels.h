@@ -4,6 +4,14 @@
 #include <cstdint>
 #include <memory>
 
+// Compiles a function, with all that it calls, for AVX2 too. Without FMA, its bytes are the same.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_THREAD__)
+#define DOPPIO_WIDE [[gnu::target_clones("avx2", "default"), gnu::flatten]]
+#else
+#define DOPPIO_WIDE
+#endif
+
 namespace doppio {
 
 struct JpegJob;
@@ -61,8 +69,11 @@ void Describe(Box part, BoxOf<double> box, ResizeFilter filter, const Pixels& to
 // OpenCV's ways of resizing, numbered as in ResizeParameter. For its linear one, see Stretched().
 enum class Interpolation : uint8_t { kArea = 2, kNearest, kCubic, kLanczos4 };
 
-// Gives planes. Only kArea antialiases.
-Pixels Interpolated(const Pixels& image, ImageSize size, Interpolation kind);
+// Resizes a window that contains the image, whose edges repeat to fill it. Gives planes. Only kArea
+// antialiases.
+Pixels Interpolated(const Pixels& image, Box window, ImageSize size, Interpolation kind);
+// The same by OpenCV's bilinear filter. Gives pixels as New() does.
+Pixels Stretched(const Pixels& image, Box window, ImageSize size);
 
 // Fills a plane of floats from a box of another, which is mirrored if its width is negative. Each
 // pixel takes the one that its centre is in, or else `outside`.

@@ -126,7 +126,8 @@ void MakeLayer(Node& node, const LayerParameter& param, bool is_standalone) {
   int tops = param.top_size();
   if (typeid(layer) == typeid(Builtin) || typeid(layer) == typeid(caffe::MemoryDataLayer<float>)) {
     node.type = FindLayerType(layer.layer_param().type());
-    RefuseForkFields(param, "the built-in layer");
+    // A fork's layer often hands its whole definition, own block included, to a layer inside it.
+    if (!is_standalone) RefuseForkFields(param, "the built-in layer");
     node.layer->blobs().clear();
     if (node.type->role == LayerRole::kLoss) node.loss_weights = {1};
     tops = std::max<int>(tops, node.loss_weights.size());

@@ -1,4 +1,5 @@
 // The names that layers' .cu files use. The values are worked by hand.
+#include "caffe/layer.hpp"
 #include "caffe/util/im2col.hpp"
 #include "checks.h"
 
@@ -60,6 +61,25 @@ void Columns() {
   EXPECT_VALUES(image.cpu_data(), 1, 4, 3, 4, 10, 6);
 }
 
+// Like the published center loss, it gives a kernel the host's memory.
+struct HostPointerLayer : NeuronLayer<float> {
+  using NeuronLayer::NeuronLayer;
+  using Blobs = vector<Blob<float>*>;
+  void Forward_cpu(const Blobs&, const Blobs&) override { NOT_IMPLEMENTED; }
+  void Backward_cpu(const Blobs&, const vector<bool>&, const Blobs&) override { NOT_IMPLEMENTED; }
+  void Forward_gpu(const Blobs&, const Blobs& top) override {
+    caffe_gpu_set<float>(top[0]->count(), 7, top[0]->mutable_cpu_data());
+    CUDA_CHECK(cudaDeviceSynchronize());
+  }
+};
+
+void HostPointers() {
+  Counting bottom({2});
+  Blob<float> top;
+  HostPointerLayer(LayerParameter()).Forward({&bottom}, {&top});
+  EXPECT_VALUES(top.cpu_data(), 7, 7);
+}
+
 int main() {
   constexpr int kSkipped = 77;
   if (!Caffe::CheckDevice(0)) return kSkipped;
@@ -67,4 +87,5 @@ int main() {
   Products();
   Memory();
   Columns();
+  HostPointers();
 }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstddef>
+#include <type_traits>
 
 #include "core/jpeg_decoder.h"
 
@@ -25,15 +26,17 @@ struct JpegTask {
   Axis down, across;
   int channels, bits;
   bool is_bicubic;
-  size_t scan;            // In the input, followed by four words of zeros.
-  size_t blocks, colors;  // In the scratch memory.
-  size_t planes;          // In the output, after one byte for each task: 1 if it has succeeded.
+  size_t scan;                     // In the input, followed by four words of zeros.
+  size_t blocks, samples, colors;  // In the scratch memory.
+  size_t planes;  // In the output, after one byte for each task: 1 if it has succeeded.
 };
 
 class JpegBlock {
  public:
   static constexpr int kSegments = 512;
-  static constexpr int kLookupBits = 10;
+  // Short codes are looked up by their first ten bits. Long ones nearly always start with six 1s,
+  // and are then looked up by the ten bits after those.
+  static constexpr int kHalfLookup = 1 << 10, kFirstLong = 0xFC00;
 
   // Where a decoder is between two symbols.
   struct Place {
@@ -46,7 +49,7 @@ class JpegBlock {
     uint32_t dc[3];
   };
   struct Shared {
-    uint16_t lookup[6][1 << kLookupBits];  // FindCode() of the short codes, and else 0.
+    uint16_t lookup[6][2 * kHalfLookup];  // FindCode(), or 0 where those bits do not tell.
     uint8_t unzigzag[64];
     Place starts[kSegments], ends[kSegments];
     Tally tallies[kSegments];
@@ -62,7 +65,8 @@ class JpegBlock {
         shared_(shared),
         input_(input),
         blocks_(reinterpret_cast<int16_t*>(scratch + task_.blocks)),
-        colors_(reinterpret_cast<uint8_t*>(scratch + task_.colors)),
+        samples_(reinterpret_cast<uint8_t*>(scratch + task_.samples)),
+        colors_(reinterpret_cast<Color*>(scratch + task_.colors)),
         output_(output),
         index_(index),
         lumas_(frame_.down * frame_.across),
@@ -70,18 +74,26 @@ class JpegBlock {
 
   DOPPIO_INLINE void Run() const {
     const int blocks = task_.down.mcus * task_.across.mcus * mcu_blocks_;
-    ForEach(blocks * 64, [&](int i) { blocks_[i] = 0; });
+    ForEach(blocks * 8, [&](int i) { reinterpret_cast<Eight<int16_t>*>(blocks_)[i] = {}; });
     Prepare();
     if (FindStarts()) ForEach(kSegments, [&](int i) { Scan<true>(i, shared_.tallies[i]); });
-    ForEach(blocks * 8,
-            [&](int i) { InverseDct</*kOfRow=*/false>(blocks_ + (i / 8 * 64 + i % 8)); });
-    ForEach(blocks * 8, [&](int i) { InverseDct</*kOfRow=*/true>(blocks_ + int64_t{i} * 8); });
-    ForEach(task_.down.length * task_.across.length, [&](int i) { StoreColor(i); });
-    ForEach(task_.down.outputs * task_.across.outputs, [&](int i) { Resample(i); });
+    ForEach(blocks * 8, [&](int i) { TransformColumn(blocks_ + (i / 8 * 64 + i % 8)); });
+    TransformRows(blocks);
+    StoreColors();
+    task_.is_bicubic ? Resample<true>() : Resample<false>();
     ForEach(1, [&](int) { output_[index_] = shared_.has_ended && !shared_.is_damaged ? 1 : 0; });
   }
 
  private:
+  // Each of these is one load or store.
+  template <class T>
+  struct alignas(8 * sizeof(T)) Eight {
+    T at[8];
+  };
+  struct alignas(4) Color {
+    uint8_t at[4];
+  };
+
   template <class Work>
   DOPPIO_INLINE static void ForEach(int count, const Work& work) {
 #ifdef __CUDA_ARCH__
@@ -111,9 +123,11 @@ class JpegBlock {
   }
 
   DOPPIO_INLINE void Prepare() const {
-    ForEach(2 * frame_.components << kLookupBits, [&](int i) {
-      const int table = i >> kLookupBits, bits = i % (1 << kLookupBits);
-      shared_.lookup[table][bits] = FindCode(table, bits << (16 - kLookupBits), kLookupBits);
+    ForEach(2 * frame_.components * 2 * kHalfLookup, [&](int i) {
+      const int table = i / (2 * kHalfLookup), entry = i % (2 * kHalfLookup);
+      const bool is_long = entry >= kHalfLookup;
+      shared_.lookup[table][entry] = FindCode(
+          table, is_long ? kFirstLong + entry - kHalfLookup : entry << 6, is_long ? 16 : 10);
     });
     ForEach(32 + 4, [&](int i) {  // The zigzag is the same when it is turned upside down.
       int diagonal = 0, along = i;
@@ -182,10 +196,7 @@ class JpegBlock {
     const int columns = CeilDiv(frame_.width, 8 * frame_.across);
     const int total = CeilDiv(frame_.height, 8 * frame_.down) * columns * mcu_blocks_;
     const int end = Min((segment + 1) * segment_bits(), task_.bits);
-    const auto next_block = [&] {
-      const int mcu = tally.blocks / mcu_blocks_;
-      return kStores ? BlockAt(mcu / columns, mcu % columns, tally.blocks % mcu_blocks_) : nullptr;
-    };
+    int row = tally.blocks / mcu_blocks_ / columns, column = tally.blocks / mcu_blocks_ % columns;
     const auto* next_word = Input<uint32_t>(task_.scan);
     const auto read_word = [&] {
       const uint32_t x = *next_word++;
@@ -195,13 +206,15 @@ class JpegBlock {
     next_word += Min(at.bit, end) / 32;
     uint64_t window = read_word();  // The word that at.bit is in, and the next.
     window = window << 32 | read_word();
-    int16_t* block = next_block();
+    int16_t* block = kStores ? BlockAt(row, column, at.block) : nullptr;
     while (at.bit < end && (!kStores || tally.blocks < total)) {
       const auto bits = static_cast<uint32_t>(window << at.bit % 32 >> 32);
       const bool is_dc = at.index == 0;
       const int component = Max(at.block - lumas_ + 1, 0), table = 2 * component + (is_dc ? 0 : 1);
-      int code = shared_.lookup[table][bits >> (32 - kLookupBits)];
-      if (code == 0) code = FindCode(table, static_cast<int>(bits >> 16), 16);
+      const auto head = static_cast<int>(bits >> 16);
+      int code =
+          shared_.lookup[table][head < kFirstLong ? head >> 6 : head - kFirstLong + kHalfLookup];
+      if (code == 0) code = FindCode(table, head, 16);
       // A symbol gives the zeros to skip and the size of the value, which is negative if it starts
       // with a 0.
       const int length = Max(code >> 8, 1), zeros = code >> 4 & 15, size = code & 15;
@@ -222,20 +235,22 @@ class JpegBlock {
       if (at.index > 0) continue;
       at.block = static_cast<int16_t>(at.block + 1 < mcu_blocks_ ? at.block + 1 : 0);
       ++tally.blocks;
-      block = next_block();
-      if (kStores && tally.blocks == total)
+      if (!kStores) continue;
+      if (at.block == 0 && ++column == columns) {
+        column = 0;
+        ++row;
+      }
+      block = BlockAt(row, column, at.block);
+      if (tally.blocks == total)
         shared_.has_ended = at.bit <= task_.bits && task_.bits - at.bit < 8;
     }
     if (!kStores) shared_.ends[segment] = at;
     return tally;
   }
 
-  // Of a column, and later of a row, in place. The cosines have 13 bits, and the columns keep 2.
-  template <bool kOfRow>
-  DOPPIO_INLINE void InverseDct(int16_t* values) const {
-    constexpr int kStep = kOfRow ? 1 : 8, kShift = kOfRow ? 18 : 11;
-    int x[8];
-    for (int i = 0; i < 8; ++i) x[i] = values[int64_t{i} * kStep];
+  // The cosines have 13 bits. The results lose kShift.
+  template <int kShift>
+  DOPPIO_INLINE static Eight<int> InverseDct(const int16_t (&x)[8]) {
     const int sum = (x[0] + x[4]) * 8192, difference = (x[0] - x[4]) * 8192;
     const int outer = 10703 * x[2] + 4433 * x[6], inner = 4433 * x[2] - 10704 * x[6];
     const int even[]{sum + outer, difference + inner, difference - inner, sum - outer};
@@ -243,84 +258,125 @@ class JpegBlock {
                     9633 * x[1] - 2259 * x[3] - 11362 * x[5] - 6436 * x[7],
                     6437 * x[1] - 11362 * x[3] + 2261 * x[5] + 9633 * x[7],
                     2260 * x[1] - 6436 * x[3] + 9633 * x[5] - 11363 * x[7]};
+    Eight<int> y{};
     for (int i = 0; i < 8; ++i) {
       const int scaled = i < 4 ? even[i] + odd[i] : even[7 - i] - odd[7 - i];
-      const int y = (scaled + (1 << (kShift - 1))) >> kShift;
-      values[int64_t{i} * kStep] = kOfRow ? Clamped(Checked(y, 512) + 128) : Checked(y);
+      y.at[i] = (scaled + (1 << (kShift - 1))) >> kShift;
     }
+    return y;
+  }
+
+  // In place, with two bits of fraction.
+  DOPPIO_INLINE void TransformColumn(int16_t* values) const {
+    int16_t x[8];
+    for (int64_t i = 0; i < 8; ++i) x[i] = values[i * 8];
+    const Eight<int> y = InverseDct<11>(x);
+    for (int64_t i = 0; i < 8; ++i) values[i * 8] = Checked(y.at[i]);
   }
 
   DOPPIO_INLINE static uint8_t Clamped(int value) { return Min(Max(value, 0), 255); }
 
-  // Cb and Cr less 128. Along an axis of half the samples, the nearer one counts three times.
-  DOPPIO_INLINE void Chroma(int y, int x, int (&chroma)[2]) const {
-    const auto source = [](int at, int factor, int side, bool is_far) {
-      const int shift = factor - 1, step = is_far ? shift * (at % 2 * 2 - 1) : 0;
-      return Min(Max((at >> shift) + step, 0), (side - 1) >> shift);
-    };
-    const int rounding = lumas_ == 4 ? 8 - x % 2 : 4 + x % 2 * 4;  // In sixteenths.
-    chroma[0] = chroma[1] = rounding;
-    for (int corner = 0; corner < 4; ++corner) {
-      const int row = source(y, frame_.down, frame_.height, corner >= 2);
-      const int column = source(x, frame_.across, frame_.width, corner % 2 == 1);
-      const int16_t* cb = BlockAt(row / 8, column / 8, lumas_) + (row % 8 * 8 + column % 8);
-      const int weight = corner == 0 ? 9 : corner == 3 ? 1 : 3;
-      chroma[0] += weight * cb[0];
-      chroma[1] += weight * cb[64];
-    }
-    for (int& value : chroma) value = value / 16 - 128;
+  // The samples are planes of the MCUs that are kept: Y, and then Cb and Cr. Each step copies the
+  // sizes that it needs, as they would be loaded again after every store of bytes.
+  DOPPIO_INLINE void TransformRows(int blocks) const {
+    const int columns = task_.across.mcus, plane = task_.down.mcus * columns * 8;
+    const int down = frame_.down, across = frame_.across;
+    ForEach(blocks * 8, [&](int i) {
+      const Eight<int16_t> x = reinterpret_cast<const Eight<int16_t>*>(blocks_)[i];
+      const Eight<int> y = InverseDct<18>(x.at);
+      Eight<uint8_t> samples{};
+      for (int k = 0; k < 8; ++k) samples.at[k] = Clamped(Checked(y.at[k], 512) + 128);
+      const int mcu = i / 8 / mcu_blocks_, block = i / 8 % mcu_blocks_;
+      const int row = mcu / columns, column = mcu % columns;
+      const int luma_row = (row * down + (block >> (across - 1))) * 8 + i % 8;
+      const int place = block < lumas_
+                            ? (luma_row * columns + column) * across + (block & (across - 1))
+                            : block * plane + (row * 8 + i % 8) * columns + column;
+      reinterpret_cast<Eight<uint8_t>*>(samples_)[place] = samples;
+    });
   }
 
-  DOPPIO_INLINE void StoreColor(int pixel) const {
-    const int y = task_.down.start + pixel / task_.across.length;
-    const int x = task_.across.start + pixel % task_.across.length;
+  DOPPIO_INLINE void StoreColors() const {
+    const JpegTask::Axis down = task_.down, across = task_.across;
     const int tall = frame_.down - 1, wide = frame_.across - 1;
-    const int block = (y / 8 & tall) * frame_.across + (x / 8 & wide);
-    const int luma = BlockAt(y / 8 >> tall, x / 8 >> wide, block)[y % 8 * 8 + x % 8];
-    int chroma[2]{};
-    if (frame_.components == 3 && task_.channels == 3) Chroma(y, x, chroma);
-    const int cb = chroma[0], cr = chroma[1];
-    const int shifts[]{116130 * cb, -22554 * cb - 46802 * cr, 91881 * cr};  // JFIF's, in 16 bits.
-    for (int c = 0; c < 3; ++c)
-      colors_[int64_t{pixel} * 3 + c] = Clamped(luma + ((shifts[c] + 32768) >> 16));
+    const int last_row = (frame_.height - 1) >> tall, last_column = (frame_.width - 1) >> wide;
+    const int pitch = across.mcus * 8, plane = down.mcus * 8 * pitch;
+    const int top = down.first_mcu * 8, left = across.first_mcu * 8;
+    const bool has_chroma = frame_.components == 3 && task_.channels == 3;
+    // Along an axis of half the samples, the nearer one counts three times.
+    const auto farther = [](int at, int halved, int last) {
+      return Min(Max((at >> halved) + halved * (at % 2 * 2 - 1), 0), last);
+    };
+    ForEach(down.length * across.length, [&](int pixel) {
+      const int y = down.start + pixel / across.length, x = across.start + pixel % across.length;
+      const int luma = samples_[(y - (top << tall)) * (pitch << wide) + x - (left << wide)];
+      const int rows[]{((y >> tall) - top) * pitch, (farther(y, tall, last_row) - top) * pitch};
+      const int columns[]{(x >> wide) - left, farther(x, wide, last_column) - left};
+      const int rounding = lumas_ == 4 ? 8 - x % 2 : 4 + x % 2 * 4;  // In sixteenths.
+      const auto chroma = [&](int component) {
+        const auto at = [&](int i, int j) {
+          return samples_[component * plane + rows[i] + columns[j]];
+        };
+        return ((9 * at(0, 0) + 3 * (at(0, 1) + at(1, 0)) + at(1, 1) + rounding) >> 4) - 128;
+      };
+      const int cb = has_chroma ? chroma(lumas_) : 0, cr = has_chroma ? chroma(lumas_ + 1) : 0;
+      const int shifts[]{116130 * cb, -22554 * cb - 46802 * cr, 91881 * cr};  // JFIF's, in 16 bits.
+      Color color{};
+      for (int c = 0; c < 3; ++c) color.at[c] = Clamped(luma + ((shifts[c] + 32768) >> 16));
+      colors_[pixel] = color;
+    });
   }
 
-  // As Resample() of data/pixels.h does it, in the same order.
-  DOPPIO_INLINE void Resample(int pixel) const {
-    const JpegTask::Axis &down = task_.down, &across = task_.across;
-    const int y = pixel / across.outputs, x = pixel % across.outputs;
-    const float* row_weights = Input<float>(down.weights) + int64_t{y} * down.taps;
-    const float* column_weights = Input<float>(across.weights) + int64_t{x} * across.taps;
-    const int corner = Input<int>(down.first)[y] * across.length + Input<int>(across.first)[x];
-    const int rows = down.taps, columns = across.taps, pitch = across.length;
-    for (int c = 0; c < task_.channels; ++c) {
-      const auto value = [&](int row, int column) {
-        return colors_[(corner + row * pitch + column) * 3 + c];
-      };
-      float sum = 0;
-      for (int row = 0; task_.is_bicubic && row < rows; ++row) {
-        float line = 0;
-        for (int column = 0; column < columns; ++column)
-          line += RoundedProduct(column_weights[column], value(row, column));
-        sum += RoundedProduct(row_weights[row], ToByte(line));
+  // As Resample() of data/pixels.h does it, in the same order: bicubic first across, and bilinear
+  // first down.
+  template <bool kBicubic>
+  DOPPIO_INLINE void Resample() const {
+    const JpegTask::Axis down = task_.down, across = task_.across;
+    const int pixels = down.outputs * across.outputs, channels = task_.channels;
+    const int lines = kBicubic ? down.taps : across.taps, taps = kBicubic ? across.taps : down.taps;
+    uint8_t* const planes = output_ + task_.planes;
+    ForEach(pixels, [&](int pixel) {
+      const int y = pixel / across.outputs, x = pixel % across.outputs;
+      const float* row_weights = Input<float>(down.weights) + int64_t{y} * down.taps;
+      const float* column_weights = Input<float>(across.weights) + int64_t{x} * across.taps;
+      const int corner = Input<int>(down.first)[y] * across.length + Input<int>(across.first)[x];
+      float sums[3]{};
+      for (int i = 0; i < lines; ++i) {
+        std::conditional_t<kBicubic, float, int> line[3]{};
+        for (int j = 0; j < taps; ++j) {
+          const Color color =
+              colors_[corner + (kBicubic ? i * across.length + j : j * across.length + i)];
+          for (int c = 0; c < 3; ++c) {
+            if constexpr (kBicubic) {
+              line[c] += RoundedProduct(column_weights[j], color.at[c]);
+            } else {
+              line[c] += FixedPointTerm(color.at[c], row_weights[j]);
+            }
+          }
+        }
+        for (int c = 0; c < 3; ++c) {
+          if constexpr (kBicubic) {
+            sums[c] += RoundedProduct(row_weights[i], ToByte(line[c]));
+          } else {
+            sums[c] += RoundedProduct(column_weights[i], FromFixedPoint(line[c], taps));
+          }
+        }
       }
-      for (int column = 0; !task_.is_bicubic && column < columns; ++column) {
-        uint16_t line = 0;
-        for (int row = 0; row < rows; ++row)
-          line += FixedPointTerm(value(row, column), row_weights[row]);
-        sum += RoundedProduct(column_weights[column], FromFixedPoint(line, rows));
+      for (int c = 0; c < 3; ++c) {
+        if (c < channels)
+          planes[c * pixels + pixel] = kBicubic ? ToByte(sums[c]) : static_cast<uint8_t>(sums[c]);
       }
-      output_[task_.planes + int64_t{c} * down.outputs * across.outputs + pixel] =
-          task_.is_bicubic ? ToByte(sum) : static_cast<uint8_t>(sum);
-    }
+    });
   }
 
   const JpegTask& task_;
   const JpegFrame& frame_;
   Shared& shared_;
   const std::byte* input_;
-  int16_t* blocks_;  // Coefficients, and then samples.
-  uint8_t *colors_, *output_;
+  int16_t* blocks_;  // Of coefficients.
+  uint8_t* samples_;
+  Color* colors_;
+  uint8_t* output_;
   int index_, lumas_, mcu_blocks_;
 };
 

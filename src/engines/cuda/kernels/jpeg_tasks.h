@@ -45,7 +45,7 @@ class PackedJpegDecoder : public JpegDecoder {
 };
 
 inline std::vector<const uint8_t*> PackedJpegDecoder::Decode(std::span<const JpegJob> jobs) {
-  constexpr size_t kMostScratch = 384 << 20;  // About 600 parts of pictures of 500 x 375.
+  constexpr size_t kMostScratch = 384 << 20;  // About 450 parts of pictures of 500 x 375.
   constexpr size_t kPadding = 4 * sizeof(uint32_t);
   Sizes sizes{.input = jobs.size() * sizeof(JpegTask), .scratch = 0, .output = jobs.size()};
   std::vector<JpegTask> tasks;
@@ -69,7 +69,8 @@ inline std::vector<const uint8_t*> PackedJpegDecoder::Decode(std::span<const Jpe
          .is_bicubic = job.is_bicubic,
          .scan = Take(sizes.input, job.scan.size() + kPadding),
          .blocks = Take(sizes.scratch, mcu_bytes * down.mcus * across.mcus),
-         .colors = Take(sizes.scratch, size_t{3} * job.height * job.width),
+         .samples = Take(sizes.scratch, mcu_bytes / 2 * down.mcus * across.mcus),
+         .colors = Take(sizes.scratch, size_t{4} * job.height * job.width),
          .planes = Take(sizes.output, job.down.first.size() * across.outputs * job.channels)});
   }
   std::vector<const uint8_t*> results(jobs.size());
