@@ -126,6 +126,7 @@ GRAPHS = [
     graph("t = Transpose<perm=[0,2,3,1]>(x) n = LayerNormalization(t, c, c) m = MatMul(n, w) a = Add(c, m) y = Transpose<perm=[0,3,1,2]>(a)", "LayerNorm Scale Convolution", c=C, w=W[..., 0, 0]),
     graph("r = Reshape(x, g) n = InstanceNormalization(r, a, b) s = Shape(x) y = Reshape(n, s)", "GroupNorm", g=[0, 2, -1], a=[1.0, 1.0], b=[0.0, 0.0]),
     graph("r = Reshape(x, g) t = Transpose<perm=[0,2,1,3]>(r) s = Shape(x) y = Reshape(t, s)", "ShuffleChannel", g=[0, 2, 2, -1]),
+    graph("g = GlobalAveragePool(x) s = Shape(x) e = Expand(g, s) y = Mul(x, e)", "Pooling Flatten Scale"),
     graph("y = ReduceSum(x, a)", "Slice Eltwise", a=[1]),
     graph("y = Conv<pads=[9,10,9,10], dilations=[9,10], strides=[1,2]>(x, w)", "Convolution", w=W),
     graph("y = BatchNormalization(x, c, c, c, v)", "BatchNorm Scale", c=C, v=C * C),

@@ -25,6 +25,8 @@ def _lined_up(b: Builder, x: Operand, y: Operand) -> tuple[Value, Operand]:
 
 def _broadcast(b: Builder, is_product: bool, first: Operand, second: Operand) -> Value:
     """Scale and Bias take an operand that matches a run of the bottom's axes."""
+    if isinstance(second, Value) and first.shape == second.shape:  # As of x * gate.expand_as(x).
+        second = b.unexpanded.get(second, second)
     x, y = _lined_up(b, first, second)
     kind, block = ("Scale", "scale_param") if is_product else ("Bias", "bias_param")
     if not isinstance(y, Value) and y.size == 1:

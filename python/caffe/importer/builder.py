@@ -81,6 +81,7 @@ class Builder:
     layers: list[Layer] = field(default_factory=list)
     taken: set[str] = field(default_factory=set)
     known: dict[bytes, list[str]] = field(default_factory=dict)  # The tops of layers without blobs.
+    unexpanded: dict[Value, Value] = field(default_factory=dict)  # What each Expand was given.
 
     def unique(self, wanted: str) -> str:
         name, count = wanted, 1

@@ -133,7 +133,8 @@ def tile(b: Builder, op: Op) -> Value:
 @imports("Expand")
 def expand(b: Builder, op: Op) -> Value:
     op.constant(1, "shape")
-    return b.expand(op.x, op.shape)
+    b.unexpanded[y := b.expand(op.x, op.shape)] = op.x
+    return y
 
 
 @imports("DepthToSpace")
