@@ -183,6 +183,10 @@ const ConvCase kConvCases[] = {
     {"ThinGroups", {1, 24, 5, 6}, 18, {3, 2, 1}, 6, kDirect, kDirect, kDirect},
     {"Depthwise", {2, 75, 9, 40}, 75, {3, 1, 1}, 75, kDepthwise, kDepthwise, kDepthwise},
     {"DepthwiseStrided", {2, 67, 12, 19}, 67, {3, 2, 1}, 67, kDepthwise, kDepthwise, kDepthwise},
+    {"DepthwiseFive", {2, 35, 6, 17}, 35, {5, 1, 2}, 35, kDepthwise, kDepthwise, kDepthwise},
+    {"DepthwiseUnpadded", {1, 9, 9, 22}, 9, {5, 1, 1}, 9, kDepthwise, kDepthwise, kDepthwise},
+    {"DepthwiseSeven", {1, 19, 9, 30}, 19, {7, 2, 3}, 19, kDepthwise, kDepthwise, kDepthwise},
+    {"DepthwiseByPhases", {2, 11, 8, 23}, 11, {5, 1, 6, 3}, 11, kDepthwise, kDepthwise, kDepthwise},
     {"DepthwiseDilated", {1, 5, 12, 11}, 5, {5, 3, 7, 2}, 5, kDepthwise, kDepthwise, kDepthwise},
 };
 
@@ -403,6 +407,27 @@ TEST(CpuEngine, FusesDepthwiseIntoPointwise) {
   ExpectAgreement(build, "separable", kRounding);
 }
 
+TEST(CpuEngine, TakesHardSwishIntoTheConvolution) {
+  const auto build = [](Bench& b) {
+    Value between = b.graph.NewTensor({1, 37, 9, 8}), y = b.Image({1, 37, 9, 8});
+    b.graph.Add(
+        Conv{{}, 1, b.Filled(b.Image({1, 90, 9, 8})), b.Weights({37, 90, 1, 1}, true), between});
+    b.graph.Add(Map{fn::HardSwish{}, {between}, y});
+    return y;
+  };
+  ExpectAgreement(build, "direct", kRounding);
+}
+
+TEST(CpuEngine, AveragesALargePlaneInParts) {
+  const auto build = [](Bench& b) {
+    Value y = b.Image({1, 37, 1, 1});
+    b.graph.Add(
+        Pool{PoolMethod::kAverage, {2, {{61}, {50}}}, b.Filled(b.Image({1, 37, 61, 50})), y});
+    return y;
+  };
+  ExpectAgreement(build, "global average", kRounding);
+}
+
 TEST(CpuEngine, PoolsALightConvolutionBandByBand) {
   const auto build = [](Bench& b) {
     Value between = b.graph.NewTensor({3, 37, 60, 50}), y = b.Image({3, 37, 31, 26});
@@ -592,6 +617,14 @@ TEST(CpuEngine, GivesEachActivationWithAnExponentialItsFunctorsValues) {
           << "functor " << f.index << " of " << x[i];
     }
   }
+}
+
+TEST(CpuEngine, FindsGeluFromAnExponential) {
+  std::vector<float> x{1e-20F, 1e20F, -1e20F}, y(2004);
+  for (int i = -1000; i <= 1000; ++i) x.push_back(static_cast<float>(i) / 70);
+  cpu::MapRun{fn::Gelu{}, static_cast<int>(x.size()), {x.data()}, y.data()}.Run();
+  for (size_t i = 0; i < x.size(); ++i)
+    EXPECT_NEAR(y[i], x[i] * std::erfc(-x[i] / std::sqrt(2.0)) / 2, 3e-7 * std::abs(x[i])) << x[i];
 }
 
 // One tile through each shape's transforms, against the sums in doubles.

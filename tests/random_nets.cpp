@@ -303,7 +303,7 @@ class Writer {
   // A picture as the result, after activations other than ReLU.
   void Picture(const Image& x, double weight) {
     const auto activated = [&](const Image& y) {
-      return Then(y, Pick({"ELU", "Swish", "Sigmoid", "TanH", "PReLU"}));
+      return Then(y, Pick({"ELU", "Swish", "Sigmoid", "TanH", "PReLU", "HardSwish", "GELU"}));
     };
     Image y = activated(Conv(activated(Conv(x, {16})), {16, 3, 1, Pick({1, 16})}));
     if (OneIn(2)) {

@@ -102,7 +102,8 @@ void LowerInterp(LayerBuilder& layer) {
           "it needs zoom_factor, shrink_factor, both height and width, or else a scale for each "
           "spatial axis, in interp_param");
   if (by_bottom) layer.RequireRank(y->rank(), y->rank(), 1);
-  for (int axis = 2; axis < y->rank(); ++axis) {
+  // The last axis is the slowest to stretch, so it goes while the image is still small.
+  for (int axis = y->rank() - 1; axis >= 2; --axis) {
     const int64_t first = -int64_t{p.pad_beg()}, cells = y->shape[axis] - first + p.pad_end();
     Require(cells > 0, "pad_beg and pad_end leave nothing of ", layer.Describe(0));
     int64_t size = (cells - 1) / p.shrink_factor() * p.zoom_factor() + 1;

@@ -40,14 +40,18 @@ bool IsSmallNet(Graph& graph) {
   return weights < 2'000'000;
 }
 
-// Has a pass also do the ReLU6 or PReLU that alone reads its result. Returns whether it can.
+// Has a pass also do the ReLU6, HardSwish or PReLU that alone reads its result. Returns whether it
+// can.
 bool TakeActivation(ConvPass& pass) {
   const Map* map = IsPrivate(pass.y) ? pass.y->readers[0]->As<Map>() : nullptr;
   if (map == nullptr || map->x[0] != pass.y || map->y->storage) return false;
   if (!pass.epilogue.activation.IsIdentity() || pass.epilogue.gate != nullptr) return false;
   if (map->f.Is<fn::Relu6>() && map->f.As<fn::Relu6>().slope != 1) {
     pass.epilogue.activation = {map->f.As<fn::Relu6>().slope};
-    pass.epilogue.stops_at_six = true;
+    pass.epilogue.curve = Curve::kStopsAtSix;
+  } else if (map->f.Is<fn::HardSwish>()) {
+    pass.epilogue.activation = {0};
+    pass.epilogue.curve = Curve::kHardSwish;
   } else if (map->f.Is<fn::PRelu>() && map->x[1]->shape == Shape{1, pass.y->channels(), 1, 1}) {
     pass.epilogue.activation = {0};
     pass.epilogue.slopes = map->x[1];

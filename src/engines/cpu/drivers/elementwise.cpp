@@ -1,8 +1,6 @@
 // Map, Reduce, Copy, Random, Transform and Update.
 #include "engines/cpu/drivers/drivers.h"
 
-#include <numeric>
-
 #include "engines/cpu/simd/product.h"
 #include "engines/cpu/simd/runs.h"
 #include "ops/shapes.h"
@@ -11,36 +9,57 @@
 namespace doppio::cpu {
 namespace {
 
-constexpr int kMaxRun = 1024;
+constexpr int kMaxRun = 2048;
 
 bool AreFloats(std::initializer_list<Value> values) {
   return std::ranges::all_of(values,
                              [](Value v) { return v == nullptr || v->type == DType::kFloat; });
 }
 
-// Calls visit(offsets, count) for runs along the innermost axis that cover a range of the nest.
+// Neighbouring runs along the innermost axis of a nest, with at most kMaxRun values in all.
+struct Runs {
+  LoopNest::Offsets at;
+  int rows, count;
+};
+
+int64_t StrideOf(const LoopNest& nest, int tensor) { return nest.stride[tensor][nest.rank - 1]; }
+int64_t PitchOf(const LoopNest& nest, int tensor) {
+  return nest.stride[tensor][Max(nest.rank - 2, 0)];
+}
+
+// Calls visit(Runs) to cover a range of the nest.
 template <class Visit>
 void ForRuns(const LoopNest& nest, Range range, const Visit& visit) {
-  const int inner = nest.size[nest.rank - 1];
-  for (int i = range.first, count = 0; i < range.end(); i += count) {
-    count = std::min({inner - i % inner, range.end() - i, kMaxRun});
-    visit(nest.At(i), count);
+  const int inner = nest.size[nest.rank - 1], outer = nest.rank > 1 ? nest.size[nest.rank - 2] : 1;
+  for (int i = range.first; i < range.end();) {
+    const int left = Min(range.end() - i, kMaxRun), count = Min(inner - i % inner, left);
+    const int rows = count < inner ? 1 : Min(left / inner, outer - i / inner % outer);
+    visit(Runs{nest.At(i), rows, count});
+    i += rows * count;
   }
 }
 
-// y = f(x...) for one run, where x[k] is tensor first + k of the nest. What is broadcast or strided
-// is first laid out in a row.
+// y = f(x...), where x[k] is tensor first + k of the nest. What is broadcast or strided along a run
+// is first laid out.
 void Evaluate(const Function& f, const std::array<Value, 3>& x, const LoopNest& nest, int first,
-              const LoopNest::Offsets& at, int count, float* y) {
-  float rows[3][kMaxRun];
-  MapRun run{.f = f, .count = count, .y = y};
+              const Runs& runs, const Matrix<float>& y) {
+  float laid_out[3][kMaxRun];
+  const int count = runs.count;
+  MapRun run{.f = f, .count = count, .y = y.data, .rows = runs.rows, .y_pitch = y.pitch};
+  bool is_one_run = y.pitch == count;
   for (int k = 0; k < 3 && x[k] != nullptr; ++k) {
-    const float* from = x[k]->As() + at.of[first + k];
-    const int64_t stride = nest.stride[first + k][nest.rank - 1];
-    if (stride == 0) std::fill_n(rows[k], count, *from);
-    for (int i = 0; stride > 1 && i < count; ++i) rows[k][i] = from[i * stride];
-    run.x[k] = stride == 1 ? from : rows[k];
+    const ConstMatrix from{x[k]->As() + runs.at.of[first + k], PitchOf(nest, first + k)};
+    const int64_t stride = StrideOf(nest, first + k);
+    const Matrix<float> to{laid_out[k], count};
+    for (int row = 0; stride != 1 && row < runs.rows; ++row) {
+      if (stride == 0) std::fill_n(to[row], count, *from[row]);
+      for (int i = 0; stride > 1 && i < count; ++i) to[row][i] = from[row][i * stride];
+    }
+    run.x[k] = stride == 1 ? from.data : to.data;
+    run.x_pitch[k] = stride == 1 ? from.pitch : count;
+    is_one_run = is_one_run && run.x_pitch[k] == count;
   }
+  if (is_one_run) run.count *= std::exchange(run.rows, 1);
   run.Run();
 }
 
@@ -49,8 +68,8 @@ std::optional<Kernel> MapKernel(const Function& f, const std::array<Value, 3>& x
   const LoopNest nest(y->shape, {y, x[0], x[1], x[2]});
   if (nest.count() > 1 && nest.stride[0][nest.rank - 1] != 1) return std::nullopt;
   const auto run = [=](const KernelContext& /*context*/) {
-    const auto map = [&](const LoopNest::Offsets& at, int count) {
-      Evaluate(f, x, nest, 1, at, count, y->As() + at.of[0]);
+    const auto map = [&](const Runs& runs) {
+      Evaluate(f, x, nest, 1, runs, {y->As() + runs.at.of[0], PitchOf(nest, 0)});
     };
     // A copy that one core does alone fetches half its rows from another: 0.11 against 0.06 ms
     // over ShuffleNet on two cores.
@@ -70,18 +89,18 @@ std::optional<Kernel> ReduceKernel(const Reduce& op) {
                                                    nest.count() / outputs / 4));
   const auto run = [=, &op](const KernelContext& context) {
     const Matrix<double> partials{static_cast<double*>(context.scratch), RoundUp(outputs, 8)};
-    const int64_t stride = nest.stride[3][nest.rank - 1];
     ParallelTasks(parts.parts(), [&](int64_t part, int /*thread*/) {
       std::fill_n(partials[part], outputs, 0.0);
-      ForRuns(nest, parts[part], [&](const LoopNest::Offsets& at, int count) {
+      ForRuns(nest, parts[part], [&](const Runs& runs) {
         float terms[kMaxRun];
-        Evaluate(op.f, op.x, nest, 0, at, count, terms);
-        double* sums = partials[part] + at.of[3];
-        if (stride == 0)
-          *sums += std::transform_reduce(terms, terms + count, 0.0, std::plus(),
-                                         [](double term) { return term; });
-        if (stride == 1) std::transform(sums, sums + count, terms, sums, std::plus());
-        for (int i = 0; stride > 1 && i < count; ++i) sums[i * stride] += terms[i];
+        Evaluate(op.f, op.x, nest, 0, runs, {terms, runs.count});
+        SumRun{.rows = runs.rows,
+               .count = runs.count,
+               .terms = terms,
+               .sums = partials[part] + runs.at.of[3],
+               .pitch = PitchOf(nest, 3),
+               .stride = StrideOf(nest, 3)}
+            .Run();
       });
     });
     ParallelRanges(outputs, parts.parts(), [&](Range range) {

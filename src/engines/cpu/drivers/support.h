@@ -118,10 +118,10 @@ inline Sink SinkOf(const Matrix<float>& y, const Epilogue& epilogue) {
           epilogue.activation.slope};
 }
 
-// The convolutions' epilogue, whose activation may also be ReLU6, or PReLU by channel.
+// The convolutions' epilogue, whose activation may also be ReLU6, HardSwish, or PReLU by channel.
 struct WideEpilogue : Epilogue {
   Value slopes = nullptr;
-  bool stops_at_six = false;
+  Curve curve = Curve::kNone;
 
   void Declare(Operands& operands) {
     Epilogue::Declare(operands);
@@ -132,7 +132,7 @@ struct WideEpilogue : Epilogue {
 inline Sink SinkOf(const Matrix<float>& y, const WideEpilogue& epilogue) {
   Sink sink = SinkOf(y, static_cast<const Epilogue&>(epilogue));
   sink.slopes = DataOf(epilogue.slopes);
-  sink.stops_at_six = epilogue.stops_at_six;
+  sink.curve = epilogue.curve;
   return sink;
 }
 

@@ -2,6 +2,7 @@
 
 #include "engines/cpu/drivers/drivers.h"
 #include "engines/cpu/simd/product.h"
+#include "engines/cpu/simd/rows.h"
 #include "engines/plain/regions.h"
 #include "ops/resample.h"
 #include "ops/shapes.h"
@@ -38,16 +39,32 @@ std::vector<AxisRun> RunsWithin(const Correlation& c, const Correlation::Axis& a
   return spans;
 }
 
-bool Is3x3(const Correlation& c) {
-  return c.y.kernel == 3 && c.x.kernel == 3 && c.x.pad == 1 && c.x.dilation == 1 &&
-         c.x.stride <= (c.backward ? 1 : 2) && c.x.out >= Stencil::Rows3x3::kMinResults;
+// The padding before a row. Backward, the taps go the other way.
+int LeftPad(const Correlation& c) {
+  return c.backward ? (c.x.kernel - 1) * c.x.dilation - c.x.pad : c.x.pad;
 }
 
-Stencil::Rows3x3 Rows3x3Of(const Correlation& c, const AxisRun& down) {
-  Stencil::Rows3x3 rows{.stride = c.x.stride, .width = c.x.in, .tap_step = c.backward ? -1 : 1};
+bool TakesWholeRows(const Correlation& c) {
+  const Correlation::Axis& x = c.x;
+  const int left = LeftPad(c), half = x.kernel / 2 * x.dilation;
+  const int right = (x.out - 1) * x.stride + 2 * half + 1 - left - x.in;
+  return x.kernel % 2 == 1 && x.kernel >= 3 && Max(x.kernel, c.y.kernel) <= 7 &&
+         x.stride <= (c.backward || x.dilation > 1 ? 1 : 2) && left >= 0 && left <= half &&
+         left % x.dilation == 0 && right <= half + x.dilation &&
+         x.out >= Stencil::WholeRows::kMinResults * x.dilation;
+}
+
+Stencil::WholeRows WholeRowsOf(const Correlation& c, const AxisRun& down) {
+  Stencil::WholeRows rows{.kernel = c.x.kernel,
+                          .stride = c.x.stride,
+                          .pad = LeftPad(c),
+                          .dilation = c.x.dilation,
+                          .inputs = c.x.in,
+                          .results = c.x.out,
+                          .tap_step = c.backward ? -1 : 1};
   for (const AxisRun::Tap& tap : down.taps) {
     rows.pixel[rows.count] = tap.source * c.x.in;
-    rows.tap[rows.count++] = tap.index * 3 + (c.backward ? 2 : 0);
+    rows.tap[rows.count++] = tap.index * c.x.kernel + (c.backward ? c.x.kernel - 1 : 0);
   }
   return rows;
 }
@@ -79,7 +96,7 @@ std::shared_ptr<const Windows> Windows::Of(const Correlation& c) {
       windows->rows_[down.first + i * down.step] = {
           Int(std::ssize(windows->runs_)), i * down.source_step, Int(&down - downs.data())};
     }
-    if (Is3x3(c)) windows->rows3x3_.push_back(Rows3x3Of(c, down));
+    if (TakesWholeRows(c)) windows->whole_rows_.push_back(WholeRowsOf(c, down));
     for (const AxisRun& across : acrosses) {
       windows->runs_.push_back({across.first, across.step, across.count, across.source_step,
                                 windows->taps_.data() + windows->taps_.size(),
@@ -110,8 +127,8 @@ void Windows::Apply(Stencil stencil, Range rows, int origin, int source_origin) 
   for (int index = rows.first; index < rows.end(); ++index) {
     const Row& row = rows_[index % c_.y.out];
     stencil.runs = &runs_[row.first_run];
-    if (stencil.kind == Stencil::kFilter && !rows3x3_.empty())
-      stencil.rows3x3 = &rows3x3_[row.span];
+    if (stencil.kind == Stencil::kFilter && !whole_rows_.empty())
+      stencil.whole_rows = &whole_rows_[row.span];
     stencil.source_pixel =
         (int64_t{index / c_.y.out} * c_.y.in + row.source) * c_.x.in - source_origin;
     stencil.result_pixel = int64_t{index - origin} * c_.x.out;
@@ -219,20 +236,69 @@ std::optional<Kernel> RegionKernel(const RegionPool& op) {
   }};
 }
 
+// An image is summed in parts, each by the thread that has likely just made it.
+std::optional<Kernel> GlobalAverageKernel(const Pool& op) {
+  if (op.method == PoolMethod::kMax || !AreImages({op.x, op.y}, op.epilogue)) return std::nullopt;
+  for (int i = 0; i < op.window.rank; ++i) {
+    const WindowAxis& axis = op.window.axis[i];
+    if (axis.kernel != op.x->shape[i + 2] || axis.pad != 0) return std::nullopt;
+  }
+  const int channels = Int(op.x->channels()), pixels = Int(op.x->pixels());
+  const int tasks = Min(ThreadCount(), TaskCount(0.5 * static_cast<double>(op.x->count())));
+  const Partition cut(pixels, CeilDiv(tasks, op.x->items()));
+  if (op.y->pixels() != 1) return std::nullopt;
+  std::vector<PixelRun::Tap> taps;
+  for (int i = 0; i < cut.parts(); ++i) taps.push_back({i, 0, 1 / static_cast<float>(pixels)});
+  const int64_t parts = cut.parts() * op.x->items(), pitch = OddLines(channels);
+  const auto run = [=, &op](const KernelContext& context) {
+    const Matrix<float> sums{static_cast<float*>(context.scratch), pitch};
+    ParallelTasks(parts, [&](int64_t part, int /*thread*/) {
+      const Range rows = cut[part % cut.parts()];
+      std::fill_n(sums[part], pitch, 0.0F);
+      ChannelRows{.kind = ChannelRows::kSum,
+                  .rows = rows.count,
+                  .channels = channels,
+                  .x = ConstMatrixOf(op.x).From(part / cut.parts() * pixels + rows.first, 0),
+                  .first = sums[part]}
+          .Run();
+    });
+    const PixelRun items{0, 1, Int(op.x->items()), cut.parts(), taps.data(), cut.parts()};
+    Stencil stencil = PoolStencil(op, {sums.data, pitch}, op.y);
+    std::tie(stencil.channels, stencil.runs, stencil.run_count) = std::tuple(channels, &items, 1);
+    stencil.Run();
+  };
+  return Kernel{run, parts * pitch * sizeof(float)};
+}
+
+// Each cell of the axis is a run of the pixels that have it, or one long pixel if they have no
+// gaps.
 std::optional<Kernel> ResampleKernel(const Resample& op) {
-  constexpr int64_t kGrain = 1 << 14;  // In values.
-  if (!op.x->IsChannelsLast() || !op.y->IsChannelsLast()) return std::nullopt;
-  return Kernel{[&op](const KernelContext& /*context*/) {
-    const ResampleView view(op);
-    const int64_t channels = op.y->channels(), x_pitch = op.x->pitch(), y_pitch = op.y->pitch();
-    ParallelFor(RowsOf(op.y), CeilDiv(kGrain, channels), [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        float* y = op.y->As() + row * y_pitch;
-        std::fill_n(y, channels, 0);
-        view.ForEachTerm(static_cast<int>(row), [&](int pixel, float weight) {
-          const float* x = op.x->As() + pixel * x_pitch;
-          for (int64_t c = 0; c < channels; ++c) y[c] += weight * x[c];
-        });
+  if (!AreImages({op.x, op.y})) return std::nullopt;
+  const int pixels = Int(op.x->shape.Count(op.axis + 1)), cells = Int(op.y->shape[op.axis]);
+  const bool are_dense = Max(op.x->pitch(), op.y->pitch()) == op.y->channels();
+  const int joined = are_dense ? pixels : 1, inner = pixels / joined;
+  const auto taps = std::make_shared<std::vector<PixelRun::Tap>>();
+  for (const Resample::Term& term : op.terms) taps->push_back({term.from * inner, 0, term.weight});
+  std::vector<PixelRun> runs;
+  for (int cell = 0; cell < cells; ++cell) {
+    const auto terms = std::ranges::equal_range(op.terms, cell, {}, &Resample::Term::to);
+    runs.push_back({cell * inner, 1, inner, 1, taps->data() + (terms.begin() - op.terms.begin()),
+                    Int(std::ssize(terms))});
+  }
+  return Kernel{[=, &op, kept = taps](const KernelContext& /*context*/) {
+    const int channels = Int(op.y->channels()) * joined;
+    ParallelRanges(RowsOf(op.y) / pixels, inner * (20 + channels / 2.0), [&](Range range) {
+      for (int i = range.first, count = 0; i < range.end(); i += count) {
+        count = Min(cells - i % cells, range.end() - i);
+        Stencil{.kind = Stencil::kAverage,
+                .channels = channels,
+                .x = {op.x->As(), op.x->pitch() * joined},
+                .sink = {{op.y->As(), op.y->pitch() * joined}},
+                .runs = &runs[i % cells],
+                .run_count = count,
+                .source_pixel = i / cells * op.x->shape[op.axis] * inner,
+                .result_pixel = int64_t{i / cells} * cells * inner}
+            .Run();
       }
     });
   }};
@@ -246,6 +312,7 @@ Implementations WindowImplementations() {
       Implement<ConvWeightGrad>("depthwise weight gradient", DepthwiseWeightGradKernel),
       Implement<RegionPool>("region maxima", RegionKernel),
       Implement<Resample>("resample", ResampleKernel),
+      Implement<Pool>("global average", GlobalAverageKernel),
       Implement<Pool>("pool", [](const Pool& op) { return PoolKernel(op, op.x, op.y); }),
       Implement<PoolGrad>("pool gradient",
                           [](const PoolGrad& op) { return PoolKernel(op, op.dy, op.dx); }),

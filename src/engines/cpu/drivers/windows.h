@@ -37,7 +37,7 @@ class Windows {
   double cycles_per_row_ = 0;
   int runs_per_row_ = 0;
   std::vector<Row> rows_;
-  std::vector<Stencil::Rows3x3> rows3x3_;  // By span, if the window is such.
+  std::vector<Stencil::WholeRows> whole_rows_;  // By span, if the window is such.
   std::vector<PixelRun> runs_;
   std::vector<PixelRun::Tap> taps_;
 };

@@ -60,28 +60,23 @@ void JoinGroups(Graph& graph, Value T::*filter) {
   });
 }
 
-// The average of a whole large image is that of its rows' averages, which threads can share.
-template <class T>
-void AverageByRows(Graph& graph, Value T::*image, Value T::*average) {
+// The gradient of a whole large image's average goes to its rows first, which threads can share.
+void SpreadByRows(Graph& graph, Op& op, const PoolGrad& pool) {
   constexpr int64_t kLarge = 1024;
-  graph.ForEach<T>([&](Op& op, const T& pool) {
-    const Shape& shape = (pool.*image)->shape;
-    if (pool.method != PoolMethod::kAverage || pool.window.rank != 2 || shape.Count(2) < kLarge)
-      return;
-    for (const int i : {0, 1}) {
-      const WindowAxis& axis = pool.window.axis[i];
-      if (axis.kernel != shape[i + 2] || axis.kernel == 1 || axis.pad != 0) return;
-    }
-    T across = pool, down = pool;
-    across.window.axis[0] = down.window.axis[1] = {};
-    across.*average = down.*image = graph.NewTensor(shape.With(3, 1));
-    auto [first, second] =
-        std::is_same_v<T, Pool> ? std::pair(across, down) : std::pair(down, across);
-    first.epilogue = {};
-    graph.InsertBefore(op);
-    graph.Add(first);
-    graph.Replace(op, second);
-  });
+  const Shape& shape = pool.dx->shape;
+  if (pool.method != PoolMethod::kAverage || pool.window.rank != 2 || shape.Count(2) < kLarge)
+    return;
+  for (const int i : {0, 1}) {
+    const WindowAxis& axis = pool.window.axis[i];
+    if (axis.kernel != shape[i + 2] || axis.kernel == 1 || axis.pad != 0) return;
+  }
+  PoolGrad across = pool, down = pool;
+  across.window.axis[0] = down.window.axis[1] = {};
+  across.dy = down.dx = graph.NewTensor(shape.With(3, 1));
+  down.epilogue = {};
+  graph.InsertBefore(op);
+  graph.Add(down);
+  graph.Replace(op, across);
 }
 
 // A net's input has too few channels to fill vectors, so it is normalised in its planes, as it
@@ -108,8 +103,7 @@ void RestateAwkwardShapes(Graph& graph) {
   JoinGroups(graph, &Conv::w);
   JoinGroups(graph, &ConvDataGrad::w);
   JoinGroups(graph, &ConvWeightGrad::dw);
-  AverageByRows(graph, &Pool::x, &Pool::y);
-  AverageByRows(graph, &PoolGrad::dx, &PoolGrad::dy);
+  graph.ForEach(SpreadByRows);
 }
 
 }  // namespace doppio::cpu

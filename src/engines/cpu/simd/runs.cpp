@@ -1,5 +1,7 @@
 #include "engines/cpu/simd/targets.h"
 // The rest is compiled for each target.
+#include <numeric>
+
 #include "engines/cpu/simd/runs.h"
 #include "engines/views.h"
 
@@ -15,7 +17,7 @@ namespace doppio::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class F>
-HWY_NOINLINE void MapWith(const F f, const MapRun r) {
+HWY_INLINE void MapRow(const F f, const MapRun& r) {
   DOPPIO_INDEPENDENT for (int i = 0; i < r.count; ++i) {
     r.y[i] = r.f.scale * fn::Apply(f, r.x[0][i], fn::kArity<F> > 1 ? r.x[1][i] : 0,
                                    fn::kArity<F> > 2 ? r.x[2][i] : 0);
@@ -26,7 +28,7 @@ template <class F>
 concept HasExponential = ByExponential<F>::kAddend != 0;
 
 template <HasExponential F>
-HWY_NOINLINE void MapWith(const F f, const MapRun r) {
+HWY_INLINE void MapRow(const F f, const MapRun& r) {
   const ByExponential<F> form{f};
   const float *first = r.x[0], *last = r.x[fn::kArity<F> - 1];
   const auto map = [&](auto vectors, auto part, int at) DOPPIO_BODY {
@@ -47,6 +49,14 @@ HWY_NOINLINE void MapWith(const F f, const MapRun r) {
     map(std::integral_constant<int, kVectors>(), Whole(), at);
   ForVectors(at, r.count,
              [&](auto part, int i) DOPPIO_BODY { map(std::integral_constant<int, 1>(), part, i); });
+}
+
+template <class F>
+HWY_NOINLINE void MapWith(const F f, MapRun r) {
+  for (int row = 0; row < r.rows; ++row, r.y += r.y_pitch) {
+    MapRow(f, r);
+    DOPPIO_UNROLL for (int k = 0; k < fn::kArity<F>; ++k) r.x[k] += r.x_pitch[k];
+  }
 }
 
 template <Distribution::Kind kKind>
@@ -94,6 +104,25 @@ void RunMapRun(const MapRun& r) {
   r.f.Visit([&](const auto& f) { MapWith(f, r); });
 }
 
+void RunSumRun(const SumRun& run) {
+  constexpr int kSums = 8;
+  const SumRun r = run;
+  for (int64_t row = 0; row < r.rows; ++row) {
+    const float* terms = r.terms + row * r.count;
+    double* sums = r.sums + row * r.pitch;
+    int j = 0;
+    if (r.stride == 0) {
+      double part[kSums] = {};
+      for (; j + kSums <= r.count; j += kSums) {
+        DOPPIO_UNROLL for (int k = 0; k < kSums; ++k) part[k] += terms[j + k];
+      }
+      *sums += std::reduce(part, part + kSums);
+    }
+    for (; r.stride == 1 && j < r.count; ++j) sums[j] += terms[j];
+    for (; j < r.count; ++j) sums[j * r.stride] += terms[j];
+  }
+}
+
 void RunRandomRun(const RandomRun& r) {
   switch (r.op.distribution.kind) {
     case Distribution::kUniform:
@@ -115,6 +144,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace doppio::cpu {
 DOPPIO_EXPORT(MapRun)
+DOPPIO_EXPORT(SumRun)
 DOPPIO_EXPORT(RandomRun)
 DOPPIO_EXPORT(UpdateRun)
 }  // namespace doppio::cpu

@@ -12,6 +12,20 @@ struct MapRun {
   int count = 0;
   std::array<const float*, 3> x{};
   float* y = nullptr;
+  // For several runs, with the distances from each to the next.
+  int rows = 1;
+  std::array<int64_t, 3> x_pitch{};
+  int64_t y_pitch = 0;
+
+  void Run() const;
+};
+
+// sums[i * pitch + j * stride] += terms[i * count + j]
+struct SumRun {
+  int rows = 0, count = 0;
+  const float* terms = nullptr;
+  double* sums = nullptr;
+  int64_t pitch = 0, stride = 0;
 
   void Run() const;
 };

@@ -22,6 +22,9 @@ struct Matrix {
 };
 using ConstMatrix = Matrix<const float>;
 
+// Activations that an epilogue has besides the kinds of ReLU. The first is ReLU, and then a bound.
+enum class Curve : uint8_t { kNone, kStopsAtSix, kHardSwish };
+
 // Where a routine puts its results: an output y with its Epilogue. The residual may be y itself.
 struct Sink {
   Matrix<float> y;
@@ -30,7 +33,7 @@ struct Sink {
   float slope = 1;
   // See WideEpilogue. Neither counts where the slope is 1.
   const float* slopes = nullptr;
-  bool stops_at_six = false;
+  Curve curve = Curve::kNone;
 
   Sink From(int64_t row, int64_t column) const {
     return {y.From(row, column),
@@ -39,7 +42,7 @@ struct Sink {
             gate.From(row, column),
             slope,
             slopes != nullptr ? slopes + column : nullptr,
-            stops_at_six};
+            curve};
   }
 
   // The sink for one term of a sum that accumulates in y. The first term brings the bias and the
@@ -51,7 +54,7 @@ struct Sink {
             last ? gate : ConstMatrix{},
             last ? slope : 1,
             slopes,
-            stops_at_six};
+            curve};
   }
 };
 

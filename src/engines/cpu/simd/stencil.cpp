@@ -112,50 +112,69 @@ void AddFilterGradient(const Stencil& s, const PixelRun& run) {
   }
 }
 
-// The commonest filter loads each weight and input once for several results.
-template <int kStride>
-HWY_NOINLINE void Filter3x3(const Stencil s) {
-  constexpr int kResults = Stencil::Rows3x3::kMinResults, kInputs = (kResults - 1) * kStride + 3;
-  const Stencil::Rows3x3 rows = *s.rows3x3;
-  const int results = CeilDiv(rows.width, kStride);
+// The common filters load each weight and input once for several results. A dilated one is a plain
+// one on every so many pixels, from that of each phase.
+template <int kWidth, int kStride>
+HWY_NOINLINE void FilterRow(const Stencil& s, int phase) {
+  constexpr int kResults = Stencil::WholeRows::kMinResults;
+  constexpr int kInputs = (kResults - 1) * kStride + kWidth;
+  const Stencil::WholeRows rows = *s.whole_rows;
+  const ConstMatrix x = s.x.From(s.source_pixel + phase, 0), filter = s.filter;
+  const int64_t step = x.pitch * rows.dilation, tap_step = filter.pitch * rows.tap_step;
+  const int results = CeilDiv(rows.results - phase, rows.dilation);
+  const int inputs = CeilDiv(rows.inputs - phase, rows.dilation);
+  Sink sink = s.sink.From(s.result_pixel + phase, 0);
+  for (int64_t* pitch : {&sink.y.pitch, &sink.residual.pitch, &sink.gate.pitch})
+    *pitch *= rows.dilation;
   for (int next = 0; next < results; next += kResults) {
     const int first = Min(next, results - kResults);
-    const int left = first * kStride - 1;
-    const bool has_left = left >= 0, has_right = left + kInputs <= rows.width;
+    const int left = first * kStride - rows.pad / rows.dilation;
+    const int begin = -left, end = inputs - left;
     ForVectors(0, s.channels, [&](auto part, int c) DOPPIO_BODY {
       Vector v[kResults][1];
       DOPPIO_UNROLL for (auto& sum : v) sum[0] = Zeros();
       for (int i = 0; i < rows.count; ++i) {
-        Vector w[3];
-        DOPPIO_UNROLL for (int j = 0; j < 3; ++j) w[j] =
-            Load(s.filter[rows.tap[i] + j * rows.tap_step] + c);
-        const float* from = s.x[s.source_pixel + rows.pixel[i] + left] + c;
-        DOPPIO_UNROLL for (int p = 0; p < kInputs; ++p, from = Opaque(from + s.x.pitch)) {
-          if ((p == 0 && !has_left) || (p == kInputs - 1 && !has_right)) continue;
-          const Vector x = part.Load(from);
-          DOPPIO_UNROLL for (int j = 0; j < 3; ++j) {
+        Vector w[kWidth];
+        const float* weights = filter[rows.tap[i]] + c;
+        DOPPIO_UNROLL for (int j = 0; j < kWidth; ++j, weights = Opaque(weights + tap_step)) {
+          w[j] = Load(weights);
+        }
+        const float* from = x[rows.pixel[i]] + left * step + c;
+        DOPPIO_UNROLL for (int p = 0; p < kInputs; ++p, from = Opaque(from + step)) {
+          if ((p < kWidth / 2 && p < begin) || (p >= kInputs - kWidth / 2 - 1 && p >= end))
+            continue;
+          const Vector input = part.Load(from);
+          DOPPIO_UNROLL for (int j = 0; j < kWidth; ++j) {
             const int result = (p - j) / kStride;
             if (p < j || (p - j) % kStride != 0 || result >= kResults) continue;
-            v[result][0] = hn::MulAdd(x, w[j], v[result][0]);
+            v[result][0] = hn::MulAdd(input, w[j], v[result][0]);
           }
         }
       }
-      ApplyEpilogue(s.sink, v, s.result_pixel + first, c, part);
+      ApplyEpilogue(sink, v, first, c, part);
     });
     // The hardware is slow to foresee the new rows that the next row of results reads.
-    for (int i = 0; i < kStride && rows.count > 0; ++i) {
-      const int64_t pixel =
-          s.source_pixel + rows.pixel[rows.count - 1] + (i + 1) * rows.width + left;
-      for (const float* at = s.x[pixel]; at < s.x[pixel + kResults * kStride]; at += kLine)
+    for (int i = 0; i < kStride && rows.count > 0 && rows.dilation == 1; ++i) {
+      const int64_t pixel = rows.pixel[rows.count - 1] + (i + 1) * rows.inputs + left;
+      for (const float* at = x[pixel]; at < x[pixel + kResults * kStride]; at += kLine)
         Prefetch(at);
     }
   }
 }
 
+template <int kWidth = 3>
+void FilterAnyRow(const Stencil& s) {
+  if constexpr (kWidth < 7) {
+    if (s.whole_rows->kernel > kWidth) return FilterAnyRow<kWidth + 2>(s);
+  }
+  if (s.whole_rows->stride == 2) return FilterRow<kWidth, 2>(s, 0);
+  for (int phase = 0; phase < s.whole_rows->dilation; ++phase) FilterRow<kWidth, 1>(s, phase);
+}
+
 }  // namespace
 
 void RunStencil(const Stencil& s) {
-  if (s.rows3x3 != nullptr) return s.rows3x3->stride == 1 ? Filter3x3<1>(s) : Filter3x3<2>(s);
+  if (s.whole_rows != nullptr) return FilterAnyRow(s);
   for (const PixelRun* run = s.runs; run != s.runs + s.run_count; ++run) {
     switch (s.kind) {
       case Stencil::kFilter:

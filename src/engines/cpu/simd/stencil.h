@@ -34,16 +34,18 @@ struct Stencil {
   Matrix<uint8_t> argmax;
   Sink sink;
 
-  // In place of the runs, for a kFilter of 3 x 3 with a padding of 1.
-  struct Rows3x3 {
-    static constexpr int kMinResults = 7;
-    int stride, width;  // Of the source.
-    int count;          // Of the filter's rows that meet the source.
-    int pixel[3];       // Where each starts, counted from source_pixel.
-    int tap[3];         // The leftmost of each,
-    int tap_step;       // and the way to the next.
+  // In place of the runs, for a kFilter that is 3, 5 or 7 wide, with at most half that as its
+  // padding.
+  struct WholeRows {
+    static constexpr int kMinResults = 7, kMaxCount = 7;
+    int kernel, stride, pad, dilation;  // Across. The stride is 1, or 2 without a dilation.
+    int inputs, results;                // In a row.
+    int count;                          // Of the filter's rows that meet the source.
+    int pixel[kMaxCount];               // Where each starts, counted from source_pixel.
+    int tap[kMaxCount];                 // The leftmost of each,
+    int tap_step;                       // and the way to the next.
   };
-  const Rows3x3* rows3x3 = nullptr;
+  const WholeRows* whole_rows = nullptr;
   const PixelRun* runs = nullptr;
   int run_count = 0;
   int64_t source_pixel = 0, result_pixel = 0;

@@ -16,7 +16,7 @@
 #define DOPPIO_BODY
 #else
 // Loops over arrays of vectors must vanish for those to live in registers.
-#define DOPPIO_UNROLL _Pragma("GCC unroll 16")
+#define DOPPIO_UNROLL _Pragma("GCC unroll 24")
 // Lambdas do not inherit the instruction set, nor the need to be inlined.
 #define DOPPIO_BODY HWY_ATTR __attribute__((always_inline))
 #endif
@@ -149,9 +149,13 @@ HWY_INLINE void ApplyEpilogue(const Sink& sink, Vector (&v)[kRows][kVectors], in
                         DOPPIO_BODY { x = Gated(x, part.Load(at), Splat(sink.slope)); });
   } else if (sink.slope != 1 && sink.slopes != nullptr) {
     all([&](Vector& x, int64_t at) DOPPIO_BODY { x = Activated(x, part.Load(sink.slopes + at)); });
+  } else if (sink.slope != 1 && sink.curve == Curve::kHardSwish) {
+    all([&](Vector& x, int64_t) DOPPIO_BODY {
+      x = hn::Mul(x, hn::Clamp(hn::MulAdd(x, Splat(1.0F / 6), Splat(0.5F)), Zeros(), Splat(1)));
+    });
   } else if (sink.slope != 1) {
     all([&](Vector& x, int64_t) DOPPIO_BODY { x = Activated(x, Splat(sink.slope)); });
-    if (sink.stops_at_six) {
+    if (sink.curve == Curve::kStopsAtSix) {
       all([&](Vector& x, int64_t)
               DOPPIO_BODY { x = hn::IfThenElse(hn::Gt(x, Splat(6)), Splat(6), x); });
     }
