@@ -10,8 +10,8 @@ cd "$work"
 "$source/data/fashion_folders.py" clothes others --first=500 --total=700
 "$source/data/fashion_scenes.py" scenes other_scenes --scenes 300 30
 grep '^caffe ' "$source/docs/tutorial.md" | sed -E '
-  /init.*clothes/ s/$/ --size=48 --epochs=4/
-  /init.*scenes/ s/$/ --size=64 --epochs=4/
+  /init.*clothes/ s/$/ --size=48 --epochs=8/
+  /init.*scenes/ s/$/ --size=64 --epochs=25/
   /classify.* others/ s/$/ --top=1 --format=csv > predictions.csv/
   /classify.*--draw/ s/$/ > found/
   s/evaluate --model=([a-z]+).*/& > \1.txt/' > commands
