@@ -41,10 +41,14 @@ def _filter(g: Graph, side: str, resized: str, count: int, kind: str) -> str:
     return g.Mul(weights, g.Div(is_inside, g.Max(g.ReduceSum(weights, [1]), 1e-6)))
 
 
+def _bytes(g: Graph, x: str) -> str:
+    return g.Floor(g.Clip(g.Add(x, 0.5), 0.0, 255.0))
+
+
 def _resampled(g: Graph, x: str, sides: Any, resized: Any, size: Any, kind: str) -> str:
     rows, columns = (_filter(g, *axis, kind) for axis in zip(sides, resized, size))
-    y = g.MatMul(rows, g.MatMul(x, g.Transpose(columns, perm=[1, 0])))
-    return g.Round(g.Clip(y, 0.0, 255.0))
+    y = g.MatMul(x, g.Transpose(columns, perm=[1, 0]))
+    return _bytes(g, g.MatMul(rows, _bytes(g, y) if kind == "BICUBIC" else y))  # As Pillow does.
 
 
 def _sized(g: Graph, x: str, layer: Any, size: tuple[int, ...], stored: Any, whole: bool) -> str:
