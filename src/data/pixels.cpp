@@ -145,7 +145,7 @@ void ResampleClamped(const Pixels& from, const Filter& down, const Filter& acros
         const uint8_t* __restrict values = narrow.At(channel, down.first[row] + t);
         for (int64_t i = 0; i < width; ++i) sums[i] += weight * static_cast<float>(values[i]);
       }
-      std::ranges::transform(sums, to.At(channel, row), ToByte);
+      std::ranges::transform(sums, to.At(channel, row), [](float sum) { return ToByte(sum); });
     }
   }
 }

@@ -38,6 +38,7 @@ Pixels Stretched(const Pixels& image, Box window, ImageSize size) {
           size.height, " x ", size.width, " is too large for a blob");
   Pixels result = Pixels::New(image.channels, size);
   std::vector<Neighbours> columns;
+  columns.reserve(size.width);
   for (int x = 0; x < size.width; ++x)
     columns.emplace_back(x, size.width, window.left, window.width, image.width);
   const int64_t count = result.row_step;
