@@ -65,6 +65,15 @@ nb::list LayerParams(const Held<Net>& self) {
   return params;
 }
 
+nb::bytes WithQuantizers(const Held<Net>& self) {
+  caffe::NetParameter param;
+  {
+    const WithoutGil released;
+    param = caffe::WithQuantizers(self.Get());
+  }
+  return Bytes(param.SerializePartialAsString());
+}
+
 // Sets some blobs' data or diffs, runs the pass, and gives views of others, all as one call.
 nb::list RunPass(const Held<Net>& self, bool is_backward, int start, int end,
                  const vector<std::pair<int, Rows>>& inputs, const vector<int>& results) {
@@ -138,6 +147,7 @@ void BindNet(nb::module_& module) {
       }))
       .def_static("deployed", Deployed)
       .def("layer_params", LayerParams)
+      .def("with_quantizers", WithQuantizers)
       .def("name", Getter(&Net::name))
       .def("layer_names", Getter(&Net::layer_names))
       .def("blob_names", Getter(&Net::blob_names))

@@ -303,18 +303,12 @@ TEST_P(GradientTest, MatchesCentralDifferences) {
 DOPPIO_ON_EVERY_ENGINE(GradientTest);
 
 TEST(GradientCases, CoverEveryLayerThatHasAGradient) {
-  // MultiBoxLoss's matches jump, so test_ssd.py compares it with formulas.
-  std::set<std::string> covered{"Silence",
-                                "Threshold",
-                                "ArgMax",
-                                "Accuracy",
-                                "HDF5Output",
-                                "PriorBox",
-                                "DetectionOutput",
-                                "Proposal",
-                                "BoxAnnotatorOHEM",
-                                "DetectionEvaluate",
-                                "SegmentationEvaluate",
+  // MultiBoxLoss's matches jump, so test_ssd.py compares it with formulas. Quantize's gradient
+  // ignores its steps on purpose, and int8_test.cpp has it.
+  std::set<std::string> covered{"Silence",          "Quantize",          "Threshold",
+                                "ArgMax",           "Accuracy",          "HDF5Output",
+                                "PriorBox",         "DetectionOutput",   "Proposal",
+                                "BoxAnnotatorOHEM", "DetectionEvaluate", "SegmentationEvaluate",
                                 "MultiBoxLoss"};
   for (const GradientCase& test : kCases) covered.insert(test.type);
   for (const std::string& type : LayerTypeNames()) {

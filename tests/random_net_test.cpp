@@ -283,6 +283,7 @@ TEST_P(RandomNetTest, EveryKernelAgreesWithTheOracle) {
   if (HasFailure() || (NeedsGpu(engine) && !GpuIsHopper())) return;
   for (const auto& [candidate, count] : forced_) {
     if (candidate.first.ends_with("AllReduce")) continue;      // See ranks_test.cpp.
+    if (candidate.first.starts_with("int8 ")) continue;        // See int8_test.cpp.
     if (candidate == Candidate("cuda tma conv", 0)) continue;  // Picks another, in large nets.
 #ifndef USE_LMDB
     if (candidate.first.ends_with("ransform")) continue;  // Only a data layer has that op.

@@ -25,7 +25,7 @@ DEFINE_string(metrics, "", "a CSV file to record the curves in");
 DEFINE_string(gpu, "", "the GPU to use; the default is the CPU");
 DEFINE_int32(rank, 0, "set by train itself, for the processes that it starts on several GPUs");
 DEFINE_string(engine, "", "blas or cpu; with a GPU, cuda or cudnn");
-DEFINE_string(precision, "", "fp32; with a GPU also tf32 (its default), bf16, fp16");
+DEFINE_string(precision, "", "fp32 or int8; on a GPU, tf32 (its default), fp32, bf16, fp16");
 DEFINE_int32(threads, 0, "threads on the CPU; the default is all cores");
 DEFINE_bool(deterministic, false, "on a GPU, repeat runs bit for bit");
 DEFINE_string(plugin, "", "libraries with layers of your own, as a.so,b.so");
@@ -164,14 +164,14 @@ int Train(const Arguments& /*none*/) {
   return processes.Join() || terminated ? doppio::kTerminated : 0;
 }
 
-caffe::Net<float> OpenModel(caffe::Phase phase) {
+caffe::shared_ptr<caffe::Net<float>> OpenModel(caffe::Phase phase) {
   RequireFlag(FLAGS_model, "model");
   if (FLAGS_iterations < 1) throw Error("--iterations must be at least 1");
   if (AskedGpus().size() > 1)
     throw Error("only train can use the several GPUs of --gpu=" + FLAGS_gpu + "; choose one");
   ChooseDevice();
   const vector<string> stages = caffe::SplitList(FLAGS_stage);
-  return {FLAGS_model, phase, FLAGS_level, &stages};
+  return std::make_shared<caffe::Net<float>>(FLAGS_model, phase, FLAGS_level, &stages);
 }
 
 void LoadWeights(caffe::Net<float>& net) {
@@ -206,7 +206,8 @@ string WhyNothingToScore(const caffe::Net<float>& net) {
 
 int Test(const Arguments& /*none*/) {
   RequireFlag(FLAGS_weights, "weights");
-  caffe::Net<float> net = OpenModel(caffe::TEST);
+  const caffe::shared_ptr<caffe::Net<float>> tested = OpenModel(caffe::TEST);
+  caffe::Net<float>& net = *tested;
   LoadWeights(net);
   net.WarnOfMissingWeights();
   const string why_not = WhyNothingToScore(net);
@@ -290,8 +291,10 @@ int Summarize(const Arguments& /*none*/) {
 }
 
 int Time(const Arguments& /*none*/) {
-  caffe::Net<float> net = OpenModel(AskedPhase());
-  LoadWeights(net);
+  caffe::shared_ptr<caffe::Net<float>> timed = OpenModel(AskedPhase());
+  LoadWeights(*timed);
+  if (Caffe::Describe().ends_with("int8")) timed = caffe::QuantizedForTiming(timed);
+  caffe::Net<float>& net = *timed;
   Terminal::Get().Hide({"*** "});
   LOG(INFO) << "*** Benchmark begins ***";
   LOG(INFO) << "Testing for " << FLAGS_iterations << " iterations.";
@@ -416,6 +419,7 @@ const vector<Command>& doppio::Commands() {
        .flags = WithNetFlags(
            {{"model=FILE"}, {"weights=FILES"}, {"iterations=N"}, {"phase=NAME"}, {"gpu=N"}}),
        .run = Time},
+      {.name = "quantize", .summary = "Writes a model that runs in int8"},
       {.name = "export", .summary = "Writes a net and its weights as ONNX"},
       {.name = "import", .summary = "Writes an ONNX model as a net and its weights"},
       {.name = "doctor",

@@ -72,8 +72,8 @@ class Caffe {
 
   // "auto", "blas", "cpu", "cuda" or "cudnn". The default is $DOPPIO_ENGINE, else "auto".
   static void set_engine(const string& engine);
-  // "fp32", "tf32", "bf16" or "fp16". The default is $DOPPIO_PRECISION, else "auto": fp32 on the
-  // CPU and tf32 on a GPU.
+  // "fp32", "tf32", "bf16", "fp16" or "int8". The default is $DOPPIO_PRECISION, else "auto": fp32
+  // on the CPU and tf32 on a GPU.
   static void set_precision(const string& precision);
   // On a GPU, chooses kernels by shape and not by timing, so that runs repeat bit for bit.
   static void set_deterministic(bool deterministic);

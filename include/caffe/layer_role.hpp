@@ -17,6 +17,8 @@ enum class LayerRole : uint8_t {
   kProposals,   // Its top holds the regions that a detector goes on to classify.
   kDetections,  // Its top holds labelled boxes.
   kPython,      // A Python class computes it.
+  kProduct,     // A Convolution or an InnerProduct.
+  kQuantizer,   // It rounds to 256 levels, so that the products after it can take bytes.
 };
 
 // A type that is not built in counts as a loss if its name ends in "Loss".

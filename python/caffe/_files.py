@@ -1,9 +1,13 @@
 """Writing files safely."""
 
+import contextlib
 import os
+import pathlib
 import shutil
 import tempfile
+from collections.abc import Iterator
 
+from ._caffe import Error
 from .net import Path
 
 
@@ -25,3 +29,23 @@ def write_whole(path: Path, content: bytes) -> None:
             os.replace(draft, target)
     except OSError as error:  # It would name the draft, or no file.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def require_room(folder: pathlib.Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise Error(f"{folder} is in the way; remove it, or choose another --output")
+
+
+@contextlib.contextmanager
+def new_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Gives a draft of a new or empty folder. Its files appear together, or not at all."""
+    folder = pathlib.Path(os.path.abspath(folder))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder if folder.exists() else folder.parent) as scratch:
+        (draft := pathlib.Path(scratch, "draft")).mkdir()
+        yield draft
+        if folder.exists():
+            for file in list(draft.iterdir()):
+                file.rename(folder / file.name)
+        else:
+            draft.rename(folder)

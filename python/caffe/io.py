@@ -16,6 +16,9 @@ def blobproto_to_array(blob: Any, return_diff: bool = False) -> NDArray[np.float
     values = blob.double_diff or blob.diff if return_diff else blob.double_data or blob.data
     if not values and not return_diff:  # NVCaffe's bytes, if any.
         values = np.frombuffer(blob.raw_data, f"<f{8 >> blob.raw_data_type}")
+    if blob.int8_scale and not return_diff:
+        levels = np.frombuffer(blob.int8_data, np.int8).reshape(len(blob.int8_scale), -1)
+        values = levels * np.array(blob.int8_scale, np.float32)[:, None]
     axes = ("num", "channels", "height", "width")
     old_shape = [getattr(blob, axis) if blob.HasField(axis) else 1 for axis in axes]
     shape = old_shape if any(map(blob.HasField, axes)) else blob.shape.dim

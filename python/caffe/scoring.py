@@ -26,6 +26,15 @@ def intersection_over_union(matrix: Array) -> Array:
     return ratio(matrix.diagonal(), matrix.sum(0) + matrix.sum(1) - matrix.diagonal())
 
 
+def box_overlaps(found: Array, truths: Array, crowds: Array | bool = False) -> Array:
+    """The intersection of each pair over their union; or with a crowd, over the box that is found."""
+    ends = np.minimum(found[:, None, 2:], truths[:, 2:])
+    shared = (ends - np.maximum(found[:, None, :2], truths[:, :2])).clip(0).prod(2)
+    own = (found[:, 2:] - found[:, :2]).prod(1)[:, None]
+    union = own + (truths[:, 2:] - truths[:, :2]).prod(1) - shared
+    return np.nan_to_num(ratio(shared, np.where(crowds, own, union)))
+
+
 class BoxScores:
     """Average precision as COCO defines it, for boxes of all sizes."""
 
@@ -40,11 +49,7 @@ class BoxScores:
         Returns the boxes that are missed and the false detections, at scores and overlaps of 0.5.
         """
         found = found[:100]
-        ends = np.minimum(found[:, None, 3:], truths[:, 2:])
-        shared = (ends - np.maximum(found[:, None, 1:3], truths[:, :2])).clip(0).prod(2)
-        own = (found[:, 3:] - found[:, 1:3]).prod(1)[:, None]
-        union = own + (truths[:, 2:] - truths[:, :2]).prod(1) - shared
-        overlaps = np.nan_to_num(ratio(shared, np.where(crowds, own, union)))
+        overlaps = box_overlaps(found[:, 1:], truths, crowds)
         results = np.zeros((len(found), len(OVERLAPS)))
         taken = np.zeros((len(OVERLAPS), len(truths)), bool)
         for i in np.flatnonzero(overlaps.max(1, initial=0) >= OVERLAPS[0]):

@@ -48,6 +48,16 @@ std::vector<float> RawValues(const caffe::BlobProto& blob) {
   return values;
 }
 
+std::vector<float> ScaledValues(const caffe::BlobProto& blob) {
+  const std::vector<int8_t> bytes = Unpacked<int8_t>(blob.int8_data());
+  std::vector<float> values(bytes.begin(), bytes.end());
+  for (auto value = values.begin(); const float scale : blob.int8_scale()) {
+    const auto end = value + std::ssize(values) / blob.int8_scale_size();
+    value = std::transform(value, end, value, [scale](float level) { return level * scale; });
+  }
+  return values;
+}
+
 }  // namespace
 
 Shape ShapeOf(const caffe::BlobShape& shape) {
@@ -72,12 +82,18 @@ void RequireAllValues(const caffe::BlobProto& blob) {
   const Shape shape = ShapeOf(blob);
   int64_t values = blob.double_data().empty() ? blob.data_size() : blob.double_data_size();
   if (IsRaw(blob)) values = static_cast<int64_t>(blob.raw_data().size() / RawSize(blob));
+  if (blob.has_int8_data()) {
+    values = std::ssize(blob.int8_data());
+    Require(shape.rank() > 0 && blob.int8_scale_size() == shape[0], "a stored blob of shape ",
+            shape, " has ", blob.int8_scale_size(), " scales for its bytes; the file is damaged");
+  }
   Require(values == shape.Count(), "a stored blob of shape ", shape, " has ", values,
           " values instead of ", shape.Count(), "; the file is damaged");
 }
 
 std::vector<float> ValuesOf(const caffe::BlobProto& blob) {
   RequireAllValues(blob);
+  if (blob.has_int8_data()) return ScaledValues(blob);
   if (IsRaw(blob)) return RawValues(blob);
   if (blob.double_data().empty()) return {blob.data().begin(), blob.data().end()};
   return {blob.double_data().begin(), blob.double_data().end()};

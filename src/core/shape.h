@@ -41,7 +41,7 @@ void RequireValidShape(const Shape& shape);
 // "[64, 3, 224, 224]"
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
-enum class DType : uint8_t { kFloat, kBfloat16, kHalf, kByte, kInt };
+enum class DType : uint8_t { kFloat, kBfloat16, kHalf, kByte, kShort, kInt };
 
 DOPPIO_INLINE constexpr int SizeOf(DType type) {
   if (type == DType::kByte) return 1;

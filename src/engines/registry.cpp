@@ -25,12 +25,15 @@ std::unique_ptr<Engine> NewEngine(const std::string& name, int gpu, Precision pr
   if (gpu >= 0) {
     Require(needs_gpu || name == "auto", "the ", name, " engine runs on the CPU, but GPU ", gpu,
             " was asked for; choose the cuda or cudnn engine, or the CPU");
+    Require(precision != Precision::kInt8, "int8 runs on the CPU only; on a GPU choose bf16");
     return Gpus().NewEngine(name, gpu, precision);
   }
   Require(!needs_gpu, "the ", name, " engine needs a GPU; choose one, as with --gpu=0");
-  Require(precision == Precision::kFp32,
-          "the CPU computes in fp32 only; leave the precision out, or choose a GPU");
-  return name == "blas" ? NewBlasEngine() : NewCpuEngine();
+  Require(
+      precision == Precision::kFp32 || (precision == Precision::kInt8 && name != "blas"),
+      "the CPU computes in fp32 only, or in int8 on the cpu engine; leave the precision out, or "
+      "choose a GPU");
+  return name == "blas" ? NewBlasEngine() : NewCpuEngine(precision);
 }
 
 struct Registry {

@@ -40,7 +40,7 @@ class GpuModule {
 GpuModule& Gpus();
 
 std::unique_ptr<Engine> NewBlasEngine();
-std::unique_ptr<Engine> NewCpuEngine();
+std::unique_ptr<Engine> NewCpuEngine(Precision precision = Precision::kFp32);
 
 }  // namespace doppio
 

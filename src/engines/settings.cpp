@@ -14,7 +14,7 @@ namespace doppio {
 namespace {
 
 // In the order of Precision.
-const std::vector<std::string> kPrecisions{"fp32", "tf32", "bf16", "fp16"};
+const std::vector<std::string> kPrecisions{"fp32", "tf32", "bf16", "fp16", "int8"};
 
 std::string FromEnvironment(const char* name) {
   const char* value = std::getenv(name);

@@ -1,6 +1,8 @@
 #include <algorithm>
 
+#include "caffe/util/assemble.hpp"
 #include "caffe/util/benchmark.hpp"
+#include "caffe/util/deploy.hpp"
 #include "layers/fillers.h"
 #include "net/network.h"
 
@@ -111,6 +113,23 @@ void Timer::Stop() {
   has_stopped_ = true;
   stopwatch_->Mark();
   milliseconds_ = static_cast<float>(std::exchange(stopwatch_, nullptr)->Laps()[0]);
+}
+
+shared_ptr<Net<float>> QuantizedForTiming(shared_ptr<Net<float>> net) {
+  const auto rounds = [](const auto& layer) {
+    return RoleOf(layer->type()) == LayerRole::kQuantizer;
+  };
+  if (std::ranges::none_of(net->layers(), rounds)) {
+    Caffe::set_precision("fp32");
+    const shared_ptr<Net<float>> wide = net;
+    const MutedSinks muted(wide->network().model());
+    MakeWorkReal(wide->network().model());
+    wide->Forward();
+    net = MakeQuietNet(WithQuantizers(*wide));
+    if (!wide->params().empty()) net->ShareTrainedLayersWith(wide.get());
+  }
+  Caffe::set_precision("int8");
+  return net;
 }
 
 NetTiming TimeNet(Net<float>& net, int iterations) {

@@ -52,6 +52,15 @@ void LowerClip(LayerBuilder& layer) {
   Activate(layer, fn::Clip{param.min(), param.max()});
 }
 
+void LowerQuantize(LayerBuilder& layer) {
+  const caffe::QuantizeParameter& param = layer.param.quantize_param();
+  const float step = param.scale();
+  Require(step > 0 && std::isnormal(step), "scale: ", step,
+          " must be positive; give quantize_param { scale: ... }, as `caffe quantize` does");
+  Require(param.zero_point() <= 255, "zero_point: ", param.zero_point(), " must be at most 255");
+  Activate(layer, fn::Quantize{step, 1 / step, static_cast<float>(param.zero_point())});
+}
+
 void LowerThreshold(LayerBuilder& layer) {
   Activate(layer, fn::Between{layer.param.threshold_param().threshold(), INFINITY});
 }
@@ -120,6 +129,7 @@ std::vector<LayerType> ActivationLayers() {
       {"GELU", {1, 1}, {1, 1}, LowerFunctor<fn::Gelu>},
       {"Mish", {1, 1}, {1, 1}, LowerFunctor<fn::Mish>},
       {"Clip", {1, 1}, {1, 1}, LowerClip},
+      {"Quantize", {1, 1}, {1, 1}, LowerQuantize, {}, {LayerRole::kQuantizer}},
       {"Threshold", {1, 1}, {1, 1}, LowerThreshold, {0}},
       {"Power", {1, 1}, {1, 1}, LowerPower},
       {"Exp", {1, 1}, {1, 1}, LowerExp},

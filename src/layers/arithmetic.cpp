@@ -147,7 +147,7 @@ void LowerAxpy(LayerBuilder& layer) {
 
 std::vector<LayerType> ArithmeticLayers() {
   return {
-      {"InnerProduct", {1, 1}, {1, 1}, LowerInnerProduct},
+      {"InnerProduct", {1, 1}, {1, 1}, LowerInnerProduct, {}, {LayerRole::kProduct}},
       {"Embed", {1, 1}, {1, 1}, LowerEmbed, {0}},
       {"Eltwise", {2, kMany}, {1, 1}, LowerEltwise},
       {"Reduction", {1, 1}, {1, 1}, LowerReduction},

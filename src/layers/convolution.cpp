@@ -118,7 +118,7 @@ void LowerIm2col(LayerBuilder& layer) {
 
 std::vector<LayerType> ConvolutionLayers() {
   return {
-      {"Convolution", {1, kMany}, {1, kMany}, LowerConvolution<Conv>},
+      {"Convolution", {1, kMany}, {1, kMany}, LowerConvolution<Conv>, {}, {LayerRole::kProduct}},
       {"ConvolutionDepthwise", {1, kMany}, {1, kMany}, LowerConvolution<Conv>},
       {"DepthwiseConvolution", {1, kMany}, {1, kMany}, LowerConvolution<Conv>},
       {"Deconvolution", {1, kMany}, {1, kMany}, LowerConvolution<ConvDataGrad>},

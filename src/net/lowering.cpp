@@ -13,6 +13,13 @@ Lowering::Lowering(Model& model, const Pass& pass, const Engine* engine)
   clock_ = graph_.Bind(Placeholder(model.clock, pass.replays()), {sizeof(Clock)}, DType::kByte);
   if (model.loss_scale && engine != nullptr && engine->traits().precision == Precision::kFp16)
     loss_scale_ = Now(model.loss_scale);
+  const auto rounds = [](const Node& node) {
+    return !node.is_opaque() && node.type->role == LayerRole::kQuantizer;
+  };
+  Require(engine == nullptr || engine->traits().precision != Precision::kInt8 ||
+              std::ranges::any_of(model.nodes, rounds),
+          "int8 needs the ranges of the net's blobs, but it has no Quantize layer; run `caffe "
+          "quantize` on it first, or leave the precision out");
   for (int index = pass.range.begin; index < pass.range.end; ++index) {
     graph_.AppendAs(Stage::kForward, {index});
     model.nodes[index].Guard([&] { LowerNode(index); });

@@ -14,7 +14,7 @@ namespace doppio {
 class Device;
 class Gradients;
 
-enum class Precision : uint8_t { kFp32, kTf32, kBf16, kFp16 };
+enum class Precision : uint8_t { kFp32, kTf32, kBf16, kFp16, kInt8 };
 
 // The type of the operands whose Role is narrow.
 DType NarrowType(Precision precision);

@@ -121,6 +121,17 @@ struct Clip {
   DOPPIO_INLINE float Slope(float x) const { return Value(x) == x ? 1.0F : 0.0F; }
 };
 
+// Rounds to a multiple of `step`, from -zero to 255 - zero times that, and a tie to an even one.
+// The gradient passes inside that range as if nothing were rounded.
+struct Quantize {
+  float step, inverse, zero;
+  DOPPIO_INLINE Clip Range() const { return {-zero, 255 - zero}; }
+  DOPPIO_INLINE float Value(float x) const {
+    return step * (Range().Value(x * inverse) + kRounder - kRounder);
+  }
+  DOPPIO_INLINE float Slope(float x) const { return Range().Slope(x * inverse); }
+};
+
 struct Abs {
   DOPPIO_INLINE float Value(float x) const { return fabsf(x); }
   DOPPIO_INLINE float Slope(float x) const { return Sign(x); }
@@ -241,7 +252,7 @@ struct Table {};
 using All =
     Table<Identity, Affine, Relu, PRelu, Sigmoid, TanH, Elu, Swish, Bnll, Clip, Abs, Square, Power,
           Exponential, Logarithm, ClampedLog, Deviation, Between, WhereLabel, Add, Multiply, Ratio,
-          Maximum, Surrogate, CrossEntropy, Contrastive, Relu6, HardSwish, Gelu, Mish>;
+          Maximum, Surrogate, CrossEntropy, Contrastive, Relu6, HardSwish, Gelu, Mish, Quantize>;
 
 // The chain rule: dy times a slope of F, where dy comes first and then what the slope takes.
 template <class F>

@@ -18,6 +18,8 @@ DOPPIO_INLINE To BitCast(const From& from) {
   return to;
 }
 
+constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+
 // ln 2 in two parts; the first has few enough bits that its integer multiples are exact.
 constexpr float kLn2High = 0.693359375F;
 constexpr float kLn2Low = -2.12194440e-4F;
@@ -27,7 +29,6 @@ DOPPIO_INLINE float Exp(float x) {
 #ifdef __CUDA_ARCH__
   return expf(x);
 #else
-  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
   const float clamped = Min(Max(x, -86.0F), 89.0F);
   const float rounded = clamped * 1.44269504F + kRounder;
   const float n = rounded - kRounder;

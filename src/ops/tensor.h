@@ -20,10 +20,20 @@ enum class Layout : uint8_t {
 
 Shape DenseStrides(const Shape& shape, Layout layout);
 
+// What the integers of a quantised tensor stand for: step * (byte - zero), or step * short.
+struct Levels {
+  float step = 0;
+  int zero = 0;
+
+  explicit operator bool() const { return step != 0; }
+  bool operator==(const Levels&) const = default;
+};
+
 struct Tensor {
   Shape shape;
   Shape strides;  // In elements. Those of an axis of size 1 mean nothing.
   DType type = DType::kFloat;
+  Levels levels;  // With these, it keeps its type whatever the Roles of its ops.
 
   // Where it lives: in `storage` (a Blob, a batch), else within `base`, else in the plan's arena.
   std::shared_ptr<Storage> storage;

@@ -123,8 +123,9 @@ class LayoutPass {
 
   void Serve(Op& op, const Operand& operand) {
     Value value = operand.value();
-    const std::optional<Format> format = Demand(op, operand);
+    std::optional<Format> format = Demand(op, operand);
     if (!format) return;
+    if (value->levels) format->type = value->type;
     if (operand.access == Access::kWrite) {
       if (!value->storage) Assign(value, *format);
       return;

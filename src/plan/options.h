@@ -19,6 +19,7 @@ struct PlanOptions {
 
   bool tune = true;     // Else timings, even remembered ones, play no part in choosing kernels.
   bool eager = false;   // Makes rewrites even where the tensors are too small to gain.
+  bool shorts = false;  // Multiplies bytes as a CPU without VNNI does.
   bool poison = false;  // Fills the arena with NaNs before each run.
 
   // This implementation runs every op that it accepts.

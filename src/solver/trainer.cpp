@@ -133,6 +133,8 @@ void Trainer::PrepareSteps() {
   Require(history.size() == weights.size() * optimizer_.rule.histories() &&
               std::equal(weights.begin(), weights.end(), history.begin(), fits),
           "the solver's net no longer has the parameters that the solver was made for");
+  Require(CurrentEngine().traits().precision != Precision::kInt8,
+          "int8 is for inference; train in another precision, and then run `caffe quantize`");
   FinishIterations();
   network().BeginCall({});
   network().FollowSeed();

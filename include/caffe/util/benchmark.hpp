@@ -54,4 +54,8 @@ struct NetTiming {
 // with nothing to do backward only runs forward.
 NetTiming TimeNet(Net<float>& net, int iterations);
 
+// For timing in int8: the net itself if it has Quantize layers, and else one that shares its
+// weights and has ranges measured on such inputs. It leaves the precision at int8.
+shared_ptr<Net<float>> QuantizedForTiming(shared_ptr<Net<float>> net);
+
 }  // namespace caffe

@@ -24,6 +24,10 @@ struct UnknownShape : Error {
 // of a database's images. The data need not exist if crop_size or mean_file gives the shape.
 shared_ptr<Net<float>> Deploy(const string& file, const DeployOptions& options = {});
 
+// The net's definition, with a Quantize layer for the bottom of each convolution or InnerProduct
+// that may gain by int8. Its levels span the values that the blob now has.
+NetParameter WithQuantizers(const Net<float>& net);
+
 // The work of one layer's forward pass, before any fusion.
 struct LayerWork {
   int64_t multiply_adds = 0;  // Of convolutions and products.

@@ -33,12 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--level", type=int, default=0, help="the net's level")
     add("--labels", default="", help="the classes' names; the default is as for classify")
     add("--preprocess", action="store_true", help="take raw B, G, R pictures of any size")
+    add_preprocessing(parser)
+
+
+def add_preprocessing(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--mean", help="a mean file, or values separated by commas, in place of the model's")
     add("--scale", type=float, help="a factor for the pixels, in place of the model's")
     add("--rgb", action="store_true", help="the net takes R, G, B")
 
 
-def _input_layer(net: Net, args: argparse.Namespace) -> Any:
+def input_layer(net: Net, args: argparse.Namespace) -> Any:
     """With the preprocessing that the flags give."""
     layers = map(caffe_pb2.LayerParameter.FromString, net._native.layer_params())
     layer = next((x for x in layers if x.type == "Input"), caffe_pb2.LayerParameter())
@@ -56,9 +61,9 @@ def _input_layer(net: Net, args: argparse.Namespace) -> Any:
     return layer
 
 
-def _predictor(args: argparse.Namespace, stages: list[str], input_layer: Any) -> Predictor | None:
+def _predictor(args: argparse.Namespace, stages: list[str], layer: Any) -> Predictor | None:
     """It knows the classes' names and the net's task. There is none for a net of other inputs."""
-    transform = input_layer.transform_param
+    transform = layer.transform_param
     mean = transform.mean_file or transform.mean_value if args.preprocess else 0
     settings = {"shape": args.shape, "level": args.level, "stages": stages, "mean": mean}
     try:
@@ -86,7 +91,7 @@ def run(args: argparse.Namespace) -> None:
     for file in files:
         net.copy_from(file)
     net._native.warn_of_missing_weights()
-    layer = _input_layer(net, args)
+    layer = input_layer(net, args)
     predictor = _predictor(args, stages, layer)
     names = predictor.names if predictor else []
     names = [] if names == [f"class {label}" for label in range(len(names))] else names

@@ -6,8 +6,6 @@ Example:
 
 import argparse
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +14,7 @@ from google.protobuf import text_format
 
 from .. import zoo
 from .._caffe import Error
+from .._files import new_folder, require_room
 from ..importer import Imported, check, from_onnx, load
 from ..importer.builder import Layer
 from ..importer.source import declared_shapes
@@ -24,6 +23,7 @@ from .export import sizes
 from .init import positive
 
 _MOST_ERROR = 1e-2  # Of the largest output. Rounding gives far less, even in a model of halves.
+_MOST_IN_INT8 = 0.2  # Values that are rounded the other way add up to the whole error of int8.
 
 
 def _named_sizes(text: str) -> tuple[str, list[int]]:
@@ -128,36 +128,21 @@ def _checked(imported: Imported, path: Path, model: Any) -> list[str]:
     got = check.run(net, inputs)
     lines = [f"input  {name}: {list(shape)}" for name, shape in imported.inputs.items()]
     lines += [f"output {name}: {list(values.shape)}" for name, values in got.items()]
-    batch = "may change" if check.has_free_batch(net, imported.inputs) else "is fixed"
+    is_quantised = any(layer.param.type == "Quantize" for layer in imported.layers)
+    is_free = check.has_free_batch(net, imported.inputs, _MOST_IN_INT8 if is_quantised else 1e-3)
+    batch = "may change" if is_free else "is fixed"
     size = "may change" if imported.has_free_size else "is fixed"
     lines.append(f"The batch {batch}, and the size {size}.")
+    lines += ["It is quantised: run it with --precision=int8."] * is_quantised
     if isinstance(wanted, str):
         return [*lines, f"It is not checked, as {wanted}"]
-    if (error := check.error_of(got, wanted)) > _MOST_ERROR:
+    if (error := check.error_of(got, wanted)) > (_MOST_IN_INT8 if is_quantised else _MOST_ERROR):
         raise Error(f"the net differs from ONNX Runtime's by {error:.1e} of the largest output")
     return [*lines, f"It differs from ONNX Runtime by {error:.1e} of the largest output."]
 
 
-def _write(folder: Path, imported: Imported, text: str, labels: bytes) -> None:
-    """The files appear together, or not at all."""
-    folder = Path(os.path.abspath(folder))
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder if folder.exists() else folder.parent) as scratch:
-        (draft := Path(scratch, "draft")).mkdir()
-        (draft / zoo.DEPLOY).write_text(text, "utf-8")
-        imported.net().save(draft / zoo.WEIGHTS)
-        if labels:
-            (draft / zoo.LABELS).write_bytes(labels)
-        if folder.exists():
-            for file in list(draft.iterdir()):
-                file.rename(folder / file.name)
-        else:
-            draft.rename(folder)
-
-
 def run(args: argparse.Namespace) -> None:
-    if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
-        raise Error(f"{args.output} is in the way; remove it, or choose another --output")
+    require_room(args.output)
     try:
         model = load(args.model)
         first = next(iter(declared_shapes(model)))
@@ -178,6 +163,9 @@ def run(args: argparse.Namespace) -> None:
     elif settings.ListFields():
         _preprocess_by_a_layer(imported, settings)
         report.append("It takes B, G, R pixels of 0 to 255, and normalises them itself.")
-    name = text_format.MessageToString(caffe_pb2.NetParameter(name=ascii(args.model.stem)[1:-1]))
-    _write(args.output, imported, name + imported.text(), labels)
+    with new_folder(args.output) as draft:
+        (draft / zoo.DEPLOY).write_text(imported.text(ascii(args.model.stem)[1:-1]), "utf-8")
+        imported.net().save(draft / zoo.WEIGHTS)
+        if labels:
+            (draft / zoo.LABELS).write_bytes(labels)
     print(f"Wrote {args.output}: {len(imported.layers)} layers", *report, sep="\n  ")

@@ -10,7 +10,7 @@ from google.protobuf import text_format
 from .._caffe import Error
 from ..net import Array, Net
 from ..proto import caffe_pb2
-from . import detection, images, losses, pictures, vectors  # noqa: F401 (They fill RULES.)
+from . import detection, images, losses, pictures, quantized, vectors  # noqa: F401 (They fill RULES.)
 from .graph import FLOAT, RULES, Graph, Layer
 from .originals import Original, describe, is_described
 
@@ -133,6 +133,7 @@ def to_onnx(
             own.bottom[:], own.top[:] = layer.bottoms, made[: len(param.top)]
             originals.append(Original(own, [x.name for x in graph.nodes[count:]], layer.stored))
 
+    quantized.narrow_weights(graph)
     shapes = _declared_shapes(net, params)
     if preprocess:
         shapes[net.inputs[0]][2:] = "height", "width"

@@ -43,13 +43,12 @@ class Graph:
         self.taken.add(name)
         return name
 
-    def value(self, operand: Any) -> str:
+    def value(self, operand: Any, dtype: Any = None) -> str:
         if isinstance(operand, str):
             return operand
         array, name = np.asarray(operand), self.name()
-        self.constants[name] = np.asarray(
-            array, np.float32 if array.dtype.kind == "f" else np.int64
-        )
+        usual = np.float32 if array.dtype.kind == "f" else np.int64
+        self.constants[name] = np.asarray(array, dtype or usual)
         return name
 
     def initializers(self) -> Iterator[Any]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf import text_format
 
 from .. import _caffe
 from .._caffe import Error
+from .._prototxt import net_text
 from ..net import Net
 from ..proto import caffe_pb2
 from . import activations, normalization, recurrent, resizing, windows  # noqa: F401 (They fill RULES.)
@@ -28,8 +28,8 @@ class Imported:
     inputs: dict[str, Shape]
     has_free_size: bool = False
 
-    def text(self) -> str:
-        return "".join(_layer_text(layer.param) for layer in self.layers)
+    def text(self, name: str | None = None) -> str:
+        return net_text(caffe_pb2.NetParameter(name=name, layer=[x.param for x in self.layers]))
 
     def net(self) -> Net:
         """With its weights."""
@@ -51,18 +51,6 @@ class Imported:
             layer.param.bottom[:] = [name if x == first else x for x in layer.param.bottom]
         param = caffe_pb2.LayerParameter(name=name, bottom=[first], top=[name], **fields)
         self.layers.insert(len(self.inputs), Layer(param, list(blobs), ""))
-
-
-def _layer_text(layer: Any) -> str:
-    """Its names on one line, and each block of settings on another."""
-    names = caffe_pb2.LayerParameter(name=layer.name, type=layer.type)
-    names.bottom[:], names.top[:] = layer.bottom, layer.top
-    parts = [names]
-    for entry, value in layer.ListFields():
-        if entry.name not in ("name", "type", "bottom", "top"):
-            parts.append(caffe_pb2.LayerParameter(**{entry.name: value}))
-    lines = (text_format.MessageToString(x, as_one_line=True, as_utf8=True) for x in parts)
-    return "layer {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
 
 def _write(b: Builder, source: Source, node: Node, values: dict[str, Any]) -> dict[str, Value]:

@@ -77,6 +77,11 @@ def clip(b: Builder, op: Op) -> Value:
     return _clipped(b, op.x, *(np.asarray(limit).item() for limit in limits))
 
 
+@imports("Quantize")
+def quantize(b: Builder, op: Op) -> Value:
+    return b.layer("Quantize", op.x, quantize_param=op.node.settings)
+
+
 @imports("HardSigmoid")
 def hard_sigmoid(b: Builder, op: Op) -> Value:
     return _clipped(b, b.power(op.x, op.get("alpha", 0.2), op.get("beta", 0.5)), 0, 1)

@@ -13,7 +13,7 @@ from .source import Constant, Node, Shape, Source
 # The types that the rules may write and that Caffe 1.0 lacks.
 _NEWER = """
     Clip DetectionOutput GELU GroupNorm HardSwish Interp LayerNorm Mish Pad Permute PriorBox Proposal
-    PSROIPooling ReLU6 ROIPooling ShuffleChannel SmoothL1Loss Swish Upsample
+    PSROIPooling Quantize ReLU6 ROIPooling ShuffleChannel SmoothL1Loss Swish Upsample
 """
 
 

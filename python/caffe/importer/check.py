@@ -40,7 +40,7 @@ def error_of(got: Arrays, wanted: Arrays) -> float:
     return worst
 
 
-def has_free_batch(net: Net, shapes: dict[str, Shape]) -> bool:
+def has_free_batch(net: Net, shapes: dict[str, Shape], bound: float = 1e-3) -> bool:
     """Whether two batches together give what they give apart."""
 
     def joined(batches: list[Arrays]) -> Arrays:
@@ -49,7 +49,7 @@ def has_free_batch(net: Net, shapes: dict[str, Shape]) -> bool:
     batches = [random_inputs(shapes, seed) for seed in range(2)]
     try:
         apart = joined([run(net, batch) for batch in batches])
-        return error_of(run(net, joined(batches)), apart) < 1e-3
+        return error_of(run(net, joined(batches)), apart) < bound
     except (Error, ValueError):
         return False
 
@@ -62,6 +62,7 @@ def by_onnx_runtime(path: Path, model: onnx.ModelProto, inputs: Arrays) -> Array
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # Its sums may saturate.
     types = {x.name: x.type.tensor_type.elem_type for x in model.graph.input}
     typed: Any = {
         name: x.astype(onnx.helper.tensor_dtype_to_np_dtype(types[name]))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from .source import Node, Source
 
@@ -98,6 +99,25 @@ def _padded_convolution(source: Source, match: Match) -> Replacement:
     return "Conv", [pad.inputs[0], *conv.inputs[1:]], settings
 
 
+def _rounding(source: Source, match: Match) -> Replacement:
+    """Both nodes must have the same levels: one scale, and one zero point of eight bits."""
+    levels = []
+    for node in match.nodes:
+        _, scale, zero, *_ = *node.inputs, ""
+        given = source.constants.get(scale), source.constants.get(zero) if zero else np.uint8(0)
+        if given[0] is None or given[1] is None or given[0].size != 1:
+            return None
+        levels.append((given[0].item(), given[1].item()))
+    kind = source.types[match.node("QuantizeLinear").outputs[0]]
+    if levels[0] != levels[1] or kind not in (TensorProto.UINT8, TensorProto.INT8):
+        return None
+    settings = {
+        "scale": levels[0][0],
+        "zero_point": levels[0][1] + 128 * (kind == TensorProto.INT8),
+    }
+    return "Quantize", [match.values["x"]], settings
+
+
 def _products(a: Any, b: Any, c: Any) -> list[Any]:
     return [("Mul", ("Mul", x, y), z) for x, y, z in ((a, b, c), (a, c, b), (b, c, a))]
 
@@ -121,6 +141,7 @@ _REWRITES: list[tuple[list[Any], Rewrite]] = [
     ([("Reshape", ("Transpose", ("Reshape", "x")))], _shuffle),
     ([("Reshape", ("Reshape", "x"))], _of_x("Identity")),
     ([("Conv", ("Pad", "x"))], _padded_convolution),
+    ([("DequantizeLinear", ("QuantizeLinear", "x"))], _rounding),
 ]
 
 

@@ -60,6 +60,8 @@ def declared_shapes(model: onnx.ModelProto) -> dict[str, Shape]:
 def evaluate(node: onnx.NodeProto, opset: int, inputs: dict[str, Any]) -> list[Constant]:
     ins, outs = ([onnx.ValueInfoProto(name=x) for x in side] for side in (inputs, node.output))
     graph = helper.make_graph([node], "node", ins, outs)
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):  # onnx evaluates no older ones.
+        opset = max(opset, 21)
     return [np.asarray(y) for y in ReferenceEvaluator(graph, {"": opset}).run(None, inputs)]
 
 

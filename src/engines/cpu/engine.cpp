@@ -1,8 +1,10 @@
 // The tuned CPU engine. docs/cpu-engine.md tells how it works.
 #include <hwy/detect_compiler_arch.h>
 
+#include "core/error.h"
 #include "engines/cpu/drivers/drivers.h"
 #include "engines/cpu/drivers/frames.h"
+#include "engines/cpu/simd/product.h"
 #include "engines/plain/blas.h"
 #include "engines/registry.h"
 #include "ops/conv.h"
@@ -24,10 +26,10 @@ Implementations AllImplementations() {
   Implementations all{Implement<PackWeights>("pack", pack),
                       Implement<SpaceToDepth>("space to depth", SpaceToDepthKernel)};
   for (const Implementations& more :
-       {DirectImplementations(), WinogradImplementations(), WinogradWeightGradImplementations(),
-        WindowImplementations(), MatMulImplementations(), NormalizationImplementations(),
-        SoftmaxImplementations(), RecurrenceImplementations(), FrameImplementations(),
-        ElementwiseImplementations(), BlasImplementations()}) {
+       {DirectImplementations(), IntegerImplementations(), WinogradImplementations(),
+        WinogradWeightGradImplementations(), WindowImplementations(), MatMulImplementations(),
+        NormalizationImplementations(), SoftmaxImplementations(), RecurrenceImplementations(),
+        FrameImplementations(), ElementwiseImplementations(), BlasImplementations()}) {
     all.insert(all.end(), more.begin(), more.end());
   }
   return all;
@@ -73,6 +75,7 @@ void RewriteConvolutions(Graph& graph) {
     Op& place = TakeActivation(pass) ? graph.Replace(*y->readers[0], conv, {&op}) : op;
     graph.InsertBefore(place);
     if (c->IsDepthwise() && ConvolveDepthwise(graph, place, pass)) return;
+    if (ConvolveInIntegers(graph, place, pass, is_small_net)) return;
     if (!ConvolveByWinograd(graph, place, pass, is_small_net)) ConvolveDirectly(graph, place, pass);
   };
   graph.ForEach([&](Op& op) {
@@ -92,13 +95,17 @@ void RewriteConvolutions(Graph& graph) {
 
 class CpuEngine : public Engine {
  public:
-  CpuEngine() : Engine({.name = "cpu", .device_name = "CPU"}, AllImplementations()) {}
+  explicit CpuEngine(Precision precision)
+      : Engine({.name = "cpu", .device_name = "CPU", .precision = precision},
+               AllImplementations()) {}
 
   void Rewrite(Graph& graph, Moment moment, bool /*eager*/) override {
     if (!HasVectors()) return;
     if (moment == Moment::kBeforeBackward) RestateByFrames(graph);
+    if (moment == Moment::kAfterLayout) DropNeedlessBytes(graph);
     if (moment != Moment::kBeforeLayout) return;
     RestateAwkwardShapes(graph);
+    if (traits().precision == Precision::kInt8) KeepInBytes(graph);
     RewriteConvolutions(graph);
     graph.ForEach(FusePool);
     RewriteMatMuls(graph);
@@ -113,7 +120,12 @@ class CpuEngine : public Engine {
 }  // namespace
 }  // namespace cpu
 
-std::unique_ptr<Engine> NewCpuEngine() { return std::make_unique<cpu::CpuEngine>(); }
+std::unique_ptr<Engine> NewCpuEngine(Precision precision) {
+  Require(precision != Precision::kInt8 || cpu::IntegerType() != DType::kFloat,
+          "int8 needs an x86-64 processor with AVX2, but this one has ", CpuInstructions(),
+          "; a quantised net also runs in fp32");
+  return std::make_unique<cpu::CpuEngine>(precision);
+}
 
 const char* CpuInstructions() {
   switch (cpu::Lanes()) {

@@ -8,6 +8,11 @@ namespace doppio::cpu {
 
 void RestateAwkwardShapes(Graph& graph);
 
+// Stores the results of Quantize layers as bytes, which a Recode turns into floats for their
+// readers. Once the convolutions have taken the bytes, the second undoes that where none has.
+void KeepInBytes(Graph& graph);
+void DropNeedlessBytes(Graph& graph);
+
 // One pass of convolution, to the result y.
 struct ConvPass {
   Correlation c;
@@ -15,8 +20,10 @@ struct ConvPass {
   WideEpilogue epilogue;
 };
 
-// These add the ops that are needed, and put the last in the place of `op`. Winograd does so only
-// if it expects to be faster. `is_small_net` says that weights stay in the cache from run to run.
+// These add the ops that are needed, and put the last in the place of `op`. The first two do so
+// only if they expect to be faster. `is_small_net` says that weights stay in the cache from run to
+// run.
+bool ConvolveInIntegers(Graph& graph, Op& op, const ConvPass& pass, bool is_small_net);
 bool ConvolveByWinograd(Graph& graph, Op& op, const ConvPass& pass, bool is_small_net);
 bool ConvolveDepthwise(Graph& graph, Op& op, const ConvPass& pass);
 void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass);
@@ -34,6 +41,7 @@ void RewriteRecurrences(Graph& graph);
 
 Implementations DirectImplementations();
 Implementations ElementwiseImplementations();
+Implementations IntegerImplementations();
 Implementations MatMulImplementations();
 Implementations NormalizationImplementations();
 Implementations RecurrenceImplementations();

@@ -62,6 +62,10 @@ OptionalTile FastestTile(const Correlation& c, Weights weights) {
   return BestTile(c, [&](OptionalTile tile) { return Cycles(c, tile, weights); });
 }
 
+double LeastCycles(const Correlation& c, Weights weights) {
+  return Cycles(c, FastestTile(c, weights), weights);
+}
+
 Schedule::Schedule(const Tiling& t, Weights weights, std::optional<Partition> stored_chunks)
     : tiling(t) {
   const int tiles = t.count(), groups = t.c.groups, outputs = t.c.outputs;

@@ -208,6 +208,20 @@ std::optional<Kernel> PoolKernel(const PoolOp& op, Value source, Value result) {
   return Kernel{run, 0, op.epilogue.residual};
 }
 
+std::optional<Kernel> BytePoolKernel(const Pool& op) {
+  auto c = Correlation::Of(op.window, Int(op.x->channels()), op.x, op.y, false);
+  if (!c || !op.x->levels || (c->groups | op.x->pitch() | op.y->pitch()) % 4 != 0)
+    return std::nullopt;
+  c->groups /= 4;
+  const std::shared_ptr<const Windows> windows = Windows::Of(*c);
+  if (!windows) return std::nullopt;
+  return Kernel{[=, &op](const KernelContext& /*context*/) {
+    windows->ApplyToAll({.kind = Stencil::kMaxOfBytes,
+                         .x = {op.x->As(), op.x->pitch() / 4},
+                         .sink = {{op.y->As(), op.y->pitch() / 4}}});
+  }};
+}
+
 // Maxima with no argmax: each bin's channels in a row, and then a region's bins turned over.
 std::optional<Kernel> RegionKernel(const RegionPool& op) {
   if (op.rule.is_positional || op.argmax != nullptr || !AreImages({op.x})) return std::nullopt;
@@ -281,9 +295,11 @@ std::optional<Kernel> ResampleKernel(const Resample& op) {
   for (const Resample::Term& term : op.terms) taps->push_back({term.from * inner, 0, term.weight});
   std::vector<PixelRun> runs;
   for (int cell = 0; cell < cells; ++cell) {
-    const auto terms = std::ranges::equal_range(op.terms, cell, {}, &Resample::Term::to);
-    runs.push_back({cell * inner, 1, inner, 1, taps->data() + (terms.begin() - op.terms.begin()),
-                    Int(std::ssize(terms))});
+    const auto start = [&](int to) {
+      return std::ranges::lower_bound(op.terms, to, {}, &Resample::Term::to) - op.terms.begin();
+    };
+    runs.push_back({cell * inner, 1, inner, 1, taps->data() + start(cell),
+                    Int(start(cell + 1) - start(cell))});
   }
   return Kernel{[=, &op, kept = taps](const KernelContext& /*context*/) {
     const int channels = Int(op.y->channels()) * joined;
@@ -313,6 +329,7 @@ Implementations WindowImplementations() {
       Implement<RegionPool>("region maxima", RegionKernel),
       Implement<Resample>("resample", ResampleKernel),
       Implement<Pool>("global average", GlobalAverageKernel),
+      Implement<Pool>("int8 pool", BytePoolKernel),
       Implement<Pool>("pool", [](const Pool& op) { return PoolKernel(op, op.x, op.y); }),
       Implement<PoolGrad>("pool gradient",
                           [](const PoolGrad& op) { return PoolKernel(op, op.dy, op.dx); }),

@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "engines/cpu/simd/product.cpp"
 #include <hwy/foreach_target.h>
 
-#include "engines/cpu/simd/vectors-inl.h"
+#include "engines/cpu/simd/integers-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
@@ -20,6 +20,8 @@ namespace {
 // AVX2 has 16, and AVX-512 and NEON have 32. The rest hold the operands.
 constexpr int kPanelVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;
+// With one vector of columns, six sums would wait for one another.
+constexpr int kTallRows = 11;
 constexpr int kRun = Product::kRun;
 
 constexpr int kMaxDepth = 1024;
@@ -39,7 +41,10 @@ struct Slice {
   const float* b;
   Sink sink;
 
-  const float* Row(int row) const { return a + whole.row_offsets[row]; }
+  template <class T = float>
+  const T* Row(int row) const {
+    return reinterpret_cast<const T*>(a) + whole.row_offsets[row];
+  }
   int64_t SinkRow(int row) const { return whole.sink_rows ? whole.sink_rows[row] : row; }
   const float* Panel(int column, int width = kPanel) const {
     return b + int64_t{column} * whole.depth + int64_t{first} * width;
@@ -54,22 +59,33 @@ struct Lookahead {
   int64_t step;
 };
 
+template <DType kType, int kRows, int kVectors, class Part>
+HWY_INLINE void Finish(const Slice& s, Vector (&v)[kRows][kVectors], int row, int column,
+                       Part part) {
+  if constexpr (kType == DType::kFloat) {
+    ApplyEpilogue(s.sink, v, row, column, part, s.whole.sink_rows);
+  } else {
+    ApplyEpilogue(*s.whole.integers, s.sink, v, row, column, part);
+  }
+}
+
 // For the panel that ends within a vector.
-template <int kRows>
+template <DType kType, int kRows>
 HWY_NOINLINE void StoreRagged(const Slice& s, const float* sums, int row, int column) {
   ForVectors(column, s.whole.columns, [&](auto part, int at) DOPPIO_BODY {
     Vector v[kRows][1];
     DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) v[i][0] = Load(sums + i * kPanel + at - column);
-    ApplyEpilogue(s.sink, v, row, at, part, s.whole.sink_rows);
+    Finish<kType>(s, v, row, at, part);
   });
 }
 
 // The micro-kernel: kRows rows by the panels in [column, end), each kVectors wide.
-template <int kRows, int kVectors>
+template <DType kType, int kRows, int kVectors>
 HWY_NOINLINE void Tiles(const Slice& s, int row, int column, int end, Lookahead& ahead) {
   constexpr int kWidth = kVectors * kLanes;
-  const float* a[kRows];
-  DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) a[i] = s.Row(row + i);
+  using Element = std::conditional_t<kType == DType::kFloat, float, uint8_t>;
+  const Element* a[kRows];
+  DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) a[i] = s.Row<Element>(row + i);
   for (; column < end; column += kWidth) {
     Vector sums[kRows][kVectors];
     DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -80,20 +96,22 @@ HWY_NOINLINE void Tiles(const Slice& s, int row, int column, int end, Lookahead&
     const int64_t step = ahead.step;
     const int* const last = s.depth_offsets + s.depth;
     for (const int* offset = s.depth_offsets; offset != last; ++offset, b += kWidth) {
-      Prefetch(next);
+      if (kRows <= Product::kTileRows) Prefetch(next);
       next += step;
       Vector weights[kVectors];
       DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) weights[j] = Load(b + j * kLanes);
       DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) {
-        const Vector x = Splat(a[i][*offset]);
+        const Vector x = SplatWord(a[i] + *offset);
         DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
-          sums[i][j] = hn::MulAdd(x, weights[j], sums[i][j]);
+          sums[i][j] = AddProducts<kType>(x, weights[j], sums[i][j]);
         }
       }
     }
     ahead.next = next;
     if (column + kWidth <= s.whole.columns) {
-      ApplyEpilogue(s.sink, sums, row, column, Whole(), s.whole.sink_rows);
+      Finish<kType>(s, sums, row, column, Whole());
+    } else if constexpr (kVectors == 1) {
+      Finish<kType>(s, sums, row, column, Rest{s.whole.columns - column});
     } else {
       float spilled[kRows * kPanel];
       DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -102,33 +120,38 @@ HWY_NOINLINE void Tiles(const Slice& s, int row, int column, int end, Lookahead&
         }
       }
       if constexpr (kRows == Product::kTileRows) {
-        StoreRagged<kRows>(s, spilled, row, column);
+        StoreRagged<kType, kRows>(s, spilled, row, column);
       } else {
-        for (int i = 0; i < kRows; ++i) StoreRagged<1>(s, spilled + i * kPanel, row + i, column);
+        for (int i = 0; i < kRows; ++i)
+          StoreRagged<kType, 1>(s, spilled + i * kPanel, row + i, column);
       }
     }
   }
 }
 
-template <int kRows = Product::kTileRows, int kVectors = kPanelVectors>
+template <DType kType, int kRows = Product::kTileRows, int kVectors = kPanelVectors>
 HWY_INLINE void AnyTiles(int rows, int vectors, const Slice& s, int row, int column, int end,
                          Lookahead& ahead) {
   if constexpr (kRows > 1 && kVectors == kPanelVectors) {
-    if (rows < kRows) return AnyTiles<kRows - 1>(rows, vectors, s, row, column, end, ahead);
+    if (rows < kRows) return AnyTiles<kType, kRows - 1>(rows, vectors, s, row, column, end, ahead);
   }
   if constexpr (kVectors > 1) {
     if (vectors < kVectors) {
-      return AnyTiles<kRows, kVectors - 1>(rows, vectors, s, row, column, end, ahead);
+      return AnyTiles<kType, kRows, kVectors - 1>(rows, vectors, s, row, column, end, ahead);
     }
   }
-  Tiles<kRows, kVectors>(s, row, column, end, ahead);
+  Tiles<kType, kRows, kVectors>(s, row, column, end, ahead);
 }
 
 // All the rows pass by one chunk of b, which stays in the second-level cache, before the next.
+template <DType kType = DType::kFloat>
 void MultiplyDense(Slice s, int first_row, int rows, int first_column) {
   constexpr int kChunkFloats = 24 << 10;
   const int columns = RoundUp(s.whole.columns, kLanes);
   const int chunk = Max(kChunkFloats / kPanel / Max(s.depth, 1), 1) * kPanel;
+  const int tall =
+      columns - first_column == kLanes && columns % kPanel != 0 ? Max(rows - 3, 0) / kTallRows : 0;
+  rows -= tall * kTallRows;
   const int tiles = CeilDiv(rows, Product::kTileRows);
   const int height = rows / tiles;  // Even heights: a tile of one or two rows would crawl.
   const int taller = rows % tiles;
@@ -139,11 +162,15 @@ void MultiplyDense(Slice s, int first_row, int rows, int first_column) {
       const int end = Min(column + chunk, columns);
       const int whole_end = end / kPanel * kPanel;
       Lookahead ahead{reinterpret_cast<const char*>(s.Panel(end)), step};
-      for (int tile = 0, row = first_row; tile < tiles; ++tile) {
+      int row = first_row;
+      for (int tile = 0; tile < tall; ++tile, row += kTallRows)
+        Tiles<kType, kTallRows, 1>(s, row, column, end, ahead);
+      for (int tile = 0; tile < tiles; ++tile) {
         const int count = height + (tile < taller ? 1 : 0);
-        if (column < whole_end) AnyTiles(count, kPanelVectors, s, row, column, whole_end, ahead);
+        if (column < whole_end)
+          AnyTiles<kType>(count, kPanelVectors, s, row, column, whole_end, ahead);
         if (whole_end < end) {
-          AnyTiles(count, (end - whole_end) / kLanes, s, row, whole_end, end, ahead);
+          AnyTiles<kType>(count, (end - whole_end) / kLanes, s, row, whole_end, end, ahead);
         }
         row += count;
       }
@@ -307,6 +334,13 @@ int VectorLanes() { return kLanes; }
 int PanelLanes() { return kPanel; }
 
 void RunProduct(const Product& p) {
+#if DOPPIO_INTEGERS
+  if (p.integers != nullptr) {
+    const Slice s{p, 0, p.depth, p.a, p.depth_offsets, p.b, p.sink};
+    if (p.integers->type == DType::kByte) return MultiplyDense<DType::kByte>(s, 0, p.rows, 0);
+    return MultiplyDense<DType::kShort>(s, 0, p.rows, 0);
+  }
+#endif
   const int slices = Max(CeilDiv(p.depth, kMaxDepth), 1);
   const int depth = RoundUp(CeilDiv(p.depth, slices), kRun);
   for (int slice = 0; slice < slices; ++slice) {
@@ -430,6 +464,8 @@ namespace doppio::cpu {
 
 HWY_EXPORT(VectorLanes);
 HWY_EXPORT(PanelLanes);
+HWY_EXPORT(BestIntegers);
+DType IntegerType() { return HWY_DYNAMIC_DISPATCH(BestIntegers)(); }
 int Lanes() { return HWY_DYNAMIC_DISPATCH(VectorLanes)(); }
 int PanelWidth() { return HWY_DYNAMIC_DISPATCH(PanelLanes)(); }
 

@@ -11,6 +11,9 @@ namespace doppio::cpu {
 // to be, and is padded with zeros.
 int PanelWidth();
 
+// What an integer Product multiplies: bytes with VNNI, shorts with AVX2, or else floats.
+DType IntegerType();
+
 // sink = a * b, where a(i, k) = a[row_offsets[i] + depth_offsets[k]]. The two tables make a
 // transposed matrix, or all the windows of an image, without a copy.
 struct Product {
@@ -32,6 +35,16 @@ struct Product {
     int count = 1;
     int64_t a = 0, b = 0, sink = 0;
   } batch;
+
+  // With these, each float of a and b is four bytes or two shorts, of which only a's bytes are
+  // unsigned, and a's offsets count bytes. The sums are exact, and give scale * (start + sum).
+  struct Integers {
+    DType type;
+    const int32_t* starts;  // For each column, padded to whole vectors.
+    const float* scales;    // Likewise.
+    Codes residual, y;      // Bytes, if any, in place of the sink's.
+  };
+  const Integers* integers = nullptr;
 
   void Run() const;
 };

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "ops/tensor.h"
+
 namespace doppio::cpu {
 
 // The floats in a vector of the best instruction set that this machine has.
@@ -21,6 +23,16 @@ struct Matrix {
   }
 };
 using ConstMatrix = Matrix<const float>;
+
+// A matrix of floats, or of the bytes or shorts that stand for them. Its pitch is in bytes.
+struct Codes : Matrix<uint8_t> {
+  DType type = DType::kFloat;
+  Levels levels;
+
+  Codes From(int64_t row, int64_t column) const {
+    return {Matrix::From(row, column * SizeOf(type)), type, levels};
+  }
+};
 
 // Activations that an epilogue has besides the kinds of ReLU. The first is ReLU, and then a bound.
 enum class Curve : uint8_t { kNone, kStopsAtSix, kHardSwish };

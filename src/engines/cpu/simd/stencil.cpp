@@ -12,8 +12,6 @@ HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
 namespace {
 
-using Ints = hn::RebindToSigned<Floats>;
-using Bytes = hn::Rebind<uint8_t, Floats>;
 using Tap = PixelRun::Tap;
 
 // Calls body<vectors>(part, channel) to cover the channels, four vectors at once where it can.
@@ -28,6 +26,14 @@ HWY_INLINE void ForBlocks(int channels, const Body& body) {
   });
 }
 
+HWY_INLINE Vector MaxOfBytes(Vector a, [[maybe_unused]] Vector b) {
+#if HWY_TARGET != HWY_SCALAR
+  const hn::Repartition<uint8_t, Floats> bytes;
+  a = hn::BitCast(Floats(), hn::Max(hn::BitCast(bytes, a), hn::BitCast(bytes, b)));
+#endif
+  return a;
+}
+
 template <Stencil::Kind kKind, bool kWithArgmax, int kVectors, class Part>
 HWY_INLINE void Gather(const Stencil& s, const PixelRun& run, int64_t source, int64_t result,
                        int channel, Part part) {
@@ -36,7 +42,8 @@ HWY_INLINE void Gather(const Stencil& s, const PixelRun& run, int64_t source, in
   const Tap* tap = run.taps;
   const Tap* const end = tap + run.tap_count;
   const float* origin = s.x[source] + channel;
-  const bool starts_from_first = kKind == Stencil::kMax && tap != end;
+  const bool starts_from_first =
+      (kKind == Stencil::kMax || kKind == Stencil::kMaxOfBytes) && tap != end;
   DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
     v[0][j] = starts_from_first ? part.Load(origin + tap->pixel * s.x.pitch + j * kLanes) : Zeros();
     best[j] = hn::Set(Ints(), starts_from_first ? tap->index : 0);
@@ -59,6 +66,8 @@ HWY_INLINE void Gather(const Stencil& s, const PixelRun& run, int64_t source, in
         const auto chosen = part.Load(choices + j * kLanes);
         const auto is_chosen = hn::Eq(hn::PromoteTo(Ints(), chosen), index);
         y = hn::Add(y, hn::IfThenElseZero(hn::RebindMask(Floats(), is_chosen), x));
+      } else if constexpr (kKind == Stencil::kMaxOfBytes) {
+        y = MaxOfBytes(x, y);
       } else {
         if (kWithArgmax)
           best[j] = hn::IfThenElse(hn::RebindMask(Ints(), hn::Gt(x, y)), index, best[j]);
@@ -185,6 +194,9 @@ void RunStencil(const Stencil& s) {
         break;
       case Stencil::kMax:
         s.argmax ? GatherRun<Stencil::kMax, true>(s, *run) : GatherRun<Stencil::kMax>(s, *run);
+        break;
+      case Stencil::kMaxOfBytes:
+        GatherRun<Stencil::kMaxOfBytes>(s, *run);
         break;
       case Stencil::kUnpool:
         GatherRun<Stencil::kUnpool>(s, *run);

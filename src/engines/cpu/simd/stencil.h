@@ -25,6 +25,7 @@ struct Stencil {
     kFilter,      // The sum of x * filter[tap.index].
     kAverage,     // The sum of x * tap.weight.
     kMax,         // With its tap.index in argmax[result's pixel], if there is an argmax.
+    kMaxOfBytes,  // Likewise for the four bytes of each float.
     kUnpool,      // The sum of the x whose argmax[source's pixel] is tap.index.
     kFilterGrad,  // sink.y[tap.index] += the sum of x * dy[result's pixel]
   };

@@ -27,6 +27,8 @@ namespace doppio::cpu::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::ScalableTag<float>;
+using Ints = hn::RebindToSigned<Floats>;
+using Bytes = hn::Rebind<uint8_t, Floats>;
 using Vector = hn::Vec<Floats>;
 constexpr int kLanes = static_cast<int>(hn::MaxLanes(Floats()));
 
@@ -126,7 +128,7 @@ HWY_INLINE Vector Gated(Vector v, Vector gate, Vector slope) {
 
 // Applies the epilogue to v[i][j], and stores it at `column` + j vectors, in row `row` + i or else
 // in the one that `table` lists there.
-template <int kRows, int kVectors, class Part = Whole>
+template <bool kStores = true, int kRows, int kVectors, class Part = Whole>
 HWY_INLINE void ApplyEpilogue(const Sink& sink, Vector (&v)[kRows][kVectors], int64_t row,
                               int column, Part part = {}, const int* table = nullptr) {
   const auto each = [&](auto matrix, const auto& body) DOPPIO_BODY {
@@ -156,11 +158,10 @@ HWY_INLINE void ApplyEpilogue(const Sink& sink, Vector (&v)[kRows][kVectors], in
   } else if (sink.slope != 1) {
     all([&](Vector& x, int64_t) DOPPIO_BODY { x = Activated(x, Splat(sink.slope)); });
     if (sink.curve == Curve::kStopsAtSix) {
-      all([&](Vector& x, int64_t)
-              DOPPIO_BODY { x = hn::IfThenElse(hn::Gt(x, Splat(6)), Splat(6), x); });
+      all([&](Vector& x, int64_t) DOPPIO_BODY { x = hn::Min(Splat(6), x); });  // It keeps a NaN.
     }
   }
-  each(sink.y, [&](Vector& x, float* at) DOPPIO_BODY { part.Store(x, at); });
+  if (kStores) each(sink.y, [&](Vector& x, float* at) DOPPIO_BODY { part.Store(x, at); });
 }
 
 template <class Part>

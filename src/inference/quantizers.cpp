@@ -1,0 +1,96 @@
+// Where a net is rounded for int8.
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <span>
+
+#include "caffe/layer_role.hpp"
+#include "caffe/util/deploy.hpp"
+
+namespace caffe {
+namespace {
+
+// A depthwise or very shallow product is bound by memory, and would lose the most accuracy.
+bool GainsByBytes(Layer<float>& layer) {
+  constexpr int kLeastDepth = 16, kThinGroup = 4;
+  const LayerParameter& param = layer.layer_param();
+  if (RoleOf(param.type()) != LayerRole::kProduct || param.bottom_size() != 1) return false;
+  const Blob<float>& weights = *layer.blobs()[0];
+  return weights.num_axes() <= 4 && weights.count(1) >= kLeastDepth &&
+         !param.inner_product_param().transpose() &&
+         (param.convolution_param().group() == 1 || weights.shape(1) >= kThinGroup);
+}
+
+// One that the net has added for a blob's several readers.
+bool IsAddedSplit(const LayerParameter& layer) {
+  return RoleOf(layer.type()) == LayerRole::kSplit && layer.name().ends_with("_split") &&
+         layer.top(0) == layer.name() + "_0" && layer.loss_weight().empty();
+}
+
+LayerParameter QuantizerOf(const string& name, const string& top, const Blob<float>& blob) {
+  float low = 0, high = 0;
+  for (const float value : std::span(blob.cpu_data(), blob.count())) {
+    if (!std::isfinite(value)) continue;
+    low = std::min(low, value);
+    high = std::max(high, value);
+  }
+  const float scale = std::max(high / 255 - low / 255, 1e-30F);
+  LayerParameter layer;
+  layer.set_type("Quantize");
+  layer.add_bottom(name);
+  layer.add_top(top);
+  layer.mutable_quantize_param()->set_scale(scale);
+  layer.mutable_quantize_param()->set_zero_point(std::lrint(-low / scale));
+  return layer;
+}
+
+}  // namespace
+
+NetParameter WithQuantizers(const Net<float>& net) {
+  vector<LayerParameter> layers;
+  std::map<string, string> unsplit;
+  std::map<string, size_t> writers;
+  std::map<pair<size_t, string>, LayerParameter> quantizers;  // By the layer and top before each.
+  for (size_t i = 0; i < net.layers().size(); ++i) {
+    LayerParameter layer = net.layers()[i]->layer_param();
+    for (auto* names : {layer.mutable_bottom(), layer.mutable_top()}) {
+      for (string& name : *names) name = unsplit.contains(name) ? unsplit[name] : name;
+    }
+    if (IsAddedSplit(layer)) {
+      for (const string& top : layer.top()) unsplit[top] = layer.bottom(0);
+      continue;
+    }
+    if (GainsByBytes(*net.layers()[i])) {
+      const string bottom = layer.bottom(0);
+      const pair place{writers.at(bottom), bottom};
+      // It works in place, so that every reader can take the bytes; but an input stays as it is.
+      const bool is_input = layers[place.first].bottom().empty() && layer.top(0) != bottom;
+      if (!quantizers.contains(place))
+        quantizers[place] =
+            QuantizerOf(bottom, is_input ? bottom + "/int8" : bottom, *net.bottom_vecs()[i][0]);
+      layer.set_bottom(0, quantizers[place].top(0));
+    }
+    for (const string& top : layer.top()) writers[top] = layers.size();
+    layer.clear_blobs();
+    if (layer.phase() == net.phase()) layer.clear_phase();
+    layer.clear_include();
+    layer.clear_exclude();
+    layers.push_back(std::move(layer));
+  }
+
+  NetParameter result;
+  result.set_name(net.name());
+  result.mutable_state()->set_phase(net.phase());
+  auto next = quantizers.begin();
+  for (size_t i = 0; i < layers.size(); ++i) {
+    *result.add_layer() = layers[i];
+    for (; next != quantizers.end() && next->first.first == i; ++next) {
+      const string& stem = layers[i].top_size() > 1 ? next->first.second : layers[i].name();
+      next->second.set_name(stem + "/int8");
+      *result.add_layer() = next->second;
+    }
+  }
+  return result;
+}
+
+}  // namespace caffe

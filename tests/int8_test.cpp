@@ -1,0 +1,281 @@
+// The integer kernels against exact arithmetic, on every instruction set at hand.
+#include <gmock/gmock.h>
+#include <hwy/targets.h>
+
+#include <iomanip>
+#include <set>
+
+#include "caffe/util/deploy.hpp"
+#include "core/threads.h"
+#include "engines/cpu/simd/product.h"
+#include "nets.h"
+#include "ops/current_engine.h"
+
+namespace doppio {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+class Int8Test : public ScratchTest {
+ protected:
+  void SetUp() override {
+    ScratchTest::SetUp();
+    if (cpu::IntegerType() == DType::kFloat) GTEST_SKIP() << "this CPU has no integer kernels";
+  }
+
+  // Runs `check` in int8 on each instruction set, with and without VNNI.
+  void InEveryWay(const std::function<void()>& check) {
+    const int usual_threads = ThreadCount();
+    for (const int64_t target : {HWY_AVX3, HWY_AVX2}) {
+      if ((hwy::SupportedTargets() & target) == 0) continue;
+      hwy::SetSupportedTargetsForTest(target);
+      for (const bool shorts : {false, true}) {
+        SCOPED_TRACE(Str(hwy::TargetName(target), shorts ? " in shorts" : ""));
+        SetThreadCount(shorts ? 1 : 3);
+        PlanOptions options{.eager = true, .shorts = shorts, .poison = true};
+        options.on_select = [this](const Task& task) { kernels_.insert(task.name); };
+        const UseEngine engine("cpu", "int8", options);
+        check();
+      }
+      hwy::SetSupportedTargetsForTest(0);
+    }
+    SetThreadCount(usual_threads);
+  }
+
+  int Draw(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
+
+  std::set<std::string> kernels_;
+  std::mt19937 random_{1};
+};
+
+std::string QuantizeText(const std::string& bottom, const std::string& top, double scale,
+                         int zero) {
+  return LayerText(
+      "Quantize", bottom, top,
+      Str("quantize_param { scale: ", std::setprecision(20), scale, " zero_point: ", zero, " }"));
+}
+
+// Sums of thousands of the largest products overflow 16 bits at once, and 24 soon.
+TEST_F(Int8Test, SumsOfExtremesAreExact) {
+  constexpr int kSide = 5, kOutputs = 70;
+  for (const auto& [inputs, zero] : {std::pair{3, 255}, {37, 128}, {512, 0}, {1030, 7}}) {
+    Floats x(int64_t{inputs} * kSide * kSide), w(int64_t{kOutputs} * inputs * 9), wanted;
+    for (float& value : x) value = static_cast<float>((Draw(0, 9) > 0 ? 255 : 0) - zero);
+    for (size_t i = 0; i < w.size(); ++i)
+      w[i] = i / 9 / inputs % 3 == 0 || (i / 9 / inputs % 3 == 1 && Draw(0, 1) == 0) ? 127 : -127;
+    for (int n = 0; n < kOutputs * kSide * kSide; ++n) {
+      int64_t sum = 0;
+      for (int k = 0; k < inputs * 9; ++k) {
+        const int row = n / kSide % kSide + k / 3 % 3 - 1, column = n % kSide + k % 3 - 1;
+        if (Min(row, column) < 0 || Max(row, column) >= kSide) continue;
+        sum += static_cast<int>(x[(k / 9 * kSide + row) * kSide + column] *
+                                w[n / kSide / kSide * inputs * 9 + k]);
+      }
+      wanted.push_back(static_cast<float>(sum));
+    }
+    const std::string text =
+        InputText("x", {1, inputs, kSide, kSide}) + QuantizeText("x", "q", 1, zero) +
+        LayerText("Convolution", "q", "y",
+                  Str("convolution_param { num_output: ", kOutputs, " kernel_size: 3 pad: 1 }"));
+    InEveryWay([&] {
+      const auto net = MakeNet(text, caffe::TEST);
+      Set(*net->input_blobs()[0], x);
+      Set(*net->params()[0], w);
+      EXPECT_EQ(Data(*net->Forward()[0]), wanted);
+    });
+  }
+  EXPECT_THAT(kernels_, testing::Contains("int8 product"));
+}
+
+// Every blob of these nets is rounded to whole numbers, and the weights are 127ths of a power of
+// two. No sum then needs more than 24 bits, so the oracle's floats are exact.
+class RandomInt8Test : public Int8Test {
+ protected:
+  std::string NewNet() {
+    channels_ = Draw(1, 20);
+    side_ = Draw(7, 30);
+    text_ = InputText(top_ = "x", {Draw(1, 2), channels_, side_, side_ + Draw(0, 3)});
+    Round();
+    for (int block = Draw(3, 6); block > 0; --block) AddBlock();
+    if (side_ <= 3 && channels_ <= 24) {
+      Add("InnerProduct", top_, Str("inner_product_param { num_output: ", Draw(1, 90), " }"));
+      Activate();
+    }
+    return text_;
+  }
+
+  Floats Run(const std::string& text, int seed) {
+    const auto net = MakeNet(text, caffe::TEST);
+    std::mt19937 random(seed);
+    Randomize(*net->input_blobs()[0], random, -300, 300);
+    for (const auto& blob : net->params()) {
+      Floats values(blob->count());
+      const int each = blob->num_axes() > 1 ? blob->count(1) : 0;
+      const float unit = each > 100 ? 0x1p-9F : 0x1p-7F;
+      for (float& value : values)
+        value = static_cast<float>(static_cast<int>(random() % 255) - 127) * unit;
+      for (int i = 0; each > 0 && i < blob->count(); i += each)
+        values[i + random() % each] = -127 * unit;
+      Set(*blob, values);
+    }
+    return Data(*net->Forward()[0]);
+  }
+
+ private:
+  void Add(const std::string& type, const std::string& bottoms, const std::string& body = "") {
+    const std::string top = Str("b", text_.size());
+    text_ += LayerText(type, bottoms, top, body);
+    top_ = top;
+  }
+
+  void Round() {
+    const std::string bottom = std::exchange(top_, Str("q", text_.size()));
+    text_ += QuantizeText(bottom, top_, Draw(1, 2), Draw(0, 1) * Draw(0, 255));
+  }
+
+  void Activate() {
+    const int kind = Draw(0, 7);
+    if (kind < 4) Add("ReLU", top_, kind == 0 ? "relu_param { negative_slope: 0.5 }" : "");
+    if (kind == 4) Add("ReLU6", top_);
+  }
+
+  // It keeps the size, but for its stride.
+  void Convolve(int outputs, int groups = 1, int stride = 1, int kernel = 0) {
+    if (kernel == 0) kernel = 1 + 2 * Draw(0, channels_ <= 16 ? 2 : channels_ <= 48 ? 1 : 0);
+    const int dilation = Draw(0, 4) == 0 ? 2 : 1;
+    Add("Convolution", top_,
+        Str("convolution_param { num_output: ", outputs, " group: ", groups, " stride: ", stride,
+            " kernel_size: ", kernel, " pad: ", kernel / 2 * dilation, " dilation: ", dilation,
+            " }"));
+    channels_ = outputs;
+    side_ = CeilDiv(side_, stride);
+  }
+
+  void AddBlock() {
+    const std::string input = top_;
+    const int channels = channels_, kind = Draw(0, 4);
+    if (kind == 0) {  // A residual.
+      Convolve(channels);
+      Add("Eltwise", top_ + " " + input);
+    } else if (kind == 1) {  // Branches.
+      std::string parts;
+      int total = 0;
+      for (int branch = Draw(2, 3); branch > 0; --branch) {
+        std::tie(top_, channels_) = std::tie(input, channels);
+        if (branch == 3) Add("Pooling", top_, "pooling_param { kernel_size: 3 pad: 1 }");
+        if (branch == 3 && channels % 4 != 0) Round();  // Such a pooling gives floats.
+        Convolve(Draw(0, 5) == 0 ? Draw(1, 30) : 16 * Draw(1, 3));
+        Activate();
+        parts += top_ + " ";
+        total += channels_;
+      }
+      Add("Concat", parts);
+      channels_ = total;
+    } else if (kind == 2) {  // Separable.
+      Convolve(channels, channels, Draw(1, 2), 3);
+      Activate();
+      Round();
+      Convolve(Draw(1, 150), 1, 1, 1);
+    } else {
+      const int groups = channels % 2 == 0 ? Draw(1, 2) : 1;
+      Convolve(groups * Draw(1, 70), groups, Draw(1, 2));
+    }
+    Activate();
+    if (side_ > 3 && Draw(0, 2) == 0) {
+      Add("Pooling", top_, "pooling_param { kernel_size: 3 stride: 2 }");
+      side_ /= 2;
+    }
+    Round();
+  }
+
+  std::string text_, top_;
+  int channels_ = 0, side_ = 0;
+};
+
+TEST_F(RandomInt8Test, AgreeWithTheOracleExactly) {
+  int varied = 0;
+  for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    const std::string text = NewNet();
+    const Floats wanted = [&] {
+      const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
+      return Run(text, seed);
+    }();
+    varied += std::set(wanted.begin(), wanted.end()).size() > 10 ? 1 : 0;
+    InEveryWay([&] { EXPECT_TRUE(Run(text, seed) == wanted) << text; });
+  }
+  EXPECT_GT(varied, 100);
+  const UseEngine engine("cpu", "int8");
+  for (const Implementation& implementation : CurrentEngine().implementations()) {
+    EXPECT_TRUE(!implementation.name.starts_with("int8 ") || kernels_.contains(implementation.name))
+        << implementation.name << " never ran";
+  }
+}
+
+const std::string kResidualNet =
+    InputText("x", {1, 16, 8, 8}) +
+    LayerText("Convolution", "x", "a", "convolution_param { num_output: 16 kernel_size: 1 }") +
+    LayerText("ReLU", "a", "a", "name: 'relu'") +
+    LayerText("Convolution", "a", "b",
+              "convolution_param { num_output: 16 kernel_size: 3 pad: 1 }") +
+    LayerText("Eltwise", "a b", "c") +
+    LayerText("Pooling", "c", "d", "pooling_param { kernel_size: 2 stride: 2 }") +
+    LayerText("InnerProduct", "d", "y", "inner_product_param { num_output: 10 }");
+
+TEST_F(Int8Test, QuantizersFollowEachBlobsLastWriter) {
+  const auto net = MakeNet(kResidualNet, caffe::TEST);
+  Floats x(net->input_blobs()[0]->count());
+  std::tie(x[0], x[1]) = std::pair(-5.5F, 20.0F);
+  Set(*net->input_blobs()[0], x);
+  net->Forward();
+  const caffe::NetParameter param = caffe::WithQuantizers(*net);
+  std::vector<std::string> layers;
+  for (const caffe::LayerParameter& layer : param.layer())
+    layers.push_back(Str(layer.name(), " ", layer.bottom().empty() ? "" : layer.bottom(0)));
+  EXPECT_THAT(layers, ElementsAre("x ", "x/int8 x", "a x/int8", "relu a", "relu/int8 a", "b a",
+                                  "c a", "d c", "d/int8 d", "y d"));
+  EXPECT_FLOAT_EQ(param.layer(1).quantize_param().scale(), 0.1F);
+  EXPECT_EQ(param.layer(1).quantize_param().zero_point(), 55);
+}
+
+TEST_F(Int8Test, BytesGoFromLayerToLayer) {
+  const auto net = MakeNet(kResidualNet, caffe::TEST);
+  const caffe::NetParameter param = caffe::WithQuantizers(*net);
+  std::vector<std::string> products;
+  PlanOptions options{.eager = true};
+  options.on_select = [&](const Task& task) {
+    if (task.name != "int8 product") return;
+    const auto output = std::ranges::find(task.op->operands(), Access::kWrite, &Operand::access);
+    products.emplace_back(output->value()->type == DType::kByte ? "bytes" : "floats");
+  };
+  const UseEngine engine("cpu", "int8", options);
+  Net(param).Forward();
+  EXPECT_THAT(products, ElementsAre("bytes", "bytes", "floats"));
+}
+
+TEST_F(Int8Test, SaysWhatItCannotDo) {
+  const UseEngine engine("cpu", "int8");
+  EXPECT_THAT([] { MakeNet(kResidualNet, caffe::TEST)->Forward(); },
+              ThrowsMessage<caffe::Error>(HasSubstr("run `caffe quantize`")));
+  EXPECT_THAT([] { MakeSolver(kResidualNet, "base_lr: 1")->Step(1); },
+              ThrowsMessage<caffe::Error>(HasSubstr("int8 is for inference")));
+  EXPECT_THAT([] { MakeNet(InputText("x", {1}) + LayerText("Quantize", "x", "y")); },
+              ThrowsMessage<caffe::Error>(HasSubstr("scale: 0 must be positive")));
+}
+
+class QuantizeLayerTest : public EngineTest {};
+
+TEST_P(QuantizeLayerTest, RoundsTiesToEvenAndPassesGradientsWithinItsRange) {
+  const auto net =
+      MakeNet("force_backward: true " + InputText("x", {6}) + QuantizeText("x", "y", 0.5, 3));
+  Set(*net->input_blobs()[0], {-9, -0.7F, 0.25F, 0.75F, 126, 1e30F});
+  EXPECT_THAT(Data(*net->Forward()[0]), ElementsAre(-1.5, -0.5, 0, 1, 126, 126));
+  std::fill_n(net->output_blobs()[0]->mutable_cpu_diff(), 6, 2);
+  net->Backward();
+  EXPECT_THAT(Diff(*net->input_blobs()[0]), ElementsAre(0, 2, 2, 2, 2, 0));
+}
+DOPPIO_ON_EVERY_ENGINE(QuantizeLayerTest);
+
+}  // namespace
+}  // namespace doppio
