@@ -124,7 +124,7 @@ TEST_F(NcclTest, AKilledRankEndsTheRunWithAnError) {
   Save("id", id);
   Save("net", kSmallNet);
   Save("solver", "net: 'net' base_lr: 0.01 lr_policy: 'fixed' max_iter: 100000000");
-  const auto other = std::async(std::launch::async, [] {
+  [[maybe_unused]] const auto other = std::async(std::launch::async, [] {
     return Shell(
         "NCCL_HOSTID=other caffe train --solver=solver --engine=cuda --gpu=0,0 --rank=1 < id & "
         "echo $! > pid; wait");

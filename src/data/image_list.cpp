@@ -299,6 +299,7 @@ std::vector<ListedImage> SplitOff(std::vector<ListedImage>& images, double share
                   "the share to split off must be between 0 and 1, such as 0.1, not ", share);
   std::mt19937_64 random(seed);
   std::vector<std::tuple<int, uint64_t, size_t>> order;
+  order.reserve(images.size());
   for (size_t i = 0; i < images.size(); ++i)
     order.emplace_back(images[i].labels.empty() ? images[i].label : 0, random(), i);
   std::ranges::sort(order);

@@ -167,7 +167,7 @@ class LmdbReader final : public Store {
   template <class T>
   T At(uint64_t offset) const {
     T value;
-    std::memcpy(&value, Bytes(offset, sizeof value).data(), sizeof value);
+    Bytes(offset, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 

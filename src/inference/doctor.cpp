@@ -132,7 +132,7 @@ bool caffe::Doctor(std::ostream& report) {
   using doppio::Str;
   vector<string> problems;
   const auto print = [&](const Finding& finding) {
-    report << Str(std::left, std::setw(8), finding.subject, finding.text) << std::endl;
+    report << Str(std::left, std::setw(8), finding.subject, finding.text) << '\n' << std::flush;
     if (!finding.problem.empty()) problems.push_back(finding.problem);
   };
   print({"Build", Str(DOPPIO_COMPILER, ", ", doppio::LibraryOf(&doppio::kNet))});

@@ -28,10 +28,8 @@ std::vector<float> BilinearKernel(const Shape& shape) {
   const auto weight = [&](int64_t at) {
     return 1 - std::abs(static_cast<double>(2 * at - (k - 1)) / (2 * f));
   };
-  std::vector<float> kernel;
-  for (int64_t i = 0; i < k * k; ++i) {
-    kernel.push_back(static_cast<float>(weight(i / k) * weight(i % k)));
-  }
+  std::vector<float> kernel(k * k);
+  for (int64_t i = 0; i < k * k; ++i) kernel[i] = static_cast<float>(weight(i / k) * weight(i % k));
   return kernel;
 }
 

@@ -112,6 +112,7 @@ class Lowering::Builder final : public LayerBuilder {
 
   std::vector<Value> Feeds() {
     std::vector<Value> values;
+    values.reserve(node_.feeds.size());
     for (const StoredArray& array : node_.feeds)
       values.push_back(lowering_.ReadInput(array.storage, array.shape, array.type));
     return values;

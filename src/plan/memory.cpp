@@ -134,6 +134,7 @@ MemoryPlan PlanMemory(const std::vector<Task>& tasks, bool reuse, int delay) {
     if (!reuse) block.last = tasks.size();
   }
   plan.arena_bytes = Place(blocks);
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): it only fills a map.
   for (const auto& [root, block] : block_of) plan.offsets[root] = blocks[block].start;
   plan.scratch.resize(tasks.size());
   for (const auto& [index, block] : scratch_of) plan.scratch[index] = blocks[block].start;

@@ -222,9 +222,9 @@ std::vector<Executor::TimedTask> Executor::Profile(const Storages& storages, Buf
   const Constants::Memory constants = Start(storages, arena);
   Locate(Stage::kForward, Stage::kBackward, constants, arena);
   const std::vector<double> times = ProgramOf(Stage::kForward, Stage::kBackward).Profile();
-  std::vector<TimedTask> timed;
+  std::vector<TimedTask> timed(times.size());
   const size_t first = plan_->tasks().size() - times.size();
-  for (size_t i = 0; i < times.size(); ++i) timed.push_back({&plan_->tasks()[first + i], times[i]});
+  for (size_t i = 0; i < times.size(); ++i) timed[i] = {&plan_->tasks()[first + i], times[i]};
   return timed;
 }
 

@@ -16,6 +16,7 @@ namespace {
 
 std::vector<uint64_t> WeightVersions(const Model& model) {
   std::vector<uint64_t> versions;
+  versions.reserve(model.learnables.size());
   for (const Learnable& learnable : model.learnables)
     versions.push_back(learnable.blob->storage(Blob::kData)->version());
   return versions;

@@ -108,6 +108,7 @@ CASES = [
     case("Interp", "interp", "height: 9 width: 23 coordinates: ASYMMETRIC"),
     case("Interp", "interp", "height: 9 width: 23 coordinates: ASYMMETRIC nearest: true"),
     case("Interp", "interp", "height: 11 width: 6 coordinates: HALF_PIXEL nearest: true"),
+    case("Quantize", "quantize", "scale: 0.0078125 zero_point: 100"),
     case("Clip", "clip", "min: -1 max: 0.5"),
     case("Threshold", "threshold", "threshold: 0.5"),
     case("Power", "power", "power: 1.5 scale: 2 shift: 1", POSITIVE),

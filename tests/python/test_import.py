@@ -77,7 +77,8 @@ def test_onnx_node_tests(strict):
                 if not is_refused and not (strict and "Caffe 1.0 has no" in str(error)):
                     faults[test.name] = str(error)
     assert not faults
-    untested = {"Layer", "ShuffleChannel", "Cast", "CastLike"}  # Not ONNX's, or not float to float.
+    # These are not ONNX's, or not from float to float.
+    untested = {"Layer", "Quantize", "ShuffleChannel", "Cast", "CastLike"}
     assert strict or set(RULES) - passed == untested
 
 

@@ -37,7 +37,7 @@ void PackAhead(Graph& graph, Op& op, T steps) {
   if (steps.streams() == 0) return;
   const PackedMatrices m{kForward ? GateCount(steps.cell) : 1,
                          kForward ? steps.units : steps.width(), steps.units};
-  const auto pack = [m](const float* w, float* packed) {
+  const auto pack = [=](const float* w, float* packed) {
     const Partition strips = Partition::AtMost(m.units, 4 * PanelWidth(), PanelWidth());
     ParallelRanges(m.count * strips.parts(), 0.5 * m.depth * strips.longest(), [&](Range tasks) {
       for (int task = tasks.first; task < tasks.end(); ++task) {

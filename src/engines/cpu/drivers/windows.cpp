@@ -261,8 +261,8 @@ std::optional<Kernel> GlobalAverageKernel(const Pool& op) {
   const int tasks = Min(ThreadCount(), TaskCount(0.5 * static_cast<double>(op.x->count())));
   const Partition cut(pixels, CeilDiv(tasks, op.x->items()));
   if (op.y->pixels() != 1) return std::nullopt;
-  std::vector<PixelRun::Tap> taps;
-  for (int i = 0; i < cut.parts(); ++i) taps.push_back({i, 0, 1 / static_cast<float>(pixels)});
+  std::vector<PixelRun::Tap> taps(cut.parts());
+  for (int i = 0; i < cut.parts(); ++i) taps[i] = {i, 0, 1 / static_cast<float>(pixels)};
   const int64_t parts = cut.parts() * op.x->items(), pitch = OddLines(channels);
   const auto run = [=, &op](const KernelContext& context) {
     const Matrix<float> sums{static_cast<float*>(context.scratch), pitch};

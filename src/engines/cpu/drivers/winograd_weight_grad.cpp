@@ -50,7 +50,7 @@ class WeightGradKernel {
  private:
   void RunRound(const KernelContext& context, std::vector<Tile>& tiles, float* dw) const {
     Spectrum shared = source_;
-    shared.data = static_cast<float*>(context.scratch) + partials_.bytes() / sizeof(float);
+    shared.data = reinterpret_cast<float*>(static_cast<char*>(context.scratch) + partials_.bytes());
     ParallelRanges(shares_source_ ? std::ssize(tiles) : 0, t_.TransformCycles(t_.channels()),
                    [&](Range range) {
                      t_.Transform(op_.x, {0, t_.c.groups}, &tiles[range.first], range.count,

@@ -70,6 +70,7 @@ class MergeSet {
 
   std::vector<Value> All(Value PackedConv::*image) const {
     std::vector<Value> images;
+    images.reserve(ops_.size());
     for (const Op* op : ops_) images.push_back(op->As<PackedConv>()->*image);
     return images;
   }
