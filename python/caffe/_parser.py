@@ -14,6 +14,12 @@ def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
     return f'; did you mean "{nearest[0]}"?' if nearest else f"; {otherwise}"
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
 def _form(action: argparse.Action) -> str:
     """Such as --model=FILE, --gray or FILE..."""
     kinds: dict[object, str] = {int: "N", float: "NUMBER", Path: "FILE"}

@@ -15,12 +15,12 @@ from google.protobuf import text_format
 from .. import zoo
 from .._caffe import Error
 from .._files import new_folder, require_room
+from .._parser import positive
 from ..importer import Imported, check, from_onnx, load
 from ..importer.builder import Layer
 from ..importer.source import declared_shapes
 from ..proto import caffe_pb2
 from .export import sizes
-from .init import positive
 
 _MOST_ERROR = 1e-2  # Of the largest output. Rounding gives far less, even in a model of halves.
 _MOST_IN_INT8 = 0.2  # Values that are rounded the other way add up to the whole error of int8.

@@ -17,6 +17,7 @@ from google.protobuf import text_format
 
 from .. import _caffe, datasets, finetuning, zoo
 from .._caffe import Error
+from .._parser import positive
 from .._text import printable
 from ..annotations import in_parallel
 from ..finetuning import layers_text
@@ -34,12 +35,6 @@ SCORING: dict[str, dict[str, Any]] = {
     "detect": {"keep_best": "mAP", "eval_type": "detection", "ap_version": "MaxIntegral"},
     "segment": {"keep_best": "mIoU", "eval_type": "segmentation"},
 }
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,13 +19,13 @@ import numpy as np
 from .. import _caffe, scoring, zoo
 from .._caffe import Error
 from .._files import new_folder, require_room
+from .._parser import positive
 from .._prototxt import net_text
 from .._text import printable
 from ..net import Array, deploy
 from ..predictor import Finding, Prediction, Predictor
 from ..quantization import Quantizer, Rounding
 from .export import add_preprocessing, input_layer, sizes
-from .init import positive
 
 _CLOSE = 0.98  # With this agreement, no layer is worth leaving wide.
 _FEW = 24  # The pictures on which each layer is tried alone.
