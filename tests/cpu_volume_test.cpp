@@ -87,7 +87,8 @@ TEST_P(VolumeTest, RunsOnTheTunedKernelsAndAgrees) {
     return Pass(GetParam());
   }();
   const auto expect_tuned = [](const Task& task) {
-    EXPECT_THAT(task.name, testing::Not(testing::ContainsRegex("plain (Conv|Pool)")));
+    EXPECT_THAT(task.name, testing::Not(testing::AnyOf(testing::HasSubstr("plain Conv"),
+                                                       testing::HasSubstr("plain Pool"))));
   };
   const UseEngine engine("cpu", "fp32", {.poison = true, .on_select = expect_tuned});
   for (const auto& [name, values] : Pass(GetParam()))
