@@ -17,6 +17,7 @@ from google.protobuf import text_format
 
 from .. import _caffe, datasets, finetuning, zoo
 from .._caffe import Error
+from .._files import new_folder, require_room
 from .._parser import positive
 from .._text import printable
 from ..annotations import in_parallel
@@ -217,8 +218,7 @@ def _list_bytes(images: Images) -> bytes:
 
 def run(args: argparse.Namespace) -> None:
     data, output = (Path(os.path.abspath(path)) for path in (args.data, args.output))
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise Error(f"{args.output} is in the way; remove it, or choose another --output")
+    require_room(Path(args.output))
     if "," in str(output):
         raise Error(f"a solver cannot name weights in {output}, as commas separate them; rename it")
     if data in output.parents and not (data / "train").is_dir():
@@ -237,8 +237,7 @@ def run(args: argparse.Namespace) -> None:
     test_batch = min(test_batch, to_test) if to_test > batch else to_test
     test_iter, epoch = math.ceil(to_test / test_batch), math.ceil(to_train / batch)
 
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+    with new_folder(output) as draft, tempfile.TemporaryDirectory(dir=output.parent) as scratch:
         source = Path(args.model)
         if not (source / zoo.DEPLOY).is_file():
             source = zoo.get(args.model, Path(scratch, "zoo"))
@@ -247,7 +246,6 @@ def run(args: argparse.Namespace) -> None:
                 f"--from={source} has no {zoo.WEIGHTS}; copy the weights there by that name"
             )
         net = _adapt(source / zoo.DEPLOY, len(classes), args.size)
-        (draft := Path(scratch, "draft")).mkdir()
         title, batches = f"{fields(name=net.name)}\n", (batch, test_batch)
         if labelled:
             size = args.size or finetuning.usual_size(labelled)
@@ -266,11 +264,6 @@ def run(args: argparse.Namespace) -> None:
         }
         for name, content in files.items():
             (draft / name).write_bytes(content)
-        if output.exists():
-            for path in [*draft.iterdir()]:
-                path.rename(output / path.name)
-        else:
-            draft.rename(output)
 
     def flag(name: str, file: str) -> str:
         return f"--{name}={shlex.quote(os.path.join(args.output, file))}"

@@ -22,7 +22,7 @@ from .._files import new_folder, require_room
 from .._parser import positive
 from .._prototxt import net_text
 from .._text import printable
-from ..net import Array, deploy
+from ..net import Array, Net, deploy
 from ..predictor import Finding, Prediction, Predictor
 from ..quantization import Quantizer, Rounding
 from .export import add_preprocessing, input_layer, sizes
@@ -64,6 +64,13 @@ def _pictures(words: Sequence[Path], count: int) -> tuple[list[Path], list[Path]
     return found[:count], found[-count:]
 
 
+def _loaded(model: Any, weights: Any, shape: Sequence[int]) -> Net:
+    net = deploy(model, shape=shape, drop_losses=True)
+    for file in filter(None, os.fspath(weights).split(",")):
+        net.copy_from(file)
+    return net
+
+
 def _error(wide: Array, narrow: Array) -> tuple[float, float]:
     """The sums of squares of the difference and of the values. Proposals may differ in number."""
     if wide.shape != narrow.shape:
@@ -99,9 +106,7 @@ class Job:
 
     def __init__(self, args: argparse.Namespace, draft: Path) -> None:
         self.args, self.model, self.weights = args, draft / zoo.DEPLOY, draft / zoo.WEIGHTS
-        net = deploy(args.model, shape=args.shape, drop_losses=True)
-        for file in filter(None, args.weights.split(",")):
-            net.copy_from(file)
+        net = _loaded(args.model, args.weights, args.shape)
         if any(layer.type == "Quantize" for layer in net.layers):
             raise Error(f"{args.model} is quantised already; run it with --precision=int8")
         self.quantizer = Quantizer(net)
@@ -159,9 +164,7 @@ class Job:
 def _milliseconds(model: Any, weights: Any, precision: str, picture: Array, shape: Any) -> float:
     """The least time of a pass on one picture."""
     _caffe.set_precision(precision)
-    net, times = deploy(model, shape=shape, drop_losses=True), [np.inf]
-    for file in filter(None, os.fspath(weights).split(",")):
-        net.copy_from(file)
+    net, times = _loaded(model, weights, shape), [np.inf]
     blob = net.blobs[net.inputs[0]]
     blob.reshape(1, *picture.shape[-3:])
     blob.data[...] = picture
