@@ -22,9 +22,16 @@ class HostDecoder final : public cuda::PackedJpegDecoder {
   const uint8_t* Run(int tasks, const Sizes& sizes) override {
     std::vector<std::byte> scratch(sizes.scratch, std::byte{0xAB});
     output_.assign(sizes.output, 0xAB);
-    const auto shared = std::make_unique<cuda::JpegBlock::Shared>();
-    for (int task = 0; task < tasks; ++task)
-      cuda::JpegBlock(input_.data(), scratch.data(), output_.data(), task, *shared).Run();
+    using cuda::JpegBlock;
+    const auto shared = std::make_unique<JpegBlock::Shared>();
+    for (int task = 0; task < tasks; ++task) {
+      const JpegBlock block(input_.data(), scratch.data(), output_.data(), task, *shared);
+      block.Run<JpegBlock::kCodes>();
+      block.Run<JpegBlock::kColumns>();
+      block.Run<JpegBlock::kRows>();
+      block.Run<JpegBlock::kColors>();
+      block.Run<JpegBlock::kPixels>();
+    }
     return output_.data();
   }
 

@@ -8,10 +8,11 @@
 namespace doppio::cuda {
 namespace {
 
+template <JpegBlock::Stage kStage>
 __global__ void __launch_bounds__(JpegBlock::kSegments, 2)
     JpegKernel(const std::byte* input, std::byte* scratch, uint8_t* output) {
-  __shared__ JpegBlock::Shared shared;
-  JpegBlock(input, scratch, output, static_cast<int>(blockIdx.x), shared).Run();
+  extern __shared__ JpegBlock::Shared shared[];
+  JpegBlock(input, scratch, output, static_cast<int>(blockIdx.y), *shared).Run<kStage>();
 }
 
 // Its kernel goes before those of the net that are waiting.
@@ -63,9 +64,16 @@ class GpuJpegDecoder final : public PackedJpegDecoder {
     Check(
         cudaMemcpyAsync(input, locked_.data(), sizes.input, cudaMemcpyHostToDevice, stream_.get()),
         "copy to the GPU");
-    JpegKernel<<<tasks, JpegBlock::kSegments, 0, stream_.get()>>>(
-        input, input + ScratchOffset(sizes), reinterpret_cast<uint8_t*>(output));
-    Check(cudaGetLastError(), "launch a kernel");
+    const auto launch = [&](auto* kernel, int blocks, int threads, int shared_bytes) {
+      kernel<<<dim3(blocks, tasks), threads, shared_bytes, stream_.get()>>>(
+          input, input + ScratchOffset(sizes), reinterpret_cast<uint8_t*>(output));
+      Check(cudaGetLastError(), "launch a kernel");
+    };
+    launch(JpegKernel<JpegBlock::kCodes>, 1, JpegBlock::kSegments, sizeof(JpegBlock::Shared));
+    // The parts differ in size by twenty times, so many small blocks keep the GPU evenly busy.
+    for (auto* kernel : {JpegKernel<JpegBlock::kColumns>, JpegKernel<JpegBlock::kRows>,
+                         JpegKernel<JpegBlock::kColors>, JpegKernel<JpegBlock::kPixels>})
+      launch(kernel, 32, 256, 0);
     Check(cudaMemcpyAsync(result, output, sizes.output, cudaMemcpyDeviceToHost, stream_.get()),
           "copy from the GPU");
     Check(cudaEventRecord(done_.get(), stream_.get()), "record an event");

@@ -1,5 +1,6 @@
-// Decodes and resizes one baseline JPEG with one block of threads. The same code runs on the host,
-// one index after another, which is how it is tested without a GPU.
+// Decodes and resizes one baseline JPEG in a few stages. One block of threads reads its codes, and
+// several share each later stage. The same code runs on the host, one index after another, which is
+// how it is tested without a GPU.
 //
 // A Huffman code has no known starting points, but a decoder that starts anywhere soon falls into
 // step with the true symbols. So each thread decodes a segment from a guess, and again from where
@@ -33,7 +34,8 @@ struct JpegTask {
 
 class JpegBlock {
  public:
-  static constexpr int kSegments = 512;
+  enum Stage { kCodes, kColumns, kRows, kColors, kPixels };
+  static constexpr int kSegments = 512, kMostRounds = 48;
   // Short codes are looked up by their first ten bits. Long ones nearly always start with six 1s,
   // and are then looked up by the ten bits after those.
   static constexpr int kHalfLookup = 1 << 10, kFirstLong = 0xFC00;
@@ -53,9 +55,10 @@ class JpegBlock {
     uint8_t unzigzag[64];
     Place starts[kSegments], ends[kSegments];
     Tally tallies[kSegments];
-    bool is_stale[kSegments];
-    int rounds_needed;
-    bool is_damaged, has_ended;
+    int16_t
+        stale[kSegments];  // Those whose start has changed, side by side so that few warps work.
+    int stale_counts[kMostRounds + 1];
+    bool has_ended;
   };
 
   DOPPIO_INLINE JpegBlock(const std::byte* input, std::byte* scratch, uint8_t* output, int index,
@@ -68,20 +71,28 @@ class JpegBlock {
         samples_(reinterpret_cast<uint8_t*>(scratch + task_.samples)),
         colors_(reinterpret_cast<Color*>(scratch + task_.colors)),
         output_(output),
-        index_(index),
+        succeeded_(output[index]),
         lumas_(frame_.down * frame_.across),
         mcu_blocks_(lumas_ + frame_.components - 1) {}
 
+  // Only the first stage uses the shared memory.
+  template <Stage kStage>
   DOPPIO_INLINE void Run() const {
     const int blocks = task_.down.mcus * task_.across.mcus * mcu_blocks_;
-    ForEach(blocks * 8, [&](int i) { reinterpret_cast<Eight<int16_t>*>(blocks_)[i] = {}; });
-    Prepare();
-    if (FindStarts()) ForEach(kSegments, [&](int i) { Scan<true>(i, shared_.tallies[i]); });
-    ForEach(blocks * 8, [&](int i) { TransformColumn(blocks_ + (i / 8 * 64 + i % 8)); });
-    TransformRows(blocks);
-    StoreColors();
-    task_.is_bicubic ? Resample<true>() : Resample<false>();
-    ForEach(1, [&](int) { output_[index_] = shared_.has_ended && !shared_.is_damaged ? 1 : 0; });
+    if constexpr (kStage == kCodes) {
+      ForEach(blocks * 8, [&](int i) { reinterpret_cast<Eight<int16_t>*>(blocks_)[i] = {}; });
+      Prepare();
+      if (FindStarts()) ForEach(kSegments, [&](int i) { Scan<true>(i, shared_.tallies[i]); });
+      ForEach(1, [&](int) { succeeded_ = shared_.has_ended ? succeeded_ : 0; });
+    } else if constexpr (kStage == kColumns) {
+      ForEach(blocks * 8, [&](int i) { TransformColumn(blocks_ + (i / 8 * 64 + i % 8)); });
+    } else if constexpr (kStage == kRows) {
+      TransformRows(blocks);
+    } else if constexpr (kStage == kColors) {
+      StoreColors();
+    } else {
+      task_.is_bicubic ? Resample<true>() : Resample<false>();
+    }
   }
 
  private:
@@ -97,10 +108,19 @@ class JpegBlock {
   template <class Work>
   DOPPIO_INLINE static void ForEach(int count, const Work& work) {
 #ifdef __CUDA_ARCH__
-    for (int i = threadIdx.x; i < count; i += blockDim.x) work(i);
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+      work(i);
     __syncthreads();
 #else
     for (int i = 0; i < count; ++i) work(i);
+#endif
+  }
+
+  DOPPIO_INLINE static int Increment(int& count) {
+#ifdef __CUDA_ARCH__
+    return atomicAdd(&count, 1);
+#else
+    return count++;
 #endif
   }
 
@@ -110,12 +130,19 @@ class JpegBlock {
   }
   DOPPIO_INLINE int segment_bits() const { return Max(CeilDiv(task_.bits, kSegments), 512); }
 
-  // 256 times the length of the code that these 16 bits start with, plus its symbol; or 0.
+  // A symbol gives the zeros to skip and the size of the value after it. This packs the bits of
+  // both (5 bits), that size (4), and the step along the zigzag, which is 64 at the end of a block.
+  DOPPIO_INLINE static int Meaning(int length, int symbol, bool is_dc) {
+    const int zeros = symbol >> 4, size = symbol & 15;
+    return (length + size) | size << 5 | (!is_dc && size == 0 && zeros < 15 ? 64 : zeros + 1) << 9;
+  }
+
+  // The Meaning() of the code that these 16 bits start with, or 0.
   DOPPIO_INLINE int FindCode(int table, int bits, int longest) const {
     const JpegFrame::HuffmanTable& codes = frame_.tables[table];
     for (int length = 1, first = 0, before = 0; length <= longest; ++length) {
       const int count = codes.counts[length - 1], rank = (bits >> (16 - length)) - first;
-      if (rank < count) return length << 8 | codes.symbols[before + rank];
+      if (rank < count) return Meaning(length, codes.symbols[before + rank], table % 2 == 0);
       first = (first + count) * 2;
       before += count;
     }
@@ -138,31 +165,30 @@ class JpegBlock {
     });
     ForEach(kSegments, [&](int i) {
       shared_.starts[i] = {i * segment_bits(), 0, 0};
-      shared_.is_stale[i] = true;
+      shared_.stale[i] = static_cast<int16_t>(i);
+      if (i <= kMostRounds) shared_.stale_counts[i] = i == 0 ? kSegments : 0;
       if (i > 0) return;
-      shared_.rounds_needed = 1;
-      shared_.is_damaged = shared_.has_ended = false;
+      shared_.has_ended = false;
+      succeeded_ = 1;
     });
   }
 
   // Leaves each segment its true start, and the tally of all before it. It gives up on a file that
   // is slow to fall into step.
   DOPPIO_INLINE bool FindStarts() const {
-    constexpr int kMostRounds = 48;
-    for (int round = 1; round <= shared_.rounds_needed; ++round) {
-      if (round > kMostRounds) return false;
-      ForEach(kSegments, [&](int i) {
-        if (shared_.is_stale[i]) shared_.tallies[i] = Scan<false>(i, {});
-      });
+    for (int round = 0; shared_.stale_counts[round] > 0; ++round) {
+      if (round == kMostRounds) return false;
+      // Unused, the tally is compiled away.
+      ForEach(shared_.stale_counts[round], [&](int n) { Scan<false>(shared_.stale[n], {}); });
       ForEach(kSegments, [&](int i) {
         const Place old = shared_.starts[i], next = i > 0 ? shared_.ends[i - 1] : old;
         shared_.starts[i] = next;
-        shared_.is_stale[i] =
-            i * segment_bits() < task_.bits &&
-            (next.bit != old.bit || next.block != old.block || next.index != old.index);
-        if (shared_.is_stale[i]) shared_.rounds_needed = round + 1;
+        if (i * segment_bits() < task_.bits &&
+            (next.bit != old.bit || next.block != old.block || next.index != old.index))
+          shared_.stale[Increment(shared_.stale_counts[round + 1])] = static_cast<int16_t>(i);
       });
     }
+    ForEach(kSegments, [&](int i) { shared_.tallies[i] = Scan<false>(i, {}); });
     ForEach(1, [&](int) {
       Tally sum{};
       for (Tally& tally : shared_.tallies) {
@@ -186,7 +212,7 @@ class JpegBlock {
   // No picture gives more, and libjpeg-turbo's vector code would overflow.
   DOPPIO_INLINE int16_t Checked(int64_t value, int limit = 1 << 13) const {
     if (value > -limit && value < limit) return static_cast<int16_t>(value);
-    shared_.is_damaged = true;
+    succeeded_ = 0;
     return 0;
   }
 
@@ -198,53 +224,68 @@ class JpegBlock {
     const int end = Min((segment + 1) * segment_bits(), task_.bits);
     int row = tally.blocks / mcu_blocks_ / columns, column = tally.blocks / mcu_blocks_ % columns;
     const auto* next_word = Input<uint32_t>(task_.scan);
-    const auto read_word = [&] {
-      const uint32_t x = *next_word++;
+    const auto big_endian = [](uint32_t x) {
+#ifdef __CUDA_ARCH__
+      return __byte_perm(x, 0, 0x0123);
+#else
       return x << 24 | (x & 0xFF00) << 8 | (x >> 8 & 0xFF00) | x >> 24;
+#endif
     };
-    Place at = shared_.starts[segment];
-    next_word += Min(at.bit, end) / 32;
-    uint64_t window = read_word();  // The word that at.bit is in, and the next.
-    window = window << 32 | read_word();
-    int16_t* block = kStores ? BlockAt(row, column, at.block) : nullptr;
-    while (at.bit < end && (!kStores || tally.blocks < total)) {
-      const auto bits = static_cast<uint32_t>(window << at.bit % 32 >> 32);
-      const bool is_dc = at.index == 0;
-      const int component = Max(at.block - lumas_ + 1, 0), table = 2 * component + (is_dc ? 0 : 1);
+    const Place start = shared_.starts[segment];
+    int bit = start.bit, nth = start.block, index = start.index;
+    int table = 2 * Max(nth - lumas_ + 1, 0) + (index == 0 ? 0 : 1);
+    next_word += Min(bit, end) / 32;
+    // The word that `bit` is in, and the next. A third is loaded early, as the slowest file's time
+    // is the latency of this loop.
+    uint64_t window = uint64_t{big_endian(next_word[0])} << 32 | big_endian(next_word[1]);
+    uint32_t ahead = *(next_word += 2);
+    int16_t* block = kStores ? BlockAt(row, column, nth) : nullptr;
+    while (bit < end && (!kStores || tally.blocks < total)) {
+      const auto bits = static_cast<uint32_t>(window << (bit & 31) >> 32);
+      const bool is_dc = index == 0;
+      const int component = table / 2;
       const auto head = static_cast<int>(bits >> 16);
       int code =
           shared_.lookup[table][head < kFirstLong ? head >> 6 : head - kFirstLong + kHalfLookup];
-      if (code == 0) code = FindCode(table, head, 16);
-      // A symbol gives the zeros to skip and the size of the value, which is negative if it starts
-      // with a 0.
-      const int length = Max(code >> 8, 1), zeros = code >> 4 & 15, size = code & 15;
-      int value = static_cast<int>(bits << length >> 1 >> (31 - size));
+      if (code == 0) {
+        code = FindCode(table, head, 16);
+        if (kStores && code == 0) succeeded_ = 0;
+        if (code == 0) code = Meaning(1, 0, is_dc);
+      }
+      const int length = code & 31, size = code >> 5 & 15, step = code >> 9;
+      // The value is negative if it starts with a 0.
+      int value = static_cast<int>(bits >> (32 - length)) & ((1 << size) - 1);
       if (2 * value < 1 << size) value -= (1 << size) - 1;
-      if (at.bit % 32 + length + size >= 32) window = window << 32 | read_word();
-      at.bit += length + size;
+      if ((bit & 31) + length >= 32) {
+        window = window << 32 | big_endian(ahead);
+        ahead = *++next_word;
+      }
+      bit += length;
       for (int c = 0; c < 3; ++c) {
         if (is_dc && c == component) value = static_cast<int>(tally.dc[c] += value);
       }
-      const int index = !is_dc && size == 0 && zeros < 15 ? 63 : at.index + zeros;
-      if (kStores && (code == 0 || index > 63)) shared_.is_damaged = true;
-      if (block != nullptr && value != 0 && index <= 63) {
-        const int place = shared_.unzigzag[index];
+      index += step;
+      if (kStores && step < 64 && index > 64) succeeded_ = 0;
+      if (block != nullptr && value != 0 && index <= 64) {
+        const int place = shared_.unzigzag[index - 1];
         block[place] = Checked(int64_t{value} * frame_.quantizers[component][place]);
       }
-      at.index = static_cast<int16_t>(index < 63 ? index + 1 : 0);
-      if (at.index > 0) continue;
-      at.block = static_cast<int16_t>(at.block + 1 < mcu_blocks_ ? at.block + 1 : 0);
-      ++tally.blocks;
-      if (!kStores) continue;
-      if (at.block == 0 && ++column == columns) {
+      const bool ends = index >= 64;
+      const int next = nth + 1 < mcu_blocks_ ? nth + 1 : 0;
+      table = ends ? 2 * Max(next - lumas_ + 1, 0) : table | 1;
+      nth = ends ? next : nth;
+      index = ends ? 0 : index;
+      tally.blocks += ends ? 1 : 0;
+      if (!kStores || !ends) continue;
+      if (nth == 0 && ++column == columns) {
         column = 0;
         ++row;
       }
-      block = BlockAt(row, column, at.block);
-      if (tally.blocks == total)
-        shared_.has_ended = at.bit <= task_.bits && task_.bits - at.bit < 8;
+      block = BlockAt(row, column, nth);
+      if (tally.blocks == total) shared_.has_ended = bit <= task_.bits && task_.bits - bit < 8;
     }
-    if (!kStores) shared_.ends[segment] = at;
+    if (!kStores)
+      shared_.ends[segment] = {bit, static_cast<int16_t>(nth), static_cast<int16_t>(index)};
     return tally;
   }
 
@@ -377,7 +418,8 @@ class JpegBlock {
   uint8_t* samples_;
   Color* colors_;
   uint8_t* output_;
-  int index_, lumas_, mcu_blocks_;
+  uint8_t& succeeded_;
+  int lumas_, mcu_blocks_;
 };
 
 }  // namespace doppio::cuda

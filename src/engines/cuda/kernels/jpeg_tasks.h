@@ -46,12 +46,14 @@ class PackedJpegDecoder : public JpegDecoder {
 
 inline std::vector<const uint8_t*> PackedJpegDecoder::Decode(std::span<const JpegJob> jobs) {
   constexpr size_t kMostScratch = 384 << 20;  // About 450 parts of pictures of 500 x 375.
+  constexpr size_t kMostTasks = 65535;        // Of a grid's second axis.
   constexpr size_t kPadding = 4 * sizeof(uint32_t);
   Sizes sizes{.input = jobs.size() * sizeof(JpegTask), .scratch = 0, .output = jobs.size()};
   std::vector<JpegTask> tasks;
   std::vector<const JpegJob*> taken;
   for (const JpegJob& job : jobs) {
-    if (job.scan.empty() || sizes.scratch + sizes.output > kMostScratch) continue;
+    if (sizes.scratch + sizes.output > kMostScratch || tasks.size() == kMostTasks) break;
+    if (job.scan.empty()) continue;
     const JpegFrame& frame = job.frame;
     const auto down =
         AxisOf(job.top, job.height, frame.height, 8 * frame.down, job.down, sizes.input);
