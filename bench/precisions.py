@@ -2,9 +2,11 @@
 
     PYTHONPATH=build/python python3 bench/precisions.py step [NET...]
     PYTHONPATH=build/python python3 bench/precisions.py train data/fashion_mnist
+    PYTHONPATH=build/python python3 bench/precisions.py cpu data/fashion_mnist
 
 `step` compares one training step of each benchmark net, and needs PyTorch. `train` compares the
-accuracy of a net with BatchNorm, as the mean of three seeds.
+accuracy of a net with BatchNorm, as the mean of three seeds. `cpu` does that for bf16 on the CPU,
+from one seed.
 """
 
 import os
@@ -120,10 +122,11 @@ def accuracy(net: str, precision: str, seed: int) -> float:
     return sum(float(test.forward()[name]) for _ in range(100))
 
 
-def compare_training(data: Path) -> bool:
+def compare_training(data: Path, on_gpu: bool) -> bool:
     means = {}
-    for precision in "fp32", *BOUNDS:
-        scores = [accuracy(normalized_net(data), precision, seed) for seed in (1, 2, 3)]
+    seeds = [1, 2, 3] if on_gpu else [1]
+    for precision in "fp32", *(BOUNDS if on_gpu else ["bf16"]):
+        scores = [accuracy(normalized_net(data), precision, seed) for seed in seeds]
         means[precision] = np.mean(scores)
         print(f"{precision}: {means[precision]:.2f}%, of {np.round(scores, 2)}", flush=True)
     return all(abs(mean - means["fp32"]) <= POINTS for mean in means.values())
@@ -131,14 +134,17 @@ def compare_training(data: Path) -> bool:
 
 def main() -> None:
     mode, *rest = sys.argv[1:] or [""]
-    if not (mode == "step" and set(rest) <= set(NETS) or mode == "train" and len(rest) == 1):
+    if not (
+        mode == "step" and set(rest) <= set(NETS) or mode in ("train", "cpu") and len(rest) == 1
+    ):
         sys.exit(__doc__)
     data = Path(sys.argv[-1]).absolute()
     caffe.init_log(2)
-    caffe.set_mode_gpu()
+    if mode != "cpu":
+        caffe.set_mode_gpu()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        agrees = compare_steps(rest) if mode == "step" else compare_training(data)
+        agrees = compare_steps(rest) if mode == "step" else compare_training(data, mode == "train")
     sys.exit(0 if agrees else "A precision is out of its bounds")
 
 

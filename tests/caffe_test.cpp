@@ -198,7 +198,7 @@ TEST_F(CaffeTest, RefusesFlagsThatMakeNoSense) {
       {"train --solver=solver.prototxt --sigint_effect=halt", "choose stop, snapshot or none"},
       {"time --model=net.prototxt --engine=cudnn", "the cudnn engine needs a GPU"},
       {"time --model=net.prototxt --engine=blass", "did you mean \"blas\"?"},
-      {"time --model=net.prototxt --precision=bf16", "the CPU computes in fp32 only"},
+      {"time --model=net.prototxt --precision=fp16", "only GPUs compute in tf32 and fp16"},
       {"time --model=net.prototxt --gpu=first", "--gpu=first is not a GPU's number"},
       {"time --model=net.prototxt --gpu=97", "GPU"},
       {"time --model=net.prototxt --phase=DEPLOY", "is not TRAIN or TEST"},

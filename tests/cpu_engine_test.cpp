@@ -8,8 +8,10 @@
 #include <numeric>
 #include <random>
 
+#include "caffe/error.hpp"
 #include "core/storage.h"
 #include "core/threads.h"
+#include "engines/cpu/simd/product.h"
 #include "engines/cpu/simd/runs.h"
 #include "engines/cpu/simd/tiles.h"
 #include "engines/plain/window_view.h"
@@ -32,6 +34,7 @@ class Bench {
  public:
   Graph graph;
   std::vector<std::string> kernels;
+  bool is_coarse = false;  // Then values are filled with 128ths, which bf16 holds exactly.
 
   Value Plain(const Shape& shape) { return Allocate(graph.NewTensor(shape)); }
 
@@ -44,7 +47,10 @@ class Bench {
   // Uniform in [-1, 1], and then no lower than `floor`.
   Value Filled(Value value, float floor = -1) {
     std::uniform_real_distribution<float> uniform(-1, 1);
-    ForEach(value, [&](float& element) { element = std::max(uniform(random_), floor); });
+    ForEach(value, [&](float& element) {
+      element = std::max(uniform(random_), floor);
+      if (is_coarse) element = std::round(element * 128) / 128;
+    });
     return value;
   }
 
@@ -95,12 +101,30 @@ class Bench {
   std::mt19937 random_{1};
 };
 
-// `build` adds ops and returns their result. The error is relative to its largest value.
+// Relative to the largest value.
+double ErrorOf(const std::vector<float>& found, const std::vector<float>& expected) {
+  double error = 0;
+  for (size_t i = 0; i < found.size(); ++i)
+    error = std::max<double>(error, std::abs(found[i] - expected[i]));
+  return error / std::max(std::ranges::max(expected), -std::ranges::min(expected));
+}
+
+// bf16 must be as accurate as fp32 where its operands need no rounding. Those that another op
+// computes lose up to 2^-8.
+void ExpectAgreementInBf16(const std::function<Value(Bench&)>& build, double tolerance) {
+  Bench plain, narrow;
+  plain.is_coarse = narrow.is_coarse = true;
+  const std::vector<float> expected = plain.Run(*NewBlasEngine(), build(plain));
+  const std::vector<float> found = narrow.Run(*NewCpuEngine(Precision::kBf16), build(narrow));
+  const bool rounds = std::ranges::count(narrow.kernels, "separable") > 0;
+  EXPECT_LE(ErrorOf(found, expected), rounds ? 0x1p-8 : tolerance) << "in bf16";
+}
+
+// `build` adds ops and returns their result.
 void ExpectAgreement(const std::function<Value(Bench&)>& build, const std::string& kernel,
                      double tolerance) {
   Bench plain;
   const std::vector<float> expected = plain.Run(*NewBlasEngine(), build(plain));
-  const double largest = std::max(std::ranges::max(expected), -std::ranges::min(expected));
   const int usual_threads = ThreadCount();
   for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_NEON}) {
     if ((hwy::SupportedTargets() & target) == 0) continue;
@@ -112,11 +136,8 @@ void ExpectAgreement(const std::function<Value(Bench&)>& build, const std::strin
       Bench tuned, again;
       const std::vector<float> found = tuned.Run(*NewCpuEngine(), build(tuned));
       EXPECT_THAT(tuned.kernels, Contains(kernel));
-      double error = 0;
-      for (size_t i = 0; i < found.size(); ++i) {
-        error = std::max<double>(error, std::abs(found[i] - expected[i]));
-      }
-      EXPECT_LE(error, tolerance * largest);
+      EXPECT_LE(ErrorOf(found, expected), tolerance);
+      if (cpu::HasBf16()) ExpectAgreementInBf16(build, tolerance);
       if (threads > 1) {
         EXPECT_TRUE(again.Run(*NewCpuEngine(), build(again)) == found);
       }
@@ -233,6 +254,25 @@ TEST_P(ConvTest, WeightGradient) {
   ExpectAgreement(build, c.weight_gradient + " weight gradient", ToleranceOf(c.weight_gradient));
 }
 
+// 1 + 2^-8 lies between two values of bf16, and goes to the even one; 1 + 3 * 2^-8 goes up.
+TEST(Bf16Test, RoundsBothOperandsToEven) {
+  if (!cpu::HasBf16()) GTEST_SKIP() << "this CPU has no bf16";
+  Bench b;
+  Value x = b.Plain({40, 64}), w = b.Plain({64, 48}), y = b.Plain({40, 48});
+  std::fill_n(x->As(), x->count(), 1 + 0x1p-8F);
+  std::fill_n(w->As(), w->count(), 1 + 0x3p-8F);
+  b.graph.Add(MatMul{.a = x, .b = w, .y = y});
+  EXPECT_THAT(b.Run(*NewCpuEngine(Precision::kBf16), y), testing::Each(64 * (1 + 0x1p-6F)));
+}
+
+TEST(Bf16Test, IsRefusedWithoutItsInstructions) {
+  if ((hwy::SupportedTargets() & HWY_AVX2) == 0) GTEST_SKIP() << "this CPU has no AVX2";
+  hwy::SetSupportedTargetsForTest(HWY_AVX2);
+  EXPECT_THAT([] { NewCpuEngine(Precision::kBf16); },
+              testing::ThrowsMessage<caffe::Error>(testing::HasSubstr("this one has AVX2")));
+  hwy::SetSupportedTargetsForTest(0);
+}
+
 // An image with outliers of several sizes: lone ones, one in a corner, and an area of them.
 Value WithOutliers(Bench& b, const Shape& shape, float largest) {
   Value image = b.Filled(b.Image(shape));
@@ -322,7 +362,8 @@ TEST_P(ConvTest, WeightGradientIgnoresMaskedOutliers) {
   const ConvCase& c = GetParam();
   if (c.weight_gradient != kWinograd) return;
   const auto build = [&](Bench& b) {
-    Value x = WithOutliers(b, c.x, -FLT_MAX), dy = b.Filled(b.Image(c.y())), dw = b.Plain(c.w());
+    Value x = WithOutliers(b, c.x, b.is_coarse ? -0x1.FEp127F : -FLT_MAX);  // The least there is.
+    Value dy = b.Filled(b.Image(c.y())), dw = b.Plain(c.w());
     const ImageView inputs(x), gradients(dy);
     const plain::WindowView window(c.window(), x, dy);
     for (int n = 0; n < gradients.pixels * c.window().taps(); ++n) {

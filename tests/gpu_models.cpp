@@ -23,7 +23,8 @@ Precision PrecisionNamed(const std::string& name) {
   const std::map<std::string, Precision> precisions{{"fp32", Precision::kFp32},
                                                     {"tf32", Precision::kTf32},
                                                     {"bf16", Precision::kBf16},
-                                                    {"fp16", Precision::kFp16}};
+                                                    {"fp16", Precision::kFp16},
+                                                    {"int8", Precision::kInt8}};
   return precisions.at(name);
 }
 
@@ -206,7 +207,10 @@ std::optional<Kernel> RoundingTwice(const Implementation& implementation, T conv
 class RoundingBlas : public Engine {
  public:
   RoundingBlas(const std::string& name, Precision precision, const std::set<int>& cudnn_layers)
-      : Engine({.name = name, .device_name = "CPU", .precision = precision},
+      : Engine({.name = name,
+                .device_name = "CPU",
+                .precision = precision,
+                .narrow = NarrowType(precision)},
                Rounding(precision == Precision::kTf32, cudnn_layers)) {}
 
   // Takes back the layout pass's 16-bit copies of depthwise weights.

@@ -1,6 +1,7 @@
 // Every op of real nets has a kernel on every supported GPU, in every precision. It needs no GPU.
 #include <cstdlib>
 
+#include "caffe/util/deploy.hpp"
 #include "gpu_models.h"
 #include "nets.h"
 #include "ops/engine.h"
@@ -36,6 +37,17 @@ class GpuPlansTest : public ScratchTest {
     }
   }
 
+  // With the Quantize layers that a CPU gets, which include those of a GPU.
+  static void PlanInInt8(const std::string& name, const Net& wide) {
+    Net net(caffe::WithQuantizers(wide));
+    for (const char* architecture : {"sm_80", "sm_90"}) {
+      const UseEngine use(PlanningEngine("cuda", architecture, "int8"));
+      const std::string error = ErrorOf([&] { net.Forward(); });
+      EXPECT_TRUE(error == "no error" || error.find("has no Quantize layer") != std::string::npos)
+          << name << ": " << error;
+    }
+  }
+
   static void PlanSteps(const std::string& name, const std::string& text, bool eager = false) {
     const UseEngine use(PlanningEngine("cuda", "sm_90", "fp32"));  // So that no memory is taken.
     const auto solver = MakeSolver(text, "base_lr: 0.01 momentum: 0.9");
@@ -63,6 +75,7 @@ TEST_F(GpuPlansTest, OfTheBenchmarkNets) {
     } else {
       const auto net = MakeNet(Load(file), caffe::TEST);
       PlanForEveryGpu(file, [&] { net->Forward(); });
+      PlanInInt8(file, *MakeNet(Load(file), caffe::TEST));
     }
   }
 }
@@ -78,6 +91,7 @@ TEST_F(GpuPlansTest, OfTheZoo) {
     const bool has_loss =
         std::ranges::any_of(net.blob_loss_weights(), [](float w) { return w != 0; });
     PlanForEveryGpu(file, [&] { has_loss ? void(net.ForwardBackward()) : void(net.Forward()); });
+    if (!has_loss) PlanInInt8(file, Net(file, caffe::TEST));
   }
 }
 

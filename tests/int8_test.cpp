@@ -18,23 +18,49 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-class Int8Test : public ScratchTest {
+class Int8Test : public ScratchTest, public testing::WithParamInterface<std::string> {
  protected:
   void SetUp() override {
     ScratchTest::SetUp();
-    if (cpu::IntegerType() == DType::kFloat) GTEST_SKIP() << "this CPU has no integer kernels";
+    if (const std::string why = WhyUnusable(GetParam()); !why.empty()) GTEST_SKIP() << why;
+    const UseEngine engine(GetParam(), "int8");
+    if (const std::string why = ErrorOf(CurrentEngine); why != "no error") GTEST_SKIP() << why;
   }
 
-  // Runs `check` in int8 on each instruction set, with and without VNNI.
+  static bool IsGpu() { return NeedsGpu(GetParam()); }
+  static std::string ProductKernel() { return IsGpu() ? "cuda conv" : "int8 product"; }
+
   void InEveryWay(const std::function<void()>& check) {
+    IsGpu() ? WithEveryTile(check) : OnEveryInstructionSet(check);
+  }
+
+  void WithEveryTile(const std::function<void()>& check) {
+    for (const auto& [name, variants] : {std::pair{"cuda conv", 9}, {"cuda tma conv", 10}}) {
+      for (int variant = 0; variant < variants; ++variant) {
+        SCOPED_TRACE(Str(name, " variant ", variant));
+        const UseEngine engine(
+            GetParam(), "int8",
+            {.tune = false,
+             .eager = true,
+             .poison = true,
+             .forced = name,
+             .forced_variant = variant,
+             .on_select = [this](const Task& task) { kernels_.insert(task.name); }});
+        check();
+      }
+    }
+  }
+
+  // On x86, with and without VNNI.
+  void OnEveryInstructionSet(const std::function<void()>& check) {
     const int usual_threads = ThreadCount();
-    for (const int64_t target : {HWY_AVX3, HWY_AVX2}) {
+    for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_NEON}) {
       if ((hwy::SupportedTargets() & target) == 0) continue;
       hwy::SetSupportedTargetsForTest(target);
       for (const bool shorts : {false, true}) {
         SCOPED_TRACE(Str(hwy::TargetName(target), shorts ? " in shorts" : ""));
         SetThreadCount(shorts ? 1 : 3);
-        PlanOptions options{.eager = true, .shorts = shorts, .poison = true};
+        PlanOptions options{.eager = true, .shorts = shorts && target != HWY_NEON, .poison = true};
         options.on_select = [this](const Task& task) { kernels_.insert(task.name); };
         const UseEngine engine("cpu", "int8", options);
         check();
@@ -50,6 +76,16 @@ class Int8Test : public ScratchTest {
   std::mt19937 random_{1};
 };
 
+// What a GPU stores of a value that is not rounded to bytes.
+Floats InBf16(Floats values) {
+  for (float& value : values) {
+    int exponent = 0;
+    const float fraction = std::frexp(value, &exponent);
+    value = std::ldexp(std::rint(fraction * 256), exponent - 8);
+  }
+  return values;
+}
+
 std::string QuantizeText(const std::string& bottom, const std::string& top, double scale,
                          int zero) {
   return LayerText(
@@ -58,7 +94,7 @@ std::string QuantizeText(const std::string& bottom, const std::string& top, doub
 }
 
 // Sums of thousands of the largest products overflow 16 bits at once, and 24 soon.
-TEST_F(Int8Test, SumsOfExtremesAreExact) {
+TEST_P(Int8Test, SumsOfExtremesAreExact) {
   constexpr int kSide = 5, kOutputs = 70;
   for (const auto& [inputs, zero] : {std::pair{3, 255}, {37, 128}, {512, 0}, {1030, 7}}) {
     Floats x(int64_t{inputs} * kSide * kSide), w(int64_t{kOutputs} * inputs * 9), wanted;
@@ -83,25 +119,26 @@ TEST_F(Int8Test, SumsOfExtremesAreExact) {
       const auto net = MakeNet(text, caffe::TEST);
       Set(*net->input_blobs()[0], x);
       Set(*net->params()[0], w);
-      EXPECT_EQ(Data(*net->Forward()[0]), wanted);
+      EXPECT_EQ(Data(*net->Forward()[0]), IsGpu() ? InBf16(wanted) : wanted);
     });
   }
-  EXPECT_THAT(kernels_, testing::Contains("int8 product"));
+  EXPECT_THAT(kernels_, testing::Contains(ProductKernel()));
 }
 
 // Every blob of these nets is rounded to whole numbers, and the weights are 127ths of a power of
-// two. No sum then needs more than 24 bits, so the oracle's floats are exact.
+// two. No sum then needs more than 24 bits, so the oracle's floats are exact. A GPU keeps what is
+// not bytes in bf16, so there each convolution's result is rounded at once.
 class RandomInt8Test : public Int8Test {
  protected:
   std::string NewNet() {
-    channels_ = Draw(1, 20);
+    channels_ = Draw(least_channels_, 20);
     side_ = Draw(7, 30);
     text_ = InputText(top_ = "x", {Draw(1, 2), channels_, side_, side_ + Draw(0, 3)});
     Round();
     for (int block = Draw(3, 6); block > 0; --block) AddBlock();
     if (side_ <= 3 && channels_ <= 24) {
       Add("InnerProduct", top_, Str("inner_product_param { num_output: ", Draw(1, 90), " }"));
-      Activate();
+      if (!IsGpu()) Activate();
     }
     return text_;
   }
@@ -110,6 +147,7 @@ class RandomInt8Test : public Int8Test {
     const auto net = MakeNet(text, caffe::TEST);
     std::mt19937 random(seed);
     Randomize(*net->input_blobs()[0], random, -300, 300);
+    Set(*net->input_blobs()[0], InBf16(Data(*net->input_blobs()[0])));
     for (const auto& blob : net->params()) {
       Floats values(blob->count());
       const int each = blob->num_axes() > 1 ? blob->count(1) : 0;
@@ -135,10 +173,11 @@ class RandomInt8Test : public Int8Test {
     text_ += QuantizeText(bottom, top_, Draw(1, 2), Draw(0, 1) * Draw(0, 255));
   }
 
-  void Activate() {
+  void Activate(bool follows_sum = false) {
     const int kind = Draw(0, 7);
     if (kind < 4) Add("ReLU", top_, kind == 0 ? "relu_param { negative_slope: 0.5 }" : "");
-    if (kind == 4) Add("ReLU6", top_);
+    if (kind == 4 && !(IsGpu() && follows_sum)) Add("ReLU6", top_);
+    if (IsGpu()) Round();
   }
 
   // It keeps the size, but for its stride.
@@ -166,7 +205,7 @@ class RandomInt8Test : public Int8Test {
         std::tie(top_, channels_) = std::tie(input, channels);
         if (branch == 3) Add("Pooling", top_, "pooling_param { kernel_size: 3 pad: 1 }");
         if (branch == 3 && channels % 4 != 0) Round();  // Such a pooling gives floats.
-        Convolve(Draw(0, 5) == 0 ? Draw(1, 30) : 16 * Draw(1, 3));
+        Convolve(Draw(0, 5) == 0 ? Draw(least_channels_, 30) : 16 * Draw(1, 3));
         Activate();
         parts += top_ + " ";
         total += channels_;
@@ -177,12 +216,12 @@ class RandomInt8Test : public Int8Test {
       Convolve(channels, channels, Draw(1, 2), 3);
       Activate();
       Round();
-      Convolve(Draw(1, 150), 1, 1, 1);
+      Convolve(Draw(least_channels_, 150), 1, 1, 1);
     } else {
       const int groups = channels % 2 == 0 ? Draw(1, 2) : 1;
-      Convolve(groups * Draw(1, 70), groups, Draw(1, 2));
+      Convolve(groups * Draw(least_channels_, 70), groups, Draw(1, 2));
     }
-    Activate();
+    Activate(kind == 0);
     if (side_ > 3 && Draw(0, 2) == 0) {
       Add("Pooling", top_, "pooling_param { kernel_size: 3 stride: 2 }");
       side_ /= 2;
@@ -191,10 +230,10 @@ class RandomInt8Test : public Int8Test {
   }
 
   std::string text_, top_;
-  int channels_ = 0, side_ = 0;
+  int channels_ = 0, side_ = 0, least_channels_ = IsGpu() ? 5 : 1;
 };
 
-TEST_F(RandomInt8Test, AgreeWithTheOracleExactly) {
+TEST_P(RandomInt8Test, AgreeWithTheOracleExactly) {
   int varied = 0;
   for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
     const std::string text = NewNet();
@@ -203,13 +242,58 @@ TEST_F(RandomInt8Test, AgreeWithTheOracleExactly) {
       return Run(text, seed);
     }();
     varied += std::set(wanted.begin(), wanted.end()).size() > 10 ? 1 : 0;
-    InEveryWay([&] { EXPECT_TRUE(Run(text, seed) == wanted) << text; });
+    InEveryWay(
+        [&] { EXPECT_TRUE(Run(text, seed) == (IsGpu() ? InBf16(wanted) : wanted)) << text; });
   }
   EXPECT_GT(varied, 100);
-  const UseEngine engine("cpu", "int8");
+  const UseEngine engine(GetParam(), "int8");
   for (const Implementation& implementation : CurrentEngine().implementations()) {
     EXPECT_TRUE(!implementation.name.starts_with("int8 ") || kernels_.contains(implementation.name))
         << implementation.name << " never ran";
+  }
+}
+
+// Large enough for the kernels that take on the layer after them. Where a GPU rounds to bf16 on the
+// way, a result may be one level off.
+TEST_P(RandomInt8Test, FusedLayersAgreeWithTheOracle) {
+  const auto conv = [](const char* bottom, const char* top, const std::string& settings) {
+    return LayerText("Convolution", bottom, top, Str("convolution_param { ", settings, " }"));
+  };
+  const auto pool = [](int kernel) {
+    return LayerText("Pooling", "a", "y",
+                     Str("pooling_param { kernel_size: ", kernel, " stride: 2 }"));
+  };
+  const std::string thin =
+      InputText("x", {3, 3, 37, 41}) + conv("x", "a", "num_output: 40 kernel_size: 3");
+  const auto wide = [&](int zero, int outputs) {
+    return InputText("x", {16, 64, 48, 48}) + QuantizeText("x", "q", 2, zero) +
+           conv("q", "a", Str("num_output: ", outputs, " kernel_size: 3 pad: 1"));
+  };
+  const std::string relu = LayerText("ReLU", "a", "a", "name: 'relu'");
+  const std::pair<std::string, float> cases[] = {
+      {wide(0, 64) + relu + pool(2), IsGpu() && !GpuIsHopper() ? 1 : 0},  // Only Hopper fuses it.
+      {wide(9, 112) + pool(2), 0},
+      {wide(0, 24) + LayerText("PReLU", "a", "y"), 0},
+      {thin + LayerText("ReLU", "a", "y"), 1},
+      {thin + LayerText("PReLU", "a", "y"), 1},
+      {thin + relu + pool(3), 1},
+      {thin + relu + conv("a", "y", "num_output: 40 group: 40 kernel_size: 3"), 2},
+      {thin + LayerText("LRN", "a", "a", "name: 'lrn' lrn_param { alpha: 1e-6 }") + pool(3), 1}};
+  constexpr float kStep = 8;
+  for (const auto& [layers, levels] : cases) {
+    for (const int zero : {0, 101}) {
+      const std::string text = layers + QuantizeText("y", "z", kStep, zero);
+      const Floats wanted = [&] {
+        const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
+        return Run(text, zero);
+      }();
+      EXPECT_GT(std::set(wanted.begin(), wanted.end()).size(), 30) << text;
+      const UseEngine engine(GetParam(), "int8", {.eager = true, .poison = true});
+      const Floats found = Run(text, zero);
+      float error = 0;
+      for (size_t i = 0; i < wanted.size(); ++i) error = Max(std::abs(found[i] - wanted[i]), error);
+      EXPECT_LE(error, levels * kStep) << text;
+    }
   }
 }
 
@@ -223,7 +307,7 @@ const std::string kResidualNet =
     LayerText("Pooling", "c", "d", "pooling_param { kernel_size: 2 stride: 2 }") +
     LayerText("InnerProduct", "d", "y", "inner_product_param { num_output: 10 }");
 
-TEST_F(Int8Test, QuantizersFollowEachBlobsLastWriter) {
+TEST_P(Int8Test, QuantizersFollowEachBlobsLastWriter) {
   const auto net = MakeNet(kResidualNet, caffe::TEST);
   Floats x(net->input_blobs()[0]->count());
   std::tie(x[0], x[1]) = std::pair(-5.5F, 20.0F);
@@ -239,23 +323,23 @@ TEST_F(Int8Test, QuantizersFollowEachBlobsLastWriter) {
   EXPECT_EQ(param.layer(1).quantize_param().zero_point(), 55);
 }
 
-TEST_F(Int8Test, BytesGoFromLayerToLayer) {
+TEST_P(Int8Test, BytesGoFromLayerToLayer) {
   const auto net = MakeNet(kResidualNet, caffe::TEST);
   const caffe::NetParameter param = caffe::WithQuantizers(*net);
   std::vector<std::string> products;
   PlanOptions options{.eager = true};
   options.on_select = [&](const Task& task) {
-    if (task.name != "int8 product") return;
+    if (!std::string_view(task.op->kind()).ends_with("Conv")) return;
     const auto output = std::ranges::find(task.op->operands(), Access::kWrite, &Operand::access);
     products.emplace_back(output->value()->type == DType::kByte ? "bytes" : "floats");
   };
-  const UseEngine engine("cpu", "int8", options);
+  const UseEngine engine(GetParam(), "int8", options);
   Net(param).Forward();
   EXPECT_THAT(products, ElementsAre("bytes", "bytes", "floats"));
 }
 
-TEST_F(Int8Test, SaysWhatItCannotDo) {
-  const UseEngine engine("cpu", "int8");
+TEST_P(Int8Test, SaysWhatItCannotDo) {
+  const UseEngine engine(GetParam(), "int8");
   EXPECT_THAT([] { MakeNet(kResidualNet, caffe::TEST)->Forward(); },
               ThrowsMessage<caffe::Error>(HasSubstr("run `caffe quantize`")));
   EXPECT_THAT([] { MakeSolver(kResidualNet, "base_lr: 1")->Step(1); },
@@ -263,6 +347,11 @@ TEST_F(Int8Test, SaysWhatItCannotDo) {
   EXPECT_THAT([] { MakeNet(InputText("x", {1}) + LayerText("Quantize", "x", "y")); },
               ThrowsMessage<caffe::Error>(HasSubstr("scale: 0 must be positive")));
 }
+
+INSTANTIATE_TEST_SUITE_P(Engines, Int8Test, testing::Values("cpu", "cuda"),
+                         [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Engines, RandomInt8Test, testing::Values("cpu", "cuda"),
+                         [](const auto& info) { return info.param; });
 
 class QuantizeLayerTest : public EngineTest {};
 

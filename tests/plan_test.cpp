@@ -140,7 +140,7 @@ TEST(Passes, KeepLabelsOutOfSixteenBits) {
   };
   Value scores = pool(), labels = pool();
   graph.Add(Rank{.x = scores, .labels = labels, .y = graph.NewTensor(shape)});
-  ChooseLayouts(graph, {.precision = Precision::kBf16});
+  ChooseLayouts(graph, {.narrow = DType::kBfloat16});
   EXPECT_EQ(scores->type, DType::kBfloat16);
   EXPECT_EQ(labels->type, DType::kFloat);
   EXPECT_EQ(ProducerAs<Pool>(labels)->x->type, DType::kFloat);

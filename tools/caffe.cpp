@@ -25,7 +25,7 @@ DEFINE_string(metrics, "", "a CSV file to record the curves in");
 DEFINE_string(gpu, "", "the GPU to use; the default is the CPU");
 DEFINE_int32(rank, 0, "set by train itself, for the processes that it starts on several GPUs");
 DEFINE_string(engine, "", "blas or cpu; with a GPU, cuda or cudnn");
-DEFINE_string(precision, "", "fp32 or int8; on a GPU, tf32 (its default), fp32, bf16, fp16");
+DEFINE_string(precision, "", "fp32, bf16 or int8; on a GPU also tf32 (its default) or fp16");
 DEFINE_int32(threads, 0, "threads on the CPU; the default is all cores");
 DEFINE_bool(deterministic, false, "on a GPU, repeat runs bit for bit");
 DEFINE_string(plugin, "", "libraries with layers of your own, as a.so,b.so");

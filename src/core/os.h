@@ -44,6 +44,9 @@ int CurrentCore();
 // Moves the calling thread to another core, if it may use one, without binding it there.
 void LeaveCurrentCore();
 
+// Asks the system to let this process use AMX's registers, which make its signal frames larger.
+bool AllowTileRegisters();
+
 // Has every later fork make these calls, any of which may be null. False if there is no room.
 bool AtFork(void (*before)(), void (*in_parent)(), void (*in_child)());
 // Whether this process came from a fork with no exec since. Such a one seldom runs destructors.

@@ -87,6 +87,12 @@ int64_t UsableMemory() {
 // Threads stay where Windows puts them, and it has no fork.
 int CurrentCore() { return -1; }
 void LeaveCurrentCore() {}
+// Windows 11 grants them at their first use, and Windows 10 lacks the feature.
+bool AllowTileRegisters() {
+  constexpr int kTileData = 18;
+  return (GetEnabledXStateFeatures() >> kTileData) % 2 != 0;
+}
+
 bool AtFork(void (* /*before*/)(), void (* /*in_parent*/)(), void (* /*in_child*/)()) {
   return true;
 }

@@ -25,14 +25,13 @@ std::unique_ptr<Engine> NewEngine(const std::string& name, int gpu, Precision pr
   if (gpu >= 0) {
     Require(needs_gpu || name == "auto", "the ", name, " engine runs on the CPU, but GPU ", gpu,
             " was asked for; choose the cuda or cudnn engine, or the CPU");
-    Require(precision != Precision::kInt8, "int8 runs on the CPU only; on a GPU choose bf16");
     return Gpus().NewEngine(name, gpu, precision);
   }
   Require(!needs_gpu, "the ", name, " engine needs a GPU; choose one, as with --gpu=0");
-  Require(
-      precision == Precision::kFp32 || (precision == Precision::kInt8 && name != "blas"),
-      "the CPU computes in fp32 only, or in int8 on the cpu engine; leave the precision out, or "
-      "choose a GPU");
+  Require(precision != Precision::kTf32 && precision != Precision::kFp16,
+          "only GPUs compute in tf32 and fp16; leave the precision out, or choose a GPU");
+  Require(precision == Precision::kFp32 || name != "blas",
+          "the blas engine computes in fp32 only; leave the precision or the engine out");
   return name == "blas" ? NewBlasEngine() : NewCpuEngine(precision);
 }
 

@@ -40,9 +40,8 @@ struct Elements {
 #ifdef __CUDA_ARCH__
     if (type == DType::kBfloat16) static_cast<__nv_bfloat16*>(data)[i] = value;
     if (type == DType::kHalf) static_cast<__half*>(data)[i] = value;
-#else
-    if (type == DType::kByte) SetInt(i, static_cast<int>(value));
 #endif
+    if (type == DType::kByte) SetInt(i, static_cast<int>(value));
   }
 
   // For bytes and ints.

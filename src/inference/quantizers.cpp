@@ -21,6 +21,33 @@ bool GainsByBytes(Layer<float>& layer) {
          (param.convolution_param().group() == 1 || weights.shape(1) >= kThinGroup);
 }
 
+// A GPU's kernel for few channels is faster in bf16: it reads a net's input as it is, and takes on
+// a depthwise layer after it.
+bool GainsOnGpu(std::span<const shared_ptr<Layer<float>>> layers) {
+  constexpr int kThinChannels = 4, kShallow = 128;
+  const auto is_product = [](const auto& layer) {
+    return RoleOf(layer->type()) == LayerRole::kProduct;
+  };
+  const Blob<float>& weights = *layers[0]->blobs()[0];
+  const auto next = std::find_if(layers.begin() + 1, layers.end(), is_product);
+  const bool feeds_depthwise = next != layers.end() && (*next)->blobs()[0]->shape(1) == 1;
+  const int64_t groups = layers[0]->layer_param().convolution_param().group();
+  return weights.shape(1) * groups > kThinChannels &&
+         !(feeds_depthwise && weights.count(1) <= kShallow);
+}
+
+// Whether it joins two branches that nothing else reads, as after a ResNet's projection.
+bool JoinsBranches(const Net<float>& net, size_t layer, const std::map<string, string>& unsplit) {
+  const auto is_branch = [&](int id) {
+    const Blob<float>& blob = *net.blobs()[id];
+    return !unsplit.contains(net.blob_names()[id]) && blob.num_axes() == 4 &&
+           blob.shape() == net.top_vecs()[layer][0]->shape();
+  };
+  const vector<int>& bottoms = net.bottom_ids(static_cast<int>(layer));
+  return bottoms.size() == 2 && net.top_vecs()[layer].size() == 1 &&
+         std::ranges::all_of(bottoms, is_branch);
+}
+
 // One that the net has added for a blob's several readers.
 bool IsAddedSplit(const LayerParameter& layer) {
   return RoleOf(layer.type()) == LayerRole::kSplit && layer.name().ends_with("_split") &&
@@ -60,16 +87,22 @@ NetParameter WithQuantizers(const Net<float>& net) {
       for (const string& top : layer.top()) unsplit[top] = layer.bottom(0);
       continue;
     }
-    if (GainsByBytes(*net.layers()[i])) {
-      const string bottom = layer.bottom(0);
+    const auto round = [&](int index) {
+      const string bottom = layer.bottom(index);
       const pair place{writers.at(bottom), bottom};
       // It works in place, so that every reader can take the bytes; but an input stays as it is.
       const bool is_input = layers[place.first].bottom().empty() && layer.top(0) != bottom;
       if (!quantizers.contains(place))
         quantizers[place] =
-            QuantizerOf(bottom, is_input ? bottom + "/int8" : bottom, *net.bottom_vecs()[i][0]);
-      layer.set_bottom(0, quantizers[place].top(0));
-    }
+            QuantizerOf(bottom, is_input ? bottom + "/int8" : bottom, *net.bottom_vecs()[i][index]);
+      layer.set_bottom(index, quantizers[place].top(0));
+    };
+    if (GainsByBytes(*net.layers()[i]) &&
+        (Caffe::mode() == Caffe::CPU || GainsOnGpu(std::span(net.layers()).subspan(i))))
+      round(0);
+    // The earlier branch waits in memory, while the later one's last product takes on the sum.
+    if (!quantizers.empty() && JoinsBranches(net, i, unsplit))
+      round(writers.at(layer.bottom(0)) < writers.at(layer.bottom(1)) ? 0 : 1);
     for (const string& top : layer.top()) writers[top] = layers.size();
     layer.clear_blobs();
     if (layer.phase() == net.phase()) layer.clear_phase();

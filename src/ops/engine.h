@@ -16,7 +16,7 @@ class Gradients;
 
 enum class Precision : uint8_t { kFp32, kTf32, kBf16, kFp16, kInt8 };
 
-// The type of the operands whose Role is narrow.
+// The type in which a GPU keeps activations.
 DType NarrowType(Precision precision);
 
 struct KernelContext {
@@ -98,6 +98,7 @@ class Engine {
     std::string device_name;
     Device* device = nullptr;
     Precision precision = Precision::kFp32;
+    DType narrow = DType::kFloat;  // The type of the operands whose Role is narrow.
     bool filters_channels_last = false;
     bool tunes = false;  // Whether Select() may do better when it is allowed to time kernels.
     // Memory rests for this many ops before it is used again, so that those can run side by side.

@@ -27,7 +27,7 @@ class LayoutPass {
  public:
   LayoutPass(Graph& graph, const Engine::Traits& traits)
       : graph_(graph),
-        narrow_(NarrowType(traits.precision)),
+        narrow_(traits.narrow),
         filters_(traits.filters_channels_last ? Layout::kChannelsLast : Layout::kPlain) {}
 
   void Run() {

@@ -41,6 +41,9 @@ void Prune(Graph& graph);
 // Gives each tensor its strides and type by the Roles of its ops, with copies where they differ.
 void ChooseLayouts(Graph& graph, const Engine::Traits& traits);
 
+// Whether the ops that make it will run only after a parameter has changed.
+bool IsConstant(Value value);
+
 // Moves the ops that read only constants to the stage that runs when one of those has changed.
 void HoistConstants(Graph& graph);
 

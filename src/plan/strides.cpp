@@ -1,7 +1,9 @@
 #include <algorithm>
 
+#include "ops/build.h"
 #include "ops/conv.h"
 #include "ops/pool.h"
+#include "plan/bytes.h"
 #include "plan/passes.h"
 
 namespace doppio {
@@ -26,7 +28,8 @@ int CommonStride(Value value) {
 
 void TakeStride(Graph& graph, Op& op, Conv conv) {
   constexpr int kMaxStride = 1 << 10;  // So that no product of strides overflows.
-  Value whole = conv.y;
+  const Map* rounding = IsPrivate(conv.y) ? AsRounding(conv.y->readers[0]) : nullptr;
+  Value whole = rounding != nullptr ? rounding->y : conv.y;
   const int stride = CommonStride(whole);
   if (stride == 1 || conv.epilogue.gate != nullptr) return;
   Window sampling;
@@ -42,10 +45,15 @@ void TakeStride(Graph& graph, Op& op, Conv conv) {
     graph.InsertBefore(op);
     graph.Add(Pool{PoolMethod::kAverage, sampling, residual, conv.epilogue.residual});
   }
+  Value sampled = conv.y;
+  if (rounding != nullptr) {
+    sampled = graph.NewTensor(shape);
+    graph.Replace(*whole->producer, Map{rounding->f, {conv.y}, sampled});
+  }
   for (Op* reader : std::vector<Op*>(whole->readers)) {
     Conv pointwise = *reader->As<Conv>();
     pointwise.window = {};
-    pointwise.x = conv.y;
+    pointwise.x = sampled;
     graph.Replace(*reader, pointwise);
   }
   graph.Replace(op, conv);

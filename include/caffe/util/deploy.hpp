@@ -25,7 +25,7 @@ struct UnknownShape : Error {
 shared_ptr<Net<float>> Deploy(const string& file, const DeployOptions& options = {});
 
 // The net's definition, with a Quantize layer for the bottom of each convolution or InnerProduct
-// that may gain by int8. Its levels span the values that the blob now has.
+// that may gain by int8 in the current mode. Its levels span the values that the blob now has.
 NetParameter WithQuantizers(const Net<float>& net);
 
 // The work of one layer's forward pass, before any fusion.

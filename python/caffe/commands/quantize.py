@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--count", type=positive, default=300, help="the pictures to use; the default is 300")
     add("--agreement", type=float, default=0.9, help="the least with fp32; the default is 0.9")
     add("--force", action="store_true", help="write the model even if it agrees less")
+    add("--gpu", type=int, help="the GPU that will run it; the default is the CPU")
     add("--shape", type=sizes, default=[], metavar="C,H,W", help="the size of one input")
     add("--labels", default="", help="the classes' names; the default is as for classify")
     add_preprocessing(parser)
@@ -126,7 +127,14 @@ class Job:
 
     def _predictor(self, param: Any, weights: Any, precision: str, blobs: list[str]) -> Predictor:
         self.model.write_text(net_text(param), "utf-8")
-        return Predictor(self.model, weights, precision=precision, arrays=blobs, threshold=0.25)
+        return Predictor(
+            self.model,
+            weights,
+            gpu=self.args.gpu,
+            precision=precision,
+            arrays=blobs,
+            threshold=0.25,
+        )
 
     def passes(self, pictures: Sequence[Path]) -> Iterator[dict[str, Array]]:
         return (self.wide.predict(picture).arrays for picture in pictures)
@@ -170,7 +178,7 @@ def _milliseconds(model: Any, weights: Any, precision: str, picture: Array, shap
     blob.data[...] = picture
     while len(times) < 4 or sum(times[2:]) < 0.5:
         start = time.perf_counter()
-        net.forward()
+        net.forward()  # Its outputs come to the host, so a GPU has finished.
         times.append(time.perf_counter() - start)
     return 1e3 * min(times)
 
@@ -197,6 +205,7 @@ def _print_layers(every: Sequence[Rounding], kept: Collection[Rounding], errors:
         p = rounding.layer.quantize_param
         span = f"{-p.zero_point * p.scale:.3g} to {(255 - p.zero_point) * p.scale:.3g}"
         names = printable(", ".join(layer.name for layer in rounding.readers))
+        names = names or f"The sum after {printable(rounding.blob)}"
         rows.append(
             (names, "int8" if rounding in kept else "fp32", span, f"{errors[rounding.blob]:.1%}")
         )
@@ -210,6 +219,9 @@ def run(args: argparse.Namespace) -> None:
         raise Error(f"--agreement={args.agreement} must be a share from 0 to 1, such as 0.9")
     require_room(args.output)
     measured, checked = _pictures(args.images, args.count)
+    if args.gpu is not None:
+        _caffe.set_device(args.gpu)
+        _caffe.set_mode_gpu()
     _caffe.set_precision("fp32")
     names = Predictor(args.model, args.weights, labels=args.labels, shape=args.shape, mean=0).names
     with new_folder(args.output) as draft:
@@ -228,7 +240,7 @@ def run(args: argparse.Namespace) -> None:
         if names and names[0] != "class 0":
             (draft / zoo.LABELS).write_text("".join(f"{name}\n" for name in names), "utf-8")
         picture = next(job.passes(checked))[job.blobs[-1]]
-        before = _milliseconds(args.model, args.weights, "fp32", picture, args.shape)
+        before = _milliseconds(args.model, args.weights, "auto", picture, args.shape)
         after = _milliseconds(job.model, job.weights, "int8", picture, ())
         print(
             f"Time for one picture: {before:.3g} ms, and {after:.3g} in int8: {before / after:.2f}x"

@@ -4,11 +4,13 @@
 #include "core/error.h"
 #include "engines/cpu/drivers/drivers.h"
 #include "engines/cpu/drivers/frames.h"
+#include "engines/cpu/drivers/tile_choice.h"
 #include "engines/cpu/simd/product.h"
 #include "engines/plain/blas.h"
 #include "engines/registry.h"
 #include "ops/conv.h"
 #include "ops/elementwise.h"
+#include "plan/bytes.h"
 
 namespace doppio {
 namespace cpu {
@@ -17,7 +19,7 @@ namespace {
 // Without vectors, OpenBLAS and the plain kernels are better.
 bool HasVectors() { return Lanes() > 1; }
 
-Implementations AllImplementations() {
+Implementations AllImplementations(bool in_bf16) {
   if (!HasVectors()) return BlasImplementations();
   const auto pack = [](const PackWeights& op) {
     return Kernel{
@@ -27,9 +29,10 @@ Implementations AllImplementations() {
                       Implement<SpaceToDepth>("space to depth", SpaceToDepthKernel)};
   for (const Implementations& more :
        {DirectImplementations(), IntegerImplementations(), WinogradImplementations(),
-        WinogradWeightGradImplementations(), WindowImplementations(), MatMulImplementations(),
-        NormalizationImplementations(), SoftmaxImplementations(), RecurrenceImplementations(),
-        FrameImplementations(), ElementwiseImplementations(), BlasImplementations()}) {
+        WinogradWeightGradImplementations(), WindowImplementations(),
+        MatMulImplementations(in_bf16), NormalizationImplementations(), SoftmaxImplementations(),
+        RecurrenceImplementations(), FrameImplementations(), ElementwiseImplementations(),
+        BlasImplementations()}) {
     all.insert(all.end(), more.begin(), more.end());
   }
   return all;
@@ -65,7 +68,7 @@ bool TakeActivation(ConvPass& pass) {
 }
 
 // Puts the engine's own ops in the place of all three passes of convolution.
-void RewriteConvolutions(Graph& graph) {
+void RewriteConvolutions(Graph& graph, bool in_bf16) {
   const bool is_small_net = IsSmallNet(graph);
   const auto convolve = [&](Op& op, const auto& conv, Value x, Value y, bool backward) {
     const auto c = Correlation::Of(conv.window, conv.groups, x, y, backward);
@@ -76,7 +79,10 @@ void RewriteConvolutions(Graph& graph) {
     graph.InsertBefore(place);
     if (c->IsDepthwise() && ConvolveDepthwise(graph, place, pass)) return;
     if (ConvolveInIntegers(graph, place, pass, is_small_net)) return;
-    if (!ConvolveByWinograd(graph, place, pass, is_small_net)) ConvolveDirectly(graph, place, pass);
+    pass.c.in_bf16 =
+        in_bf16 && GainsByBf16(*c, IsConstant(conv.w) ? Weights::kMemory : Weights::kChanging);
+    if (pass.c.in_bf16 || !ConvolveByWinograd(graph, place, pass, is_small_net))
+      ConvolveDirectly(graph, place, pass);
   };
   graph.ForEach([&](Op& op) {
     graph.InsertBefore(op);
@@ -85,10 +91,11 @@ void RewriteConvolutions(Graph& graph) {
     } else if (const auto* back = op.As<ConvDataGrad>()) {
       convolve(op, *back, back->dy, back->dx, true);
     } else if (const auto* grad = op.As<ConvWeightGrad>()) {
-      const auto c = Correlation::Of(grad->window, grad->groups, grad->x, grad->dy, false);
-      if (c && !c->IsDepthwise() && !FindWeightGradByWinograd(graph, op, *c)) {
+      auto c = Correlation::Of(grad->window, grad->groups, grad->x, grad->dy, false);
+      if (!c || c->IsDepthwise()) return;
+      c->in_bf16 = in_bf16 && GainsByBf16(*c, Weights::kChanging);
+      if (c->in_bf16 || !FindWeightGradByWinograd(graph, op, *c))
         FindWeightGradDirectly(graph, op, *c);
-      }
     }
   });
 }
@@ -97,7 +104,7 @@ class CpuEngine : public Engine {
  public:
   explicit CpuEngine(Precision precision)
       : Engine({.name = "cpu", .device_name = "CPU", .precision = precision},
-               AllImplementations()) {}
+               AllImplementations(precision == Precision::kBf16)) {}
 
   void Rewrite(Graph& graph, Moment moment, bool /*eager*/) override {
     if (!HasVectors()) return;
@@ -105,10 +112,11 @@ class CpuEngine : public Engine {
     if (moment == Moment::kAfterLayout) DropNeedlessBytes(graph);
     if (moment != Moment::kBeforeLayout) return;
     RestateAwkwardShapes(graph);
-    if (traits().precision == Precision::kInt8) KeepInBytes(graph);
-    RewriteConvolutions(graph);
+    if (traits().precision == Precision::kInt8) KeepInBytes(graph, 1);
+    const bool in_bf16 = traits().precision == Precision::kBf16;
+    RewriteConvolutions(graph, in_bf16);
     graph.ForEach(FusePool);
-    RewriteMatMuls(graph);
+    RewriteMatMuls(graph, in_bf16);
     RewriteRecurrences(graph);
   }
 
@@ -122,8 +130,12 @@ class CpuEngine : public Engine {
 
 std::unique_ptr<Engine> NewCpuEngine(Precision precision) {
   Require(precision != Precision::kInt8 || cpu::IntegerType() != DType::kFloat,
-          "int8 needs an x86-64 processor with AVX2, but this one has ", CpuInstructions(),
-          "; a quantised net also runs in fp32");
+          "int8 needs a processor with AVX2, or with NEON's dot products, but this one has ",
+          CpuInstructions(), " without those; a quantised net also runs in fp32");
+  Require(precision != Precision::kBf16 || cpu::HasBf16(),
+          "bf16 needs a GPU, or a processor with AMX or AVX-512's bf16, but this one has ",
+          CpuInstructions(),
+          " without those, and so would only lose accuracy; leave the precision out");
   return std::make_unique<cpu::CpuEngine>(precision);
 }
 

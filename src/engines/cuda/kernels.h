@@ -31,6 +31,7 @@ Implementations PatchConvKernels(Precision precision);
 Implementations PatchWeightGradKernels(Precision precision);
 Implementations FoldBatchNormKernels(Precision precision);
 Implementations PackingKernels(Precision precision);
+Implementations ByteKernels();
 Implementations SpaceToDepthKernels();
 Implementations DepthwiseKernels();
 Implementations NormalizeKernels();
@@ -61,18 +62,12 @@ inline int VectorLanes(DType type) { return kVectorBytes / SizeOf(type); }
 bool HasVectors(Value image, Access access, int lanes);
 
 // Whether all the op's kImage operands have vectors, and are not empty.
+bool HasVectors(const Operands& operands);
 template <class T>
 bool HasVectors(T op) {
   Operands operands;
   op.Declare(operands);
-  for (const Operand& operand : operands) {
-    if (operand.role != Role::kImage) continue;
-    Value image = operand.value();
-    if (image->count() == 0 || !HasVectors(image, operand.access, VectorLanes(image->type))) {
-      return false;
-    }
-  }
-  return true;
+  return HasVectors(operands);
 }
 
 inline bool IsSquareMax(const PoolGrad& op, int kernel, int stride) {

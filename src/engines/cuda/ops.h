@@ -86,6 +86,24 @@ struct PackFilters {
   }
 };
 
+// Packs a filter as bytes, in units of UnitOf() each output's weights. `scales` gets two rows: what
+// a sum of products with bytes of these levels is worth, and the int that makes up for their zero.
+struct PackBytes {
+  static constexpr const char* kKind = "PackBytes";
+  Packing packing;
+  Levels levels;
+  Value w = nullptr, packed = nullptr, scales = nullptr;
+
+  std::vector<int64_t> Form() const {
+    return {packing.merged, packing.group_outputs, BitCast<int32_t>(levels.step), levels.zero};
+  }
+  void Declare(Operands& operands) {
+    operands.Read(w, Role::kPlain);
+    operands.Write(packed, Role::kOwn);
+    operands.Write(scales, Role::kOwn);
+  }
+};
+
 // An image x with a BatchNorm and a ReLU that its reader applies as it loads it, so that their
 // result is never stored. Both are optional.
 struct NormalizedInput : Normalization {
@@ -161,6 +179,7 @@ struct PackedConv {
   std::optional<Pool> pool;
   std::optional<Depthwise> depthwise;
   bool stores_y = true, pools_to_plain = false;
+  Value scales = nullptr;  // PackBytes', if x and w are bytes. Then the residual may be too.
 
   // Whether the general kernels cannot run it. That of patch_conv.cu can, and for some poolings so
   // can that of tma_conv.cuh.
@@ -168,6 +187,7 @@ struct PackedConv {
   void Declare(Operands& operands) {
     operands.Read(x, is_thin ? Role::kAny : Role::kImage);
     operands.Read(w, Role::kOwn);
+    operands.Read(scales, Role::kOwn);
     epilogue.Declare(operands);
     if (stores_y) operands.Write(y, Role::kImage);
     stats.Declare(operands);

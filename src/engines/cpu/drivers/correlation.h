@@ -30,6 +30,7 @@ struct Correlation {
   int items = 0, groups = 1;
   int inputs = 0, outputs = 0;  // The channels of a group in the source and the result.
   Axis y, x;
+  bool in_bf16 = false;  // Whether a direct convolution rounds its operands.
 
   // Nothing unless there are two axes, and sizes that the kernels can take.
   static std::optional<Correlation> Of(const Window& window, int groups, Value source, Value result,

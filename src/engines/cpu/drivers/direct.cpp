@@ -127,7 +127,7 @@ Value PackedFilter(Graph& graph, const Correlation& c, Value w) {
       for (int task = tasks.first; task < tasks.end(); ++task) {
         const int group = task / cut.parts();
         const Range columns = cut[task % cut.parts()];
-        Pack matrix{.columns = columns.count};
+        Pack matrix{.columns = columns.count, .in_bf16 = c.in_bf16};
         if (c.taps() == 1) {
           const float* filter = from + int64_t{group} * c.inputs * c.outputs;
           matrix.transposed = !c.backward;
@@ -149,7 +149,7 @@ Value PackedFilter(Graph& graph, const Correlation& c, Value w) {
       }
     });
   };
-  std::vector<int64_t> form{'D', c.backward, c.groups};
+  std::vector<int64_t> form{'D', c.backward, c.groups, c.in_bf16};
   for (const Phase& phase : PhasesOf(c)) {
     for (const AxisRun* run : {&phase.down, &phase.across}) {
       for (const auto& tap : run->taps) form.push_back(tap.index);
@@ -188,7 +188,7 @@ Kernel DirectKernel(const DirectConv& op) {
   int64_t packed = 0, tasks = 0;
   for (const Phase& phase : phases) {
     const int rows = c.items * phase.down.count * phase.across.count;
-    const Grid grid = ProductGrid(rows, c.outputs, phase.depth(c), c.groups);
+    const Grid grid = ProductGrid(rows, c.outputs, phase.depth(c), c.in_bf16, c.groups);
     tasks += int64_t{c.groups} * grid.blocks();
     parts.push_back({phase.WindowOffsets(c, strides), phase.TapOffsets(c, op.source),
                      phases.size() > 1 ? phase.ResultPixels(c) : std::vector<int>(), packed, grid,
@@ -214,6 +214,7 @@ Kernel DirectKernel(const DirectConv& op) {
               .skips_zeros = has_runs,
               .b = op.packed->As() + group * GroupFloats(c) + part.packed +
                    int64_t{columns.first} * depth,
+              .in_bf16 = c.in_bf16,
               .sink = sink.From(scatters ? 0 : rows.first, group * c.outputs + columns.first),
               .sink_rows = scatters ? &part.pixels[rows.first] : nullptr}
           .Run();
@@ -258,6 +259,7 @@ Kernel PooledKernel(const PooledConv& op) {
                           .row_offsets = windows.data() + pixels.first,
                           .depth_offsets = taps.data(),
                           .b = op.conv.packed->As(),
+                          .in_bf16 = c.in_bf16,
                           .sink = sink};
     if (pixels.count > 0) product.Run();
     op.windows->Apply(PoolStencil(op.pool, {between, width}, op.pool.y), bands[band], 0,
@@ -272,6 +274,7 @@ struct SeparableConv {
   DepthwiseFilter depthwise;
   Value packed = nullptr, y = nullptr;
   WideEpilogue epilogue;
+  bool in_bf16 = false;
 
   void Declare(Operands& operands) {
     depthwise.Declare(operands);
@@ -286,7 +289,8 @@ Kernel SeparableKernel(const SeparableConv& op) {
   const int width = windows.width();
   const int depth = Int(op.depthwise.x->channels());
   const int pitch = OddLines(depth);
-  const Grid grid = ProductGrid(windows.rows() * width, Int(op.y->channels()), depth, 1, width);
+  const Grid grid =
+      ProductGrid(windows.rows() * width, Int(op.y->channels()), depth, op.in_bf16, 1, width);
   const auto run = [=, &op, &windows, offsets = Multiples(grid.rows.longest(), pitch)](
                        const KernelContext& /*context*/) {
     const Sink sink = SinkOf(MatrixOf(op.y), op.epilogue);
@@ -302,6 +306,7 @@ Kernel SeparableKernel(const SeparableConv& op) {
               .row_offsets = offsets.data(),
               .skips_zeros = true,
               .b = op.packed->As() + int64_t{columns.first} * depth,
+              .in_bf16 = op.in_bf16,
               .sink = sink.From(rows.first, columns.first)}
           .Run();
     });
@@ -369,7 +374,8 @@ class WeightGradKernel {
     Pack{.depth = pixels.count,
          .columns = columns.count,
          .from = ConstMatrixOf(op_.dy).From(pixels.first, group * c.outputs + columns.first),
-         .to = b}
+         .to = b,
+         .in_bf16 = c.in_bf16 && transposes_}
         .Run();
     const float* x = op_.source.x->As() + group * c.inputs * op_.source.x->strides[1];
     Product product{.rows = rows.count,
@@ -396,6 +402,7 @@ class WeightGradKernel {
       product.row_offsets = transposed_rows_.data();
       product.depth_offsets = nullptr;
       product.skips_zeros = true;
+      product.in_bf16 = c.in_bf16;
     }
     product.Run();
   }
@@ -419,7 +426,8 @@ void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass) {
   if (depthwise != nullptr && IsPrivate(x) && c.groups == 1 && IsPointwise({2, {c.y, c.x}}) &&
       depthwise->filter.epilogue.residual == nullptr &&
       depthwise->filter.epilogue.gate == nullptr) {
-    graph.Replace(op, SeparableConv{depthwise->filter, packed, y, epilogue}, {x->producer});
+    graph.Replace(op, SeparableConv{depthwise->filter, packed, y, epilogue, c.in_bf16},
+                  {x->producer});
   } else {
     graph.Replace(op, DirectConv{c, WithBorder(graph, c, x), packed, y, epilogue});
   }

@@ -8,11 +8,6 @@ namespace doppio::cpu {
 
 void RestateAwkwardShapes(Graph& graph);
 
-// Stores the results of Quantize layers as bytes, which a Recode turns into floats for their
-// readers. Once the convolutions have taken the bytes, the second undoes that where none has.
-void KeepInBytes(Graph& graph);
-void DropNeedlessBytes(Graph& graph);
-
 // One pass of convolution, to the result y.
 struct ConvPass {
   Correlation c;
@@ -34,7 +29,7 @@ void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c);
 void FusePool(Graph& graph, Op& op, const Pool& pool);
 
 // Packs constant weights ahead of time, and has a weight gradient update its weights itself.
-void RewriteMatMuls(Graph& graph);
+void RewriteMatMuls(Graph& graph, bool in_bf16);
 
 // Packs the recurrent weights.
 void RewriteRecurrences(Graph& graph);
@@ -42,7 +37,7 @@ void RewriteRecurrences(Graph& graph);
 Implementations DirectImplementations();
 Implementations ElementwiseImplementations();
 Implementations IntegerImplementations();
-Implementations MatMulImplementations();
+Implementations MatMulImplementations(bool in_bf16);
 Implementations NormalizationImplementations();
 Implementations RecurrenceImplementations();
 Implementations SoftmaxImplementations();

@@ -1,7 +1,6 @@
 // Convolution of a rounded image, with each output's weights rounded to 127ths of their largest. It
 // is a direct one, whose Product takes a word of four bytes or two shorts at each step.
-#include <cmath>
-#include <span>
+#include <hwy/detect_compiler_arch.h>
 
 #include "engines/cpu/drivers/drivers.h"
 #include "engines/cpu/drivers/recode.h"
@@ -14,7 +13,7 @@
 namespace doppio::cpu {
 namespace {
 
-constexpr int kWordBytes = 4, kLargestWeight = 127;
+constexpr int kWordBytes = 4;
 
 // A window as words. They come from runs of neighbouring values: a tap's channels or, where those
 // do not fill words, a whole row of taps. A run's last word may overlap the one before.
@@ -50,43 +49,24 @@ struct Words {
 int64_t PaddedOutputs(const Correlation& c) { return RoundUp(c.outputs, Lanes()); }
 int64_t GroupWords(const Correlation& c, int depth) { return PaddedOutputs(c) * (depth + 2); }
 
-// The unit of an output's weights: a 127th of the largest, unless they are already multiples of
-// another. It is NaN if any is not finite.
-float UnitOf(std::span<const float> weights) {
-  float largest = 0, poison = 0;
-  for (const float weight : weights) {
-    largest = Max(largest, std::abs(weight));
-    poison += 0 * weight;
-  }
-  for (int levels = kLargestWeight; levels > 0; --levels) {
-    const float unit = largest / static_cast<float>(levels);
-    const auto is_whole = [unit](float weight) {
-      return std::abs(weight / unit + kRounder - kRounder - weight / unit) < 1e-3F;
-    };
-    if (std::ranges::all_of(weights, is_whole)) return unit + poison;
-  }
-  return largest / kLargestWeight + poison;
-}
-
 template <class T>
 void PackOutput(const Correlation& c, const Words& words, Levels levels, const float* filter,
                 int output, float* group) {
   const int64_t columns = PaddedOutputs(c), first = output - output % PanelWidth();
   const int64_t step = Min<int64_t>(PanelWidth(), columns - first) * words.length;
-  const float unit = UnitOf({filter, filter + int64_t{c.inputs} * c.taps()});
-  const float gain = std::isnormal(unit) ? 1 / unit : 0;
+  const float unit = UnitOf(filter, c.inputs * c.taps());
   T* to = reinterpret_cast<T*>(group + first * words.depth() + output - first);
   int32_t total = 0;
   for (const Words::Word& word : words.all) {
     for (int i = 0; i < words.length; ++i) {
-      const float weight = word.weights[i] < 0 ? 0 : filter[word.weights[i]] * gain;
-      to[i] = static_cast<T>(BitCast<int32_t>(weight + kRounder));
+      to[i] = word.weights[i] < 0 ? 0 : InUnits(filter[word.weights[i]], unit);
       total += to[i];
     }
     to += step;
   }
+  constexpr int kLost = HWY_ARCH_ARM ? 128 : 0;  // NEON takes the bytes as signed.
   float* ends = group + columns * words.depth() + output;
-  ends[0] = BitCast<float>(words.type == DType::kByte ? -levels.zero * total : 0);
+  ends[0] = BitCast<float>(words.type == DType::kByte ? (kLost - levels.zero) * total : 0);
   ends[columns] = levels.step * unit;
 }
 
@@ -103,7 +83,7 @@ Value PackedFilter(Graph& graph, const Correlation& c, const Words& words, Level
                    });
   };
   return Packed(
-      graph, w, c.groups * each, pack,
+      graph, w, c.groups * each + int64_t{Product::kAmxDepth} * PanelWidth(), pack,
       {'I', c.groups, words.length, words.joins_taps, BitCast<int32_t>(levels.step), levels.zero});
 }
 
@@ -131,7 +111,8 @@ class IntegerKernel {
  public:
   explicit IntegerKernel(const IntegerConv& op)
       : op_(op),
-        grid_(ProductGrid(op.c.pixels(), op.c.outputs, op.words.depth(), op.c.groups,
+        grid_(ProductGrid(op.c.pixels(), op.c.outputs, op.words.depth(),
+                          op.words.type == DType::kByte, op.c.groups,
                           op.x != nullptr ? 1 : op.c.x.out)) {
     const Correlation& c = op.c;
     const int bytes = SizeOf(op.words.type);
@@ -205,19 +186,11 @@ class IntegerKernel {
   std::vector<int> windows_, taps_;  // In bytes.
 };
 
-// The shape of the source with its border.
-Shape Framed(const Correlation& c, Value x) {
-  const auto side = [](const Correlation::Axis& axis) {
-    const int64_t reach = (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
-    return Max<int64_t>(reach, axis.pad + axis.in);
-  };
-  return {x->items(), x->channels(), side(c.y), side(c.x)};
-}
-
 // `origin` in the form that the Product reads. Convolutions of one image share that.
 Value SourceOf(Graph& graph, const IntegerConv& conv, Value origin) {
-  const Recode copy{origin, NewCodes(graph, Framed(conv.c, origin), conv.levels, conv.words.type),
-                    conv.c.y.pad, conv.c.x.pad};
+  const Shape framed = Framed({2, {conv.c.y, conv.c.x}}, origin, conv.y);
+  const Recode copy{origin, NewCodes(graph, framed, conv.levels, conv.words.type), conv.c.y.pad,
+                    conv.c.x.pad};
   const auto is_alike = [&](Value other) {
     return other->shape == copy.y->shape && other->type == copy.y->type;
   };
@@ -237,20 +210,20 @@ Value SourceOf(Graph& graph, const IntegerConv& conv, Value origin) {
 bool IsFaster(const IntegerConv& conv, bool is_small_net) {
   const Correlation& c = conv.c;
   return c.taps() == 1 ||
-         c.groups * ProductCycles(c.pixels(), c.outputs, conv.words.depth()) <
+         c.groups * ProductCycles(c.pixels(), c.outputs, conv.words.depth()) / NarrowGain(true) <
              1.4 * LeastCycles(c, is_small_net ? Weights::kCache : Weights::kMemory);
 }
 
 }  // namespace
 
 bool ConvolveInIntegers(Graph& graph, Op& op, const ConvPass& pass, bool is_small_net) {
-  constexpr int64_t kDeepest = INT32_MAX / 255 / kLargestWeight;
   const Correlation& c = pass.c;
   Value bytes = BytesOf(pass.x);
   if (bytes == nullptr || c.backward || !IsConstant(pass.w) || Min(c.y.pad, c.x.pad) < 0)
     return false;
   // No sum may overflow, nor may an offset.
-  if (int64_t{c.inputs} * c.taps() > kDeepest || Framed(c, bytes).Count() > kMaxCount / 2)
+  if (int64_t{c.inputs} * c.taps() > kDeepestIntegerSum ||
+      Framed({2, {c.y, c.x}}, bytes, pass.y).Count() > kMaxCount / 2)
     return false;
   const PlanOptions& options = ThreadPlanOptions();
   IntegerConv conv{.c = c,

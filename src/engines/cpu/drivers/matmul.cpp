@@ -14,14 +14,16 @@ int ColumnsOf(const MatMul& op) { return Int(op.b->shape[op.transpose_b ? 0 : 1]
 bool HasWork(const MatMul& op) { return op.a->count() > 0 && op.b->count() > 0; }
 
 // A block of b, packed.
-Pack BlockOfB(const MatMul& op, const float* b, Range depth, Range columns, float* to) {
+Pack BlockOfB(const MatMul& op, const float* b, Range depth, Range columns, float* to,
+              bool in_bf16) {
   const ConstMatrix whole{b, op.b->shape[1]};
   return {.depth = depth.count,
           .columns = columns.count,
           .from = op.transpose_b ? whole.From(columns.first, depth.first)
                                  : whole.From(depth.first, columns.first),
           .transposed = op.transpose_b,
-          .to = to};
+          .to = to,
+          .in_bf16 = in_bf16};
 }
 
 // A MatMul whose b is constant. For one row of a it is in wide strips, each a plain matrix, and
@@ -31,6 +33,7 @@ struct PackedMatMul {
   Partition strips;
   Value a = nullptr, packed = nullptr, y = nullptr;
   Epilogue epilogue;
+  bool in_bf16 = false;
 
   void Declare(Operands& operands) {
     operands.Read(a, Role::kMatrix);
@@ -40,7 +43,7 @@ struct PackedMatMul {
   }
 };
 
-void PackAhead(Graph& graph, Op& op, const MatMul& product) {
+void PackAhead(Graph& graph, Op& op, const MatMul& product, bool in_bf16) {
   const int depth = Int(product.depth()), columns = ColumnsOf(product);
   const bool is_row = RowsOf(product) == 1;
   const int threads = Min(ThreadCount(), TaskCount(0.2 * depth * columns));
@@ -50,21 +53,21 @@ void PackAhead(Graph& graph, Op& op, const MatMul& product) {
   const auto pack = [=](const float* b, float* packed) {
     ParallelTasks(strips.parts(), [&](int64_t strip, int /*thread*/) {
       Pack block = BlockOfB(product, b, {0, depth}, strips[strip],
-                            packed + int64_t{strips[strip].first} * depth);
+                            packed + int64_t{strips[strip].first} * depth, in_bf16 && !is_row);
       if (is_row) block.panel = RoundUp(block.columns, Lanes());
       block.Run();
     });
   };
   graph.InsertBefore(op);
   Value packed = Packed(graph, product.b, int64_t{RoundUp(columns, Lanes())} * depth, pack,
-                        {'M', product.transpose_b, is_row, strips.parts()});
-  graph.Replace(op, PackedMatMul{strips, product.a, packed, product.y, product.epilogue});
+                        {'M', product.transpose_b, is_row, strips.parts(), in_bf16});
+  graph.Replace(op, PackedMatMul{strips, product.a, packed, product.y, product.epilogue, in_bf16});
 }
 
 Kernel PackedKernel(const PackedMatMul& op) {
   const int rows = Int(op.a->shape[0]), depth = Int(op.a->shape[1]);
-  const Grid grid =
-      rows == 1 ? Grid{Partition(1, 1), op.strips} : ProductGrid(rows, Int(op.y->shape[1]), depth);
+  const Grid grid = rows == 1 ? Grid{Partition(1, 1), op.strips}
+                              : ProductGrid(rows, Int(op.y->shape[1]), depth, op.in_bf16);
   return {[=, &op, offsets = Multiples(rows, depth)](const KernelContext& /*context*/) {
     ParallelTasks(grid.blocks(), [&](int64_t task, int /*thread*/) {
       const auto [down, across] = grid[task];
@@ -82,6 +85,7 @@ Kernel PackedKernel(const PackedMatMul& op) {
               .row_offsets = &offsets[down.first],
               .skips_zeros = true,
               .b = b,
+              .in_bf16 = op.in_bf16,
               .sink = sink}
           .Run();
     });
@@ -91,10 +95,11 @@ Kernel PackedKernel(const PackedMatMul& op) {
 // Any MatMul. A task packs each block of b just before its use, shaped to read b in long rows.
 class BlockedProduct {
  public:
-  static constexpr int kSlice = 512;
+  static constexpr int kSlice = 512, kRowsWorthRounding = 16;
 
-  explicit BlockedProduct(const MatMul& op)
+  BlockedProduct(const MatMul& op, bool in_bf16)
       : op_(op),
+        in_bf16_(in_bf16 && RowsOf(op) >= kRowsWorthRounding),
         slices_(Partition::AtMost(op.depth(), op.transpose_a || op.transpose_b ? kSlice : 64,
                                   Product::kRun)),
         grid_(Grid::For(
@@ -120,16 +125,16 @@ class BlockedProduct {
 
   // The product is the gradient of the update's one entry, and never leaves the cache.
   void RunInto(const Update& update) const {
-    constexpr int kRows = 24;
+    const int height = in_bf16_ ? 32 : 24;  // Whole tiles.
     const Range depth{0, Int(op_.depth())};
     ParallelTasks(grid_.blocks(), [&](int64_t task, int /*thread*/) {
       const auto [rows, columns] = grid_[task];
       const int64_t pitch = OddLines(columns.count);
-      const auto [a, b, gradient] = ThreadScratch(AFloats(), BFloats(), kRows * pitch);
+      const auto [a, b, gradient] = ThreadScratch(AFloats(), BFloats(), height * pitch);
       Product product = Prepare(rows, columns, depth, a, b);
       product.sink = {{gradient, pitch}};
-      for (int first = 0; first < rows.count; first += kRows) {
-        product.rows = Min(kRows, rows.count - first);
+      for (int first = 0; first < rows.count; first += height) {
+        product.rows = Min(height, rows.count - first);
         product.row_offsets = &offsets_[first];
         product.Run();
         for (int i = 0; i < product.rows; ++i) {
@@ -147,7 +152,7 @@ class BlockedProduct {
   }
 
   Product Prepare(Range rows, Range columns, Range depth, float* a, float* b) const {
-    BlockOfB(op_, op_.b->As(), depth, columns, b).Run();
+    BlockOfB(op_, op_.b->As(), depth, columns, b, in_bf16_).Run();
     const ConstMatrix whole{op_.a->As(), op_.a->shape[1]};
     if (op_.transpose_a) {
       Transpose{.rows = depth.count,
@@ -163,10 +168,12 @@ class BlockedProduct {
             .a = op_.transpose_a ? a : whole[rows.first] + depth.first,
             .row_offsets = offsets_.data(),
             .skips_zeros = true,
-            .b = b};
+            .b = b,
+            .in_bf16 = in_bf16_};
   }
 
   const MatMul& op_;
+  bool in_bf16_;
   Partition slices_;
   Grid grid_;
   int64_t pitch_;  // Of a as the Product sees it.
@@ -209,23 +216,22 @@ void JoinUpdate(Graph& graph, Op& op, Update update) {
 
 }  // namespace
 
-void RewriteMatMuls(Graph& graph) {
+void RewriteMatMuls(Graph& graph, bool in_bf16) {
   graph.ForEach(JoinUpdate);
   graph.ForEach<MatMul>([&](Op& op, const MatMul& product) {
     if (HasWork(product) && !product.transpose_a && IsConstant(product.b))
-      PackAhead(graph, op, product);
+      PackAhead(graph, op, product, in_bf16);
   });
 }
 
-Implementations MatMulImplementations() {
-  const auto blocked = [](const MatMul& op) -> std::optional<Kernel> {
+Implementations MatMulImplementations(bool in_bf16) {
+  const auto blocked = [=](const MatMul& op) -> std::optional<Kernel> {
     if (!HasWork(op)) return std::nullopt;
-    return Kernel{BlockedProduct(op), 0, op.epilogue.residual};
+    return Kernel{BlockedProduct(op, in_bf16), 0, op.epilogue.residual};
   };
-  const auto updating = [](const UpdatingMatMul& op) {
-    return Kernel{[&op, product = BlockedProduct(op.gradient)](const KernelContext& /*context*/) {
-      product.RunInto(op.update);
-    }};
+  const auto updating = [=](const UpdatingMatMul& op) {
+    return Kernel{[&op, product = BlockedProduct(op.gradient, in_bf16)](
+                      const KernelContext& /*context*/) { product.RunInto(op.update); }};
   };
   return {Implement<PackedMatMul>("packed product", PackedKernel),
           Implement<UpdatingMatMul>("updating product", updating),

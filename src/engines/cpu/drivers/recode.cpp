@@ -6,17 +6,6 @@
 
 namespace doppio::cpu {
 
-Value NewCodes(Graph& graph, const Shape& shape, Levels levels, DType type) {
-  Value codes = graph.NewTensor(shape, type);
-  codes->levels = levels;
-  return codes;
-}
-
-Value BytesOf(Value image) {
-  const auto* recode = ProducerAs<Recode>(image);
-  return recode != nullptr ? recode->x : nullptr;
-}
-
 Codes CodesOf(Value value) {
   if (value == nullptr) return {};
   return {{value->As<uint8_t>(), value->pitch() * SizeOf(value->type)}, value->type, value->levels};

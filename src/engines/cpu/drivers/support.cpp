@@ -42,10 +42,13 @@ double ProductCycles(int rows, int columns, int depth) {
   return 0.5 * rows * CeilDiv(columns, Lanes()) * (depth + 4.0);
 }
 
-Grid ProductGrid(int rows, int columns, int depth, int groups, int row_unit) {
-  const int tasks = TaskCount(groups * ProductCycles(Max(rows, 8), columns, depth));
+double NarrowGain(bool is_narrow) { return is_narrow && HasAmx() ? 3 : 1; }
+
+Grid ProductGrid(int rows, int columns, int depth, bool is_narrow, int groups, int row_unit) {
+  const double gain = NarrowGain(is_narrow);
+  const int tasks = TaskCount(groups * ProductCycles(Max(rows, 8), columns, depth) / gain);
   // A block of a stays in the second-level cache, but must be tall enough to pay for loading b.
-  const int tallest = Max(128, (48 << 10) / Max(depth, 48));
+  const int tallest = Max(static_cast<int>(128 * gain), (48 << 10) / Max(depth, 48));
   return Grid::For(CeilDiv(Min(tasks, ThreadCount()), groups), {rows, row_unit, tallest},
                    {columns, ThreadCount() <= kFewThreads ? WideColumns() : PanelWidth(),
                     RoundUp(columns, WideColumns())});
@@ -74,21 +77,6 @@ bool AreImages(std::initializer_list<Value> values, const Epilogue& epilogue) {
            (value->type == DType::kFloat && value->count() > 0 && value->IsChannelsLast());
   };
   return std::ranges::all_of(values, fits) && fits(epilogue.residual) && fits(epilogue.gate);
-}
-
-bool IsConstant(Value value) {
-  constexpr int kMaxOps = 64;  // Weights come from parameters in a few steps, if at all.
-  std::vector<Value> pending{value};
-  for (int steps = 0; !pending.empty(); ++steps) {
-    Value next = pending.back();
-    pending.pop_back();
-    if (next->producer == nullptr && next->constant) continue;
-    if (next->producer == nullptr || steps > kMaxOps) return false;
-    for (const Operand& operand : next->producer->operands()) {
-      if (operand.access != Access::kWrite) pending.push_back(operand.value());
-    }
-  }
-  return true;
 }
 
 Value Packed(Graph& graph, Value w, int64_t floats, std::function<void(const float*, float*)> pack,

@@ -10,7 +10,7 @@
 #include "core/threads.h"
 #include "engines/cpu/simd/sink.h"
 #include "engines/views.h"
-#include "ops/engine.h"
+#include "plan/passes.h"
 
 namespace doppio::cpu {
 
@@ -80,8 +80,12 @@ inline int WideColumns() { return 8 * Lanes(); }
 // What one core takes for a dense Product.
 double ProductCycles(int rows, int columns, int depth);
 
+// How many times as fast as that it is for each word of depth, if its operands are narrow.
+double NarrowGain(bool is_narrow);
+
 // The blocks for the tasks of a Product, of which there are `groups` alike.
-Grid ProductGrid(int rows, int columns, int depth, int groups = 1, int row_unit = 1);
+Grid ProductGrid(int rows, int columns, int depth, bool is_narrow = false, int groups = 1,
+                 int row_unit = 1);
 
 // Rounds a pitch up to an odd number of cache lines. Rows at a pitch of a power of two would all
 // fall in the same few sets of the cache, and evict one another.
@@ -135,9 +139,6 @@ inline Sink SinkOf(const Matrix<float>& y, const WideEpilogue& epilogue) {
   sink.curve = epilogue.curve;
   return sink;
 }
-
-// Whether the ops that make it will run only after a parameter has changed.
-bool IsConstant(Value value);
 
 // Rearranges weights for a kernel. As an op, it runs only when they have changed.
 struct PackWeights {

@@ -66,6 +66,14 @@ double LeastCycles(const Correlation& c, Weights weights) {
   return Cycles(c, FastestTile(c, weights), weights);
 }
 
+// A word has two values, but they must be rounded first, which pays only for runs of channels and
+// enough outputs. Winograd's transforms would magnify that rounding, so it stays in floats.
+bool GainsByBf16(const Correlation& c, Weights weights) {
+  constexpr int kLeastChannels = 16;
+  return Min(c.inputs, c.outputs) >= kLeastChannels &&
+         Cycles(c, std::nullopt, weights) < 1.7 * NarrowGain(true) * LeastCycles(c, weights);
+}
+
 Schedule::Schedule(const Tiling& t, Weights weights, std::optional<Partition> stored_chunks)
     : tiling(t) {
   const int tiles = t.count(), groups = t.c.groups, outputs = t.c.outputs;

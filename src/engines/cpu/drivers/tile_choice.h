@@ -16,6 +16,9 @@ OptionalTile FastestTile(const Correlation& c, Weights weights);
 // Of the fastest way to do it in floats.
 double LeastCycles(const Correlation& c, Weights weights);
 
+// Whether a direct convolution in bf16 beats any in floats.
+bool GainsByBf16(const Correlation& c, Weights weights);
+
 // How a convolution is cut into tasks. A task transforms a block of one group's tiles, and takes it
 // through a band of the outputs, chunk by chunk. More blocks load the weights more often, and more
 // bands transform the tiles more often, which costs no more than to fetch them from another core.

@@ -1,4 +1,4 @@
-// Arithmetic on bytes and shorts. It is included again for each instruction set.
+// Arithmetic on bytes, shorts and bf16. It is included again for each instruction set.
 #if defined(DOPPIO_INTEGERS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef DOPPIO_INTEGERS_INL_H
 #undef DOPPIO_INTEGERS_INL_H
@@ -12,9 +12,14 @@
 
 // Whether this target multiplies integers. Highway 1.0 has no dot products, so they are assembly.
 #undef DOPPIO_INTEGERS
-#if (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3) && !HWY_COMPILER_MSVC
+#undef DOPPIO_BF16
+#define DOPPIO_BF16 (HWY_TARGET == HWY_AVX3 && !HWY_COMPILER_MSVC)
+#if DOPPIO_BF16 || (HWY_TARGET == HWY_AVX2 && !HWY_COMPILER_MSVC)
 #define DOPPIO_INTEGERS 1
 #include <cpuid.h>
+#elif HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128 && defined(__linux__)
+#define DOPPIO_INTEGERS 1
+#include <sys/auxv.h>
 #else
 #define DOPPIO_INTEGERS 0
 #endif
@@ -23,15 +28,32 @@ HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
 
 // Bytes need VNNI for this width of vector. AVX2's own product of bytes saturates.
-inline DType BestIntegers() {
-#if DOPPIO_INTEGERS
-  unsigned a = 0, b = 0, c = 0, d = 0;
-  __get_cpuid_count(7, kLanes == 16 ? 0 : 1, &a, &b, &c, &d);
-  return (kLanes == 16 ? c >> 11 : a >> 4) % 2 != 0 ? DType::kByte : DType::kShort;
+inline Features FindFeatures() {
+#if DOPPIO_INTEGERS && HWY_ARCH_X86
+  static const Features features = [] {  // A virtual machine takes microseconds to answer.
+    unsigned a = 0, b = 0, c = 0, d = 0, more = 0, unused = 0;
+    __get_cpuid_count(7, 0, &a, &b, &c, &d);
+    __get_cpuid_count(7, 1, &more, &unused, &unused, &unused);
+    const auto has = [](unsigned word, int bit) { return (word >> bit) % 2 != 0; };
+    return Features{(kLanes == 16 ? has(c, 11) : has(more, 4)) ? DType::kByte : DType::kShort,
+                    kLanes == 16 && has(more, 5), kLanes == 16 && has(d, 22) && has(d, 25)};
+  }();
+  return features;
+#elif DOPPIO_INTEGERS
+  return {(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? DType::kByte : DType::kFloat};
 #else
-  return DType::kFloat;
+  return {};
 #endif
 }
+
+#if DOPPIO_BF16
+// To the nearest, and to even at a tie.
+HWY_INLINE __m256i ToBf16(Vector v) {
+  __m256i narrow;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(v.raw));
+  return narrow;
+}
+#endif
 
 // Four bytes at any address, in every lane.
 HWY_INLINE Vector SplatWord(const void* from) {
@@ -44,9 +66,20 @@ HWY_INLINE Vector SplatWord(const void* from) {
 template <DType kType>
 HWY_INLINE Vector AddProducts(Vector x, Vector w, Vector sum) {
   if constexpr (kType == DType::kFloat) return hn::MulAdd(x, w, sum);
-#if DOPPIO_INTEGERS
+#if DOPPIO_INTEGERS && HWY_ARCH_ARM
+  // Both sides are signed, so each byte of x counts as 128 less.
+  const Vector moved = hn::Xor(x, hn::BitCast(Floats(), hn::Set(Ints(), int32_t{~0x7F7F7F7F})));
+#ifndef __ARM_FEATURE_DOTPROD
+#define DOPPIO_ALLOW_DOT ".arch armv8.2-a+crypto+dotprod\n"
+#else
+#define DOPPIO_ALLOW_DOT
+#endif
+  asm(DOPPIO_ALLOW_DOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(w.raw), "w"(moved.raw));
+#elif DOPPIO_INTEGERS
   auto total = sum.raw, pairs = w.raw;
-  if constexpr (kType == DType::kShort) {
+  if constexpr (kType == DType::kBfloat16) {
+    asm("vdpbf16ps %1, %2, %0" : "+v"(total) : "v"(w.raw), "v"(x.raw));
+  } else if constexpr (kType == DType::kShort) {
     asm("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0"
         : "+v"(total), "=v"(pairs)
         : "v"(w.raw), "v"(x.raw));
@@ -94,12 +127,7 @@ struct Coder {
 template <int kRows, int kVectors, class Part>
 HWY_INLINE void ApplyEpilogue(const Product::Integers& integers, const Sink& sink,
                               Vector (&v)[kRows][kVectors], int64_t row, int column, Part part) {
-  const auto each = [&](auto matrix, const auto& body) DOPPIO_BODY {
-    auto* at = matrix[row] + column;
-    DOPPIO_UNROLL for (int i = 0; i < kRows; ++i, at = Opaque(at + matrix.pitch)) {
-      DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) body(v[i][j], at + j * kLanes);
-    }
-  };
+  const Places<kRows, kVectors> each{v, row, column};
   DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
     const auto start = hn::LoadU(Ints(), integers.starts + column + j * kLanes);
     const Vector scale = Load(integers.scales + column + j * kLanes);

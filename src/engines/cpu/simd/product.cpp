@@ -1,9 +1,12 @@
 #include "engines/cpu/simd/targets.h"
 // The rest is compiled for each target.
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <numeric>
 
+#include "core/os.h"
+#include "engines/cpu/simd/amx.h"
 #include "engines/cpu/simd/product.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -16,10 +19,6 @@ HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
 namespace {
 
-// A tile is 6 rows by one panel. Its sums take three quarters of the vector registers, of which
-// AVX2 has 16, and AVX-512 and NEON have 32. The rest hold the operands.
-constexpr int kPanelVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
-constexpr int kPanel = kPanelVectors * kLanes;
 // With one vector of columns, six sums would wait for one another.
 constexpr int kTallRows = 11;
 constexpr int kRun = Product::kRun;
@@ -53,6 +52,8 @@ struct Slice {
 
 // ---- Dense
 
+constexpr bool IsInteger(DType type) { return type == DType::kByte || type == DType::kShort; }
+
 // Prefetches the next part of b a little at a time, so that its loads overlap the multiplications.
 struct Lookahead {
   const char* next;
@@ -62,7 +63,7 @@ struct Lookahead {
 template <DType kType, int kRows, int kVectors, class Part>
 HWY_INLINE void Finish(const Slice& s, Vector (&v)[kRows][kVectors], int row, int column,
                        Part part) {
-  if constexpr (kType == DType::kFloat) {
+  if constexpr (!IsInteger(kType)) {
     ApplyEpilogue(s.sink, v, row, column, part, s.whole.sink_rows);
   } else {
     ApplyEpilogue(*s.whole.integers, s.sink, v, row, column, part);
@@ -72,7 +73,7 @@ HWY_INLINE void Finish(const Slice& s, Vector (&v)[kRows][kVectors], int row, in
 // For the panel that ends within a vector.
 template <DType kType, int kRows>
 HWY_NOINLINE void StoreRagged(const Slice& s, const float* sums, int row, int column) {
-  ForVectors(column, s.whole.columns, [&](auto part, int at) DOPPIO_BODY {
+  ForVectors(column, Min(column + kPanel, s.whole.columns), [&](auto part, int at) DOPPIO_BODY {
     Vector v[kRows][1];
     DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) v[i][0] = Load(sums + i * kPanel + at - column);
     Finish<kType>(s, v, row, at, part);
@@ -83,7 +84,7 @@ HWY_NOINLINE void StoreRagged(const Slice& s, const float* sums, int row, int co
 template <DType kType, int kRows, int kVectors>
 HWY_NOINLINE void Tiles(const Slice& s, int row, int column, int end, Lookahead& ahead) {
   constexpr int kWidth = kVectors * kLanes;
-  using Element = std::conditional_t<kType == DType::kFloat, float, uint8_t>;
+  using Element = std::conditional_t<IsInteger(kType), uint8_t, float>;
   const Element* a[kRows];
   DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) a[i] = s.Row<Element>(row + i);
   for (; column < end; column += kWidth) {
@@ -289,44 +290,129 @@ bool IsSparse(const Slice& s) {
   return 1.1 * non_zeros / kSamples + 11 * CeilDiv(s.depth, kRun) < s.depth;
 }
 
-// ---- Transposing
+#if DOPPIO_BF16
 
-// Four columns of as many rows as D has blocks of four lanes, from every fourth row.
-template <class D>
-HWY_INLINE hn::Vec<D> LoadBlocks(D d, const float* const* rows, int column) {
-  constexpr int kHalf = static_cast<int>(hn::MaxLanes(D())) / 2;
-  if constexpr (kHalf <= 2) {
-    return hn::LoadU(d, rows[0] + column);
-  } else {
-    const hn::Half<D> half;
-    return Combine(d, LoadBlocks(half, rows + kHalf, column), LoadBlocks(half, rows, column));
+// ---- Staged. AMX reads a in dense rows, and bf16 needs it rounded. So a few rows at a time are
+// copied to the first-level cache.
+
+constexpr int kStagedRows = 48, kStagedWords = 256, kStagedPitch = kStagedWords + 3 * kLine;
+using Staged = float[kStagedRows][kStagedPitch];
+
+// Copies `depth` floats or words of each row, from `first`, and pads them with zeros to a tile.
+template <DType kType>
+void Stage(const Product& p, int row, int rows, int first, int depth, Staged& to) {
+  constexpr int kUnit = kType == DType::kByte ? 1 : 4, kSize = kType == DType::kByte ? 4 : 2;
+  const auto steps = hn::Mul(hn::Iota(Ints(), 0), hn::Set(Ints(), 4 / kUnit));
+  for (int k = 0, count = 0; k < depth; k += count) {
+    const int offset = p.depth_offsets ? p.depth_offsets[first + k] : first + k;
+    __mmask16 run = hn::FirstN(Ints(), Min(depth - k, kLanes)).raw;
+    if (p.depth_offsets != nullptr) {
+      run = _mm512_mask_cmpeq_epi32_mask(run,
+                                         _mm512_maskz_loadu_epi32(run, p.depth_offsets + first + k),
+                                         hn::Add(steps, hn::Set(Ints(), offset)).raw);
+    }
+    count = std::countr_one(run);
+    run = (1U << count) - 1;
+    const char* a = reinterpret_cast<const char*>(p.a) + int64_t{offset} * kUnit;
+    char* into = reinterpret_cast<char*>(to[0]) + int64_t{k} * kSize;
+    for (int i = 0; i < rows; ++i, into += sizeof(to[0])) {
+      const Vector v{_mm512_maskz_loadu_ps(run, a + int64_t{p.row_offsets[row + i]} * kUnit)};
+      if constexpr (kType == DType::kByte) {
+        _mm512_storeu_ps(into, v.raw);
+      } else {
+        _mm256_storeu_epi16(into, ToBf16(v));
+      }
+    }
+  }
+  for (int i = 0; i < rows && depth * kSize % 64 != 0; ++i)
+    _mm512_storeu_ps(reinterpret_cast<char*>(to[i]) + int64_t{depth} * kSize, Zeros().raw);
+}
+
+// With AVX-512's own products of bf16.
+void MultiplyInBf16(const Product& p) {
+  HWY_ALIGN Staged a;
+  int offsets[kStagedRows];
+  for (int i = 0; i < kStagedRows; ++i) offsets[i] = i * kStagedPitch;
+  const int depth = RoundUp(CeilDiv(p.depth, CeilDiv(p.depth, 2 * kStagedWords)), 2 * kLanes);
+  const int block = RoundUp(CeilDiv(p.rows, CeilDiv(p.rows, kStagedRows)), Product::kTileRows);
+  for (int first = 0; first < p.depth; first += depth) {
+    const int count = Min(depth, p.depth - first);
+    for (int row = 0; row < p.rows; row += block) {
+      Product part = p;
+      part.rows = Min(block, p.rows - row);
+      part.row_offsets = offsets;
+      part.sink_rows = p.sink_rows ? p.sink_rows + row : nullptr;
+      Stage<DType::kBfloat16>(p, row, part.rows, first, count, a);
+      const Sink sink = p.sink.From(p.sink_rows ? 0 : row, 0);
+      MultiplyDense<DType::kBfloat16>({part, first / 2, CeilDiv(count, 2), a[0], kCounting.data(),
+                                       p.b, sink.Term(first == 0, first + count == p.depth)},
+                                      0, part.rows, 0);
+    }
   }
 }
 
-// Turns kLanes rows into a vector for each column, and calls put(column, vector).
-template <class Put>
-HWY_INLINE void TransposeRows(const float* const* rows, int columns, const Put& put) {
-#if HWY_TARGET != HWY_SCALAR
-  const Floats d;
-  for (int next = 0; next < columns && columns >= 4; next += 4) {
-    const int column = Min(next, columns - 4);
-    Vector v[4];
-    DOPPIO_UNROLL for (int i = 0; i < 4; ++i) v[i] = LoadBlocks(d, rows + i, column);
-    const Vector low[] = {hn::InterleaveLower(d, v[0], v[2]), hn::InterleaveLower(d, v[1], v[3])};
-    const Vector high[] = {hn::InterleaveUpper(d, v[0], v[2]), hn::InterleaveUpper(d, v[1], v[3])};
-    put(column, hn::InterleaveLower(d, low[0], low[1]));
-    put(column + 1, hn::InterleaveUpper(d, low[0], low[1]));
-    put(column + 2, hn::InterleaveLower(d, high[0], high[1]));
-    put(column + 3, hn::InterleaveUpper(d, high[0], high[1]));
+// Adds the products of 32 rows of a and one panel of b to their sums.
+template <DType kType>
+void AddPanel(const Staged& a, int rows, int words, ConstMatrix b, bool starts, float* sums) {
+  for (int column = 0; column < b.pitch; column += 2 * kLanes) {
+    const auto multiply = [&](auto* kernel) {
+      kernel({a[0], kStagedPitch}, b.From(0, column), words, {sums + column, kPanel}, starts);
+    };
+    if (column + kLanes < b.pitch) {
+      multiply(rows > amx::kRows ? amx::Multiply<kType, 2, 2> : amx::Multiply<kType, 1, 2>);
+    } else {
+      multiply(rows > amx::kRows ? amx::Multiply<kType, 2, 1> : amx::Multiply<kType, 1, 1>);
+    }
   }
-  if (columns >= 4) return;
+}
+
+template <DType kType>
+HWY_NOINLINE void FinishPanel(const Slice& s, const float* sums, int row, int rows, int column) {
+  constexpr int kRows = 4;
+  int i = 0;
+  for (; i + kRows <= rows && column + kPanel <= s.whole.columns; i += kRows) {
+    Vector v[kRows][kPanelVectors];
+    DOPPIO_UNROLL for (int n = 0; n < kRows * kPanelVectors; ++n)
+        v[n / kPanelVectors][n % kPanelVectors] = Load(sums + i * kPanel + n * kLanes);
+    Finish<kType>(s, v, row + i, column, Whole());
+  }
+  for (; i + Product::kTileRows <= rows; i += Product::kTileRows)
+    StoreRagged<kType, Product::kTileRows>(s, sums + i * kPanel, row + i, column);
+  for (; i < rows; ++i) StoreRagged<kType, 1>(s, sums + i * kPanel, row + i, column);
+}
+
+// All the rows pass by one chunk of b, which stays in the second-level cache, before the next.
+template <DType kType>
+void MultiplyOnAmx(const Product& p) {
+  constexpr int kRows = 2 * amx::kRows, kMostPanels = 8, kChunkWords = 192 << 10;
+  constexpr int kPerWord = kType == DType::kByte ? 1 : 2;
+  const amx::Scope scope;
+  HWY_ALIGN Staged a;
+  HWY_ALIGN float sums[kMostPanels][kRows * kPanel];
+  const Slice s{p, 0, p.depth, p.a, p.depth_offsets, p.b, p.sink};
+  const int words = CeilDiv(p.depth, kPerWord), panels = CeilDiv(p.columns, kPanel);
+  const int slice = RoundUp(CeilDiv(words, CeilDiv(words, kStagedWords)), Product::kAmxDepth);
+  const int most = std::clamp(kChunkWords / kPanel / words, 1, kMostPanels);
+  const int chunk = CeilDiv(panels, CeilDiv(panels, most)) * kPanel;
+  for (int left = 0; left < p.columns; left += chunk) {
+    for (int row = 0; row < p.rows; row += kRows) {
+      const int rows = Min(kRows, p.rows - row);
+      for (int first = 0; first < words; first += slice) {
+        const int count = Min(slice, words - first);
+        Stage<kType>(p, row, rows, first * kPerWord,
+                     Min(count * kPerWord, p.depth - first * kPerWord), a);
+        for (int column = left; column < Min(left + chunk, p.columns); column += kPanel) {
+          const ConstMatrix b{s.Panel(column), Min(kPanel, RoundUp(p.columns - column, kLanes))};
+          float* own = sums[(column - left) / kPanel];
+          AddPanel<kType>(a, rows, count, b.From(first, 0), first == 0, own);
+          if (first + count == words) FinishPanel<kType>(s, own, row, rows, column);
+        }
+      }
+    }
+  }
+}
+
 #endif
-  for (int column = 0; column < columns; ++column) {
-    float lanes[kLanes];
-    for (int i = 0; i < kLanes; ++i) lanes[i] = rows[i][column];
-    put(column, Load(lanes));
-  }
-}
 
 }  // namespace
 
@@ -334,11 +420,18 @@ int VectorLanes() { return kLanes; }
 int PanelLanes() { return kPanel; }
 
 void RunProduct(const Product& p) {
+#if DOPPIO_BF16
+  if (p.in_bf16 && p.depth >= Product::kAmxDepth)
+    return HasAmx() ? MultiplyOnAmx<DType::kBfloat16>(p) : MultiplyInBf16(p);
+  if (p.integers != nullptr && p.integers->type == DType::kByte && p.rows > Product::kTileRows &&
+      HasAmx())
+    return MultiplyOnAmx<DType::kByte>(p);
+#endif
 #if DOPPIO_INTEGERS
   if (p.integers != nullptr) {
     const Slice s{p, 0, p.depth, p.a, p.depth_offsets, p.b, p.sink};
     if (p.integers->type == DType::kByte) return MultiplyDense<DType::kByte>(s, 0, p.rows, 0);
-    return MultiplyDense<DType::kShort>(s, 0, p.rows, 0);
+    if constexpr (HWY_ARCH_X86) return MultiplyDense<DType::kShort>(s, 0, p.rows, 0);
   }
 #endif
   const int slices = Max(CeilDiv(p.depth, kMaxDepth), 1);
@@ -399,63 +492,6 @@ void RunRowProduct(const RowProduct& p) {
   });
 }
 
-void RunTranspose(const Transpose& transpose) {
-  constexpr int kColumns = 128;  // So that half-written lines of `to` stay in the cache.
-  const Transpose t = transpose;
-  for (int64_t repeat = 0; repeat < t.repeats; ++repeat) {
-    for (int first = 0; first < t.columns; first += kColumns) {
-      const int columns = Min(kColumns, t.columns - first);
-      const ConstMatrix from = t.from.From(0, repeat * t.repeat_stride + first);
-      for (int row = 0; row < t.rows; row += kLanes) {
-        const float* rows[kLanes];
-        DOPPIO_UNROLL for (int i = 0; i < kLanes; ++i) {
-          const int index = Min(row + i, t.rows - 1);
-          rows[i] = from[t.row_indices ? t.row_indices[index] : index];
-        }
-        const Matrix<float> to = t.to.From(repeat * t.columns + first, row);
-        const int count = t.rows - row;
-        if (count >= kLanes) {
-          TransposeRows(rows, columns, [&](int j, Vector v) DOPPIO_BODY { Store(v, to[j]); });
-          continue;
-        }
-        TransposeRows(rows, columns, [&](int j, Vector v) DOPPIO_BODY {
-          if (!t.pads) return Rest{count}.Store(v, to[j]);
-          Store(hn::IfThenElseZero(hn::FirstN(Floats(), count), v), to[j]);
-        });
-      }
-    }
-  }
-}
-
-void RunPack(const Pack& pack) {
-  constexpr int kRows = 8;  // Of the source at once, each a stream for the hardware to prefetch.
-  const Pack p = pack;
-  for (int first = 0; first < p.depth; first += p.transposed ? p.depth : kRows) {
-    for (int column = 0; column < p.columns; column += p.panel) {
-      const int count = Min(p.panel, p.columns - column);
-      const Matrix<float> to{p.to + int64_t{column} * p.depth, RoundUp(count, kLanes)};
-      if (p.transposed) {
-        RunTranspose({.rows = count,
-                      .columns = p.depth,
-                      .from = p.from.From(column, 0),
-                      .to = to,
-                      .pads = true});
-        continue;
-      }
-      for (int k = first; k < Min(first + kRows, p.depth); ++k) {
-        const float* from = p.from[p.row_indices ? p.row_indices[k] : k] + column;
-        const auto copy = [&](auto part, int j)
-                              DOPPIO_BODY { Store(part.Load(from + j), to[k] + j); };
-        if (count == kPanel) {
-          ForVectors(0, kPanel, copy);
-        } else {
-          ForVectors(0, count, copy);
-        }
-      }
-    }
-  }
-}
-
 }  // namespace doppio::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -464,15 +500,19 @@ namespace doppio::cpu {
 
 HWY_EXPORT(VectorLanes);
 HWY_EXPORT(PanelLanes);
-HWY_EXPORT(BestIntegers);
-DType IntegerType() { return HWY_DYNAMIC_DISPATCH(BestIntegers)(); }
+HWY_EXPORT(FindFeatures);
+DType IntegerType() { return HWY_DYNAMIC_DISPATCH(FindFeatures)().integers; }
+bool HasBf16() { return HWY_DYNAMIC_DISPATCH(FindFeatures)().bf16; }
+bool HasAmx() {
+  if (!HWY_DYNAMIC_DISPATCH(FindFeatures)().amx) return false;
+  static const bool is_allowed = AllowTileRegisters();
+  return is_allowed;
+}
 int Lanes() { return HWY_DYNAMIC_DISPATCH(VectorLanes)(); }
 int PanelWidth() { return HWY_DYNAMIC_DISPATCH(PanelLanes)(); }
 
 DOPPIO_EXPORT(Product)
 DOPPIO_EXPORT(RowProduct)
-DOPPIO_EXPORT(Transpose)
-DOPPIO_EXPORT(Pack)
 
 }  // namespace doppio::cpu
 #endif

@@ -11,14 +11,26 @@ namespace doppio::cpu {
 // to be, and is padded with zeros.
 int PanelWidth();
 
-// What an integer Product multiplies: bytes with VNNI, shorts with AVX2, or else floats.
+struct Features {
+  DType integers = DType::kFloat;
+  bool bf16 = false, amx = false;
+};
+
+// What an integer Product multiplies: bytes with VNNI or NEON's dot products, shorts with AVX2, or
+// else floats.
 DType IntegerType();
+
+// Whether this CPU multiplies in bf16, and whether it has AMX's tiles for that and for bytes.
+bool HasBf16();
+bool HasAmx();
 
 // sink = a * b, where a(i, k) = a[row_offsets[i] + depth_offsets[k]]. The two tables make a
 // transposed matrix, or all the windows of an image, without a copy.
 struct Product {
   static constexpr int kTileRows = 6;
   static constexpr int kRun = 64;
+  // AMX takes this many words of depth at once, and may read that far beyond an integer b.
+  static constexpr int kAmxDepth = 16;
 
   int rows = 0, columns = 0, depth = 0;
   const float* a = nullptr;
@@ -28,6 +40,7 @@ struct Product {
   // depth offsets that are consecutive within each kRun.
   bool skips_zeros = false;
   const float* b = nullptr;  // Packed. What follows it in memory is prefetched.
+  bool in_bf16 = false;      // As b's Pack had it. Then a is rounded too, and best has long runs.
   Sink sink;
   const int* sink_rows = nullptr;  // Absent for 0, 1, 2...
   // For several products that differ only by these distances.
@@ -83,6 +96,9 @@ struct Pack {
   const int* row_indices = nullptr;  // Unless it is transposed: which row of `from` each k means.
   float* to = nullptr;
   int panel = PanelWidth();
+  // Each word of a panel then has a pair of its rows, padded with zeros to whole tiles. With less
+  // depth than Product::kAmxDepth there is no room for that, and both sides stay floats.
+  bool in_bf16 = false;
 
   void Run() const;
 };

@@ -32,6 +32,11 @@ using Bytes = hn::Rebind<uint8_t, Floats>;
 using Vector = hn::Vec<Floats>;
 constexpr int kLanes = static_cast<int>(hn::MaxLanes(Floats()));
 
+// A Product's tile is 6 rows by one panel. Its sums take three quarters of the vector registers, of
+// which AVX2 has 16, and AVX-512 and NEON have 32. The rest hold the operands.
+constexpr int kPanelVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
+constexpr int kPanel = kPanelVectors * kLanes;
+
 constexpr int kLine = 16;  // The floats in a cache line.
 
 HWY_INLINE Vector Splat(float value) { return hn::Set(Floats(), value); }
@@ -126,18 +131,31 @@ HWY_INLINE Vector Gated(Vector v, Vector gate, Vector slope) {
   return hn::IfThenElse(hn::Gt(gate, Zeros()), v, hn::Mul(v, slope));
 }
 
-// Applies the epilogue to v[i][j], and stores it at `column` + j vectors, in row `row` + i or else
-// in the one that `table` lists there.
-template <bool kStores = true, int kRows, int kVectors, class Part = Whole>
-HWY_INLINE void ApplyEpilogue(const Sink& sink, Vector (&v)[kRows][kVectors], int64_t row,
-                              int column, Part part = {}, const int* table = nullptr) {
-  const auto each = [&](auto matrix, const auto& body) DOPPIO_BODY {
+// v[i][j] belongs at `column` + j vectors, in row `row` + i or else in the one that `table` lists
+// there.
+template <int kRows, int kVectors>
+struct Places {
+  Vector (&v)[kRows][kVectors];
+  int64_t row;
+  int column;
+  const int* table = nullptr;
+
+  // Calls body(vector, its address in the matrix).
+  template <class M, class Body>
+  HWY_INLINE void operator()(M matrix, const Body& body) const {
     auto* at = matrix[row] + column;
     DOPPIO_UNROLL for (int i = 0; i < kRows; ++i, at += matrix.pitch) {
       at = Opaque(table != nullptr ? matrix[table[row + i]] + column : at);
       DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) body(v[i][j], at + j * kLanes);
     }
-  };
+  }
+};
+
+// Applies the epilogue to v, and stores it at its Places.
+template <bool kStores = true, int kRows, int kVectors, class Part = Whole>
+HWY_INLINE void ApplyEpilogue(const Sink& sink, Vector (&v)[kRows][kVectors], int64_t row,
+                              int column, Part part = {}, const int* table = nullptr) {
+  const Places<kRows, kVectors> each{v, row, column, table};
   const auto add = [&](Vector& x, const float* at) DOPPIO_BODY { x = hn::Add(x, part.Load(at)); };
   const auto all = [&](const auto& body) DOPPIO_BODY {
     DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {

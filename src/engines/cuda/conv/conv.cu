@@ -10,6 +10,7 @@ namespace doppio::cuda {
 namespace {
 
 ConvTiles TilesFor(Precision precision, unsigned features) {
+  if (precision == Precision::kInt8) return Int8ConvTiles(features);
   if (precision == Precision::kBf16) return Bf16ConvTiles(features);
   if (precision == Precision::kFp16) return Fp16ConvTiles(features);
   return precision == Precision::kTf32 ? Tf32ConvTiles(features) : ExactConvTiles(features);
@@ -63,7 +64,7 @@ std::optional<Kernel> MakeConv(const PackedConv& op, const ConvTiles& tiles, int
   const int shared_bytes = Max(tile.shared_bytes, spreads ? device.block_shared_bytes * 9 / 16 : 0);
   if (ResidentBlocks(tile.kernel, tile.threads, shared_bytes) == 0) return std::nullopt;
   const auto run = [=, &op](const KernelContext& context) {
-    const EpilogueParams whole(op.y, op.epilogue, op.stats, context.scratch);
+    const auto whole = EpilogueParams(op.y, op.epilogue, op.stats, context.scratch).Scaled(op);
     EpilogueParams view = whole;
     for (ConvProblem p : phases) {
       p.x = Rows(op.x);
@@ -109,7 +110,8 @@ Implementations ConvKernels(Precision precision) {
   const auto make = [precision](const PackedConv& op, int variant) -> std::optional<Kernel> {
     if (op.NeedsPatches()) return std::nullopt;
     // What feeds a label stays float in a 16-bit plan.
-    const Precision own = op.x->type == NarrowType(precision) ? precision : Precision::kFp32;
+    Precision own = op.x->type == NarrowType(precision) ? precision : Precision::kFp32;
+    if (op.x->levels) own = Precision::kInt8;
     return MakeConv(op, TilesFor(own, FeaturesOf(op.epilogue, op.stats)), variant);
   };
   const auto variants = 1 + static_cast<int>(TilesFor(precision, 0).size());

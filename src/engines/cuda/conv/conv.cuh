@@ -157,7 +157,7 @@ __device__ void MultiplyExactly(float (&d)[kColumns / 2], const std::byte* a, co
 
 // Starts one step by wgmma.
 template <class T, int kCount>
-__device__ __forceinline__ void StartWgmma(float (&d)[kCount], const std::byte* a,
+__device__ __forceinline__ void StartWgmma(Sum<T> (&d)[kCount], const std::byte* a,
                                            const std::byte* b) {
   const int row = threadIdx.x / kWarp * 16;
   const uint64_t filters = MatrixDescriptor(SharedAddress(b));
@@ -246,7 +246,7 @@ __device__ __forceinline__ void Convolve(const ConvProblem& p, const EpiloguePar
     auto pending = epilogue.template Locate<16>(p, p.Directed<kRows>(view, pixel) + row);
     if (Tile::kFetchesEarly) epilogue.FetchFirst(pending);
     epilogue.Prefetch(pending, Tile::kFetchesEarly);
-    float d[Tile::kWarpRows / 16][kWarpColumns / 2] = {};
+    Sum<T> d[Tile::kWarpRows / 16][kWarpColumns / 2] = {};
     if constexpr (Tile::kInstruction == Instruction::kMma) {
       MultiplySteps<T>(d, p.steps, reader, loader,
                        [&](auto& to, const std::byte* stage, int slice) {
@@ -283,7 +283,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
 
 template <class T, class Tile>
 ConvTile TileOf(unsigned features, int stages = Tile::kStages) {
-  return WithFeatures(features, [=](auto compiled) {
+  return WithFeatures<T>(features, [=](auto compiled) {
     return ConvTile{ConvKernel<T, compiled(), Tile>,
                     Tile::kRows,
                     Tile::kColumns,
@@ -304,16 +304,24 @@ ConvTile TileOf(unsigned features) {
 template <class T>
 ConvTiles ConvTilesOf(unsigned features) {
   constexpr Instruction kWgmma = Instruction::kWgmma, kMma = Instruction::kMma;
-  if (TargetDevice().wgmma) {
-    return {TileOf<T, kWgmma, 128, 32, 4>(features), TileOf<T, kWgmma, 128, 64, 4>(features),
-            TileOf<T, kWgmma, 128, 96, 3>(features), TileOf<T, kWgmma, 128, 128, 3>(features)};
-  }
   ConvTiles tiles;
+  const auto add = [&]<class Tile>(Tile, int stages = Tile::kStages) {
+    // A warp's columns are whole bands.
+    if constexpr (Tile::kWarpColumns % (4 * kLanes<T>) == 0)
+      tiles.push_back(TileOf<T, Tile>(features, stages));
+  };
+  if (TargetDevice().wgmma) {
+    add(Tiling<kWgmma, 128, 32, 4>{});
+    add(Tiling<kWgmma, 128, 64, 4>{});
+    add(Tiling<kWgmma, 128, 96, 3>{});
+    add(Tiling<kWgmma, 128, 128, 3>{});
+    return tiles;
+  }
   for (const int stages : {3, 2}) {
-    tiles.push_back(TileOf<T, Tiling<kMma, 128, 32, 0, 4, 1, 4>>(features, stages));
-    tiles.push_back(TileOf<T, Tiling<kMma, 128, 64, 0, 4, 1, 3>>(features, stages));
-    tiles.push_back(TileOf<T, Tiling<kMma, 64, 128, 0, 2, 2, 3>>(features, stages));
-    tiles.push_back(TileOf<T, Tiling<kMma, 128, 128, 0, 2, 2, 2>>(features, stages));
+    add(Tiling<kMma, 128, 32, 0, 4, 1, 4>{}, stages);
+    add(Tiling<kMma, 128, 64, 0, 4, 1, 3>{}, stages);
+    add(Tiling<kMma, 64, 128, 0, 2, 2, 3>{}, stages);
+    add(Tiling<kMma, 128, 128, 0, 2, 2, 2>{}, stages);
   }
   return tiles;
 }

@@ -101,13 +101,13 @@ __host__ __device__ constexpr int ColumnOf(int channel) {
 
 // The epilogue of one warp's part of a tile of kColumns channels, in a block of kWarps such warps.
 // The warp has kParts groups of 16 rows. To bound its registers, a thread handles at
-// most kMostPackets at once.
+// most kMostPackets vectors at once. T is the type of the product's operands.
 template <class T, unsigned kFeatures, int kColumns, int kWarps, int kParts = 1,
           int kMostPackets = 8>
-class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
+class TileEpilogue : public EpilogueWriter<Real<T>, kLanes<T>, kFeatures> {
  public:
   static constexpr int V = kLanes<T>;
-  using Base = EpilogueWriter<T, V, kFeatures>;
+  using Base = EpilogueWriter<Real<T>, V, kFeatures>;
   static constexpr int kSharedBytes =
       (Base::kTableRows + ((kFeatures & kStats) == 0 ? 0 : 2 * kWarps)) * kColumns * sizeof(float);
 
@@ -125,8 +125,9 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
   }
 
   static constexpr int kOwnRows = 2 * kParts, kAllBands = kColumns / Base::kBandChannels;
+  static constexpr int kVectors = kOwnRows * kAllBands * sizeof(Real<T>) / sizeof(T);
   static constexpr int kBands =
-      kAllBands / std::bit_ceil<unsigned>(CeilDiv(kOwnRows * kAllBands, kMostPackets));
+      Max<int>(kAllBands / std::bit_ceil<unsigned>(CeilDiv(kVectors, kMostPackets)), 1);
   static_assert(kAllBands % kBands == 0);
 
   // A thread's place in a tile, and a load that is under way. The residual, the gate and x use the
@@ -159,18 +160,19 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
 
   // Prefetches the epilogue's images into L2, except one that FetchFirst() has loaded in full.
   __device__ void Prefetch(const Pending& pending, bool has_fetched) const {
-    const int c = first_ + thread_ % 4 * (kRowBytes / sizeof(T));
+    const int size = this->Has(kByteResidual) ? 1 : sizeof(Real<T>);
+    const int c = first_ + thread_ % 4 * (kRowBytes / size);
     Each<3, 1>([&](int i, int /*j*/) {
       const Feature feature = i == 0 ? kResidual : (i == 1 ? kGate : kGradients);
       if (!this->Has(feature) || (has_fetched && kBands == kAllBands && IsFirst(feature))) return;
       for (const int row : pending.place.rows) {
-        const std::byte* line = view_.Input(feature).template At<T>(row, c);
+        const std::byte* line = view_.Input(feature).template At<uint8_t>(row, c * size);
         if (row >= 0 && c < end_) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
       }
     });
   }
 
-  __device__ void Apply(Pending& pending, const float (&d)[kParts][kColumns / 2]) const {
+  __device__ void Apply(Pending& pending, const Sum<T> (&d)[kParts][kColumns / 2]) const {
     auto& place = pending.place;
     const auto input = [&](Feature feature) -> const auto& {
       if (this->Has(feature) && !IsFirst(feature))
@@ -188,16 +190,19 @@ class TileEpilogue : public EpilogueWriter<T, kLanes<T>, kFeatures> {
       float v[kOwnRows * kBands][V];
       Each<kOwnRows * kBands, V>([&](int n, int i) {
         const int r = n / kBands;
-        v[n][i] = d[r / 2][(band + n % kBands) * 2 * V + i / 2 * 4 + r % 2 * 2 + i % 2];
+        v[n][i] =
+            BitCast<float>(d[r / 2][(band + n % kBands) * 2 * V + i / 2 * 4 + r % 2 * 2 + i % 2]);
       });
       const auto y = Base::Store(v, place, input);
-      if (!this->takes_stats()) continue;
-      const auto& x = input(kGradients);  // Else the gate is still there.
+      if constexpr ((kFeatures & kStats) != 0) {
+        if (!this->takes_stats()) continue;
+        const auto& x = input(kGradients);  // Else the gate is still there.
 #pragma unroll
-      for (int b = 0; b < kBands; ++b) {
-        float sums[2 * V] = {};
-        Base::AddToStats(y, x, place, b, sums);
-        AddUp(sums, place.c - first_ + b * Base::kBandChannels);
+        for (int b = 0; b < kBands; ++b) {
+          float sums[2 * V] = {};
+          Base::AddToStats(y, x, place, b, sums);
+          AddUp(sums, place.c - first_ + b * Base::kBandChannels);
+        }
       }
     }
   }
@@ -252,16 +257,23 @@ struct ConvTile {
 
 using ConvTiles = std::vector<ConvTile>;
 
+template <unsigned kFeatures>
+using FeatureSet = std::integral_constant<unsigned, kFeatures>;
+
 // Returns visit(features), where the argument is the epilogue's features as a compile-time
 // constant.
-template <class Visit>
+template <class T, class Visit>
 auto WithFeatures(unsigned features, const Visit& visit) {
-  if ((features & kSlope) != 0) return visit(std::integral_constant<unsigned, kWithSlope>{});
-  if ((features & kFunctor) != 0) return visit(std::integral_constant<unsigned, kWithFunctor>{});
-  if ((features & kMoments) != 0) return visit(std::integral_constant<unsigned, kWithMoments>{});
-  if ((features & kGradients) != 0)
-    return visit(std::integral_constant<unsigned, kWithGradients>{});
-  return visit(std::integral_constant<unsigned, kWithoutStats>{});
+  if constexpr (sizeof(T) == 1) {
+    if ((features & kFunctor) != 0) return visit(FeatureSet<kOfIntegers | kFunctor>{});
+    return visit(FeatureSet<kOfIntegers>{});
+  } else {
+    if ((features & kSlope) != 0) return visit(FeatureSet<kWithSlope>{});
+    if ((features & kFunctor) != 0) return visit(FeatureSet<kWithFunctor>{});
+    if ((features & kMoments) != 0) return visit(FeatureSet<kWithMoments>{});
+    if ((features & kGradients) != 0) return visit(FeatureSet<kWithGradients>{});
+    return visit(FeatureSet<kWithoutStats>{});
+  }
 }
 
 // Each is in a file of its own, so that they compile in parallel.
@@ -269,5 +281,6 @@ ConvTiles ExactConvTiles(unsigned features);
 ConvTiles Tf32ConvTiles(unsigned features);
 ConvTiles Bf16ConvTiles(unsigned features);
 ConvTiles Fp16ConvTiles(unsigned features);
+ConvTiles Int8ConvTiles(unsigned features);
 
 }  // namespace doppio::cuda

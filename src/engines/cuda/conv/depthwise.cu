@@ -298,7 +298,7 @@ struct Arrangement {
                 .strips = Divisor(CeilDiv(across, choice.second))} {
     constexpr int kStart = 2;
     const int64_t columns = y->items() * problem.strips.value;
-    const int64_t words = CeilDiv(y->channels() * SizeOf(y->type), int64_t{sizeof(uint32_t)});
+    const int64_t words = CeilDiv(x->channels() * SizeOf(x->type), int64_t{sizeof(uint32_t)});
     grid = ChannelLoopGrid(kernel, steps * columns, words);
     problem.columns = {steps, columns, 1, static_cast<int>(grid.blocks.x * grid.threads.y), kStart};
     grid.blocks.x = Min(grid.blocks.x, CeilDiv<unsigned>(problem.columns.count, grid.threads.y));
@@ -307,8 +307,11 @@ struct Arrangement {
 
 std::optional<Kernel> MakeDepthwise(const Depthwise& op) {
   const auto choice = KernelFor(
-      op.y->type, op.window, [&]<class T, int kSide, int kStride>(Kind<T, kSide, kStride>) {
+      op.source.x->type, op.window, [&]<class T, int kSide, int kStride>(Kind<T, kSide, kStride>) {
         constexpr int R = kSide == 3 ? (kStride == 1 ? 7 : 4) : 4 / kStride;
+        constexpr unsigned kRounding = kBias | kFunctor | kBytes;
+        if (op.y->levels)
+          return std::pair{&DepthwiseKernel<__nv_bfloat16, kSide, kStride, R, kRounding>, R};
         return std::pair{op.epilogue.functor.empty()
                              ? &DepthwiseKernel<T, kSide, kStride, R, kBias | kMoments>
                              : &DepthwiseKernel<T, kSide, kStride, R, kBias | kFunctor>,

@@ -139,35 +139,38 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
 struct Choice {
   void (*kernel)(PatchProblem, PatchOutput);
-  void (*functor_kernel)(PatchProblem, PatchOutput);
   int rows, columns, warps;  // Each warp has `rows` results.
 };
 
-template <class T, int kRows, int kColumns>
-void AddChoices(std::vector<Choice>& choices) {
-  for (int warps = 4; warps * kWarp <= kMostThreads; warps *= 2)
-    choices.push_back({PatchConvKernel<T, kRows, kColumns, kPatchFeatures>,
-                       PatchConvKernel<T, kRows, kColumns, kResidual | kFunctor>, kRows, kColumns,
-                       warps});
+// The first needs the least memory.
+template <class T, unsigned kFeatures>
+std::vector<Choice> ChoicesOf() {
+  std::vector<Choice> choices;
+  for (Choice choice : {Choice{PatchConvKernel<T, 16, 32, kFeatures>, 16, 32},
+                        Choice{PatchConvKernel<T, 32, 32, kFeatures>, 32, 32},
+                        Choice{PatchConvKernel<T, 32, 64, kFeatures>, 32, 64}}) {
+    for (choice.warps = 4; choice.warps * kWarp <= kMostThreads; choice.warps *= 2)
+      choices.push_back(choice);
+  }
+  return choices;
 }
 
-// The first needs the least memory.
-std::vector<Choice> ChoicesFor(DType type) {
-  return WithType(type, []<class T>(T) {
-    std::vector<Choice> choices;
-    AddChoices<T, 16, 32>(choices);
-    AddChoices<T, 32, 32>(choices);
-    AddChoices<T, 32, 64>(choices);
-
-    return choices;
+std::vector<Choice> ChoicesFor(const PackedConv& op) {
+  const bool has_functor = !op.epilogue.functor.empty();
+  if ((op.pool ? op.pool->y : (op.depthwise ? op.depthwise->y : op.y))->levels) {
+    return has_functor ? ChoicesOf<__nv_bfloat16, kResidual | kFunctor | kBytes>()
+                       : ChoicesOf<__nv_bfloat16, kResidual | kBytes>();
+  }
+  return WithType(op.w->type, [&]<class T>(T) {
+    return has_functor ? ChoicesOf<T, kResidual | kFunctor>() : ChoicesOf<T, kPatchFeatures>();
   });
 }
 
 // The tiles and the shared memory, if they fit.
 std::optional<PatchProblem> Arrange(const PackedConv& op, const Choice& choice) {
   const int most_bytes = TargetDevice().block_shared_bytes;
-  const int size = SizeOf(op.y->type), pixels = choice.rows * choice.warps;
-  if (op.spread[0] > 1 || op.spread[1] > 1 || op.groups > 1 || op.stats.gradients ||
+  const int size = SizeOf(op.w->type), pixels = choice.rows * choice.warps;
+  if (op.spread[0] > 1 || op.spread[1] > 1 || op.groups > 1 || op.stats.gradients || op.x->levels ||
       !HasSmallWindow(op.window) || op.w->shape.Count(1) * size * choice.columns > most_bytes)
     return std::nullopt;
   PatchProblem p{.steps = static_cast<int>(CeilDiv(op.w->shape.Count(1) * size, 4 * kUnitBytes))};
@@ -189,7 +192,7 @@ std::optional<PatchProblem> Arrange(const PackedConv& op, const Choice& choice) 
 
 PatchOutput OutputOf(const PackedConv& op, const Patches& patches, const Choice& choice,
                      void* scratch) {
-  const int threads = choice.warps * kWarp, vectors = choice.columns / VectorLanes(op.y->type);
+  const int threads = choice.warps * kWarp, vectors = choice.columns / VectorLanes(op.w->type);
   const EpilogueParams view(op.y, op.epilogue, op.stats, scratch);
   const Plane &results = patches.results, &outputs = patches.outputs;
   PatchOutput out{
@@ -218,7 +221,7 @@ PatchOutput OutputOf(const PackedConv& op, const Patches& patches, const Choice&
 std::optional<Kernel> MakePatchConv(const PackedConv& op, const Choice& choice) {
   const std::optional<PatchProblem> problem = Arrange(op, choice);
   if (!problem) return std::nullopt;
-  const auto kernel = op.epilogue.functor.empty() ? choice.kernel : choice.functor_kernel;
+  const auto kernel = choice.kernel;
   const int threads = choice.warps * kWarp;
   const int shared_bytes = problem->patch_start + problem->patches.x.bytes();
   const auto columns = static_cast<int>(CeilDiv(op.y->channels(), choice.columns));
@@ -253,22 +256,20 @@ Choice Guess(const PackedConv& op, const std::vector<Choice>& choices) {
 
 }  // namespace
 
-bool FitsPatches(const PackedConv& op) {
-  return Arrange(op, ChoicesFor(op.y->type)[0]).has_value();
-}
+bool FitsPatches(const PackedConv& op) { return Arrange(op, ChoicesFor(op)[0]).has_value(); }
 
 Implementations PatchConvKernels(Precision precision) {
   if (precision == Precision::kFp32) return {};
   const auto make = [precision](const PackedConv& op, int variant) -> std::optional<Kernel> {
     const bool may_win = op.window.taps() > 1 && op.w->channels() <= kMostPatchDepth &&
-                         op.y->type == NarrowType(precision) &&
+                         op.w->type == NarrowType(precision) &&
                          (FeaturesOf(op.epilogue) & kSlope) == 0;
     if (!may_win && !op.NeedsPatches()) return std::nullopt;
-    const std::vector<Choice> choices = ChoicesFor(op.y->type);
+    const std::vector<Choice> choices = ChoicesFor(op);
     return MakePatchConv(op, variant == 0 ? Guess(op, choices) : choices[variant - 1]);
   };
-  return {ImplementStaged<PackedConv>("cuda patch conv", make,
-                                      1 + static_cast<int>(ChoicesFor(DType::kFloat).size()))};
+  return {ImplementStaged<PackedConv>(
+      "cuda patch conv", make, 1 + static_cast<int>(ChoicesOf<float, kPatchFeatures>().size()))};
 }
 
 }  // namespace doppio::cuda

@@ -175,7 +175,8 @@ class PatchWriter : public EpilogueWriter<T, kLanes<T>, kFeatures> {
           [&](int k, int i) { v[i] += share * cells[k / kKernel][k % kKernel][i]; });
     }
     if (!out_.plain.present())
-      return EpilogueWriter<T, V, 0>(out_.next_params, nullptr, 0, 0).Apply(v, {}, row, c);
+      return EpilogueWriter<T, V, kFeatures & kBytes>(out_.next_params, nullptr, 0, 0)
+          .Apply(v, {}, row, c);
     T* to = static_cast<T*>(out_.plain.elements.data) +
             (at.item * (out_.view.channels - 1) + c) * out_.plain.pixels + row;
     Each<V, 1>([&](int i, int) {
@@ -213,7 +214,8 @@ class PatchWriter : public EpilogueWriter<T, kLanes<T>, kFeatures> {
         const int row = image.Row(corner.item, corner.down + down, corner.across + across);
         Place<R> place{.c = Channel(column)};
         Each<R, 1>([&](int r, int) { place.rows[r] = across + r < width ? row + r : -1; });
-        EpilogueWriter<T, W, 0>(out_.next_params, nullptr, 0, 0).Apply(v, {}, place, unused);
+        EpilogueWriter<T, W, kFeatures & kBytes>(out_.next_params, nullptr, 0, 0)
+            .Apply(v, {}, place, unused);
       }
     });
   }

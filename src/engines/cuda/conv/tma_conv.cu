@@ -9,6 +9,7 @@ namespace doppio::cuda {
 namespace {
 
 TmaTiles TilesFor(DType type, unsigned features) {
+  if (type == DType::kByte) return Int8TmaTiles(features);
   if (type == DType::kFloat) return Tf32TmaTiles(features);
   return type == DType::kHalf ? Fp16TmaTiles(features) : Bf16TmaTiles(features);
 }
@@ -175,7 +176,7 @@ std::optional<Kernel> MakeTmaConv(const PackedConv& op, const TmaTile& tile, Pat
       view = {op.pool->y, {.bias = op.epilogue.bias, .activation = op.pool->epilogue.activation}};
       placed.argmax = Rows(op.pool->argmax);
     }
-    Launch(kernel, grid, context, placed, view);
+    Launch(kernel, grid, context, placed, view.Scaled(op));
     ReduceStats(context, op.stats, view, p.conv.row_blocks);
   };
   return Kernel{run, StatsBytes(op.stats, op.y, conv.row_blocks),
@@ -206,10 +207,11 @@ std::optional<Kernel> Guess(const PackedConv& op, const TmaTiles& tiles) {
 bool HasTma(Precision precision) { return precision != Precision::kFp32 && TargetDevice().wgmma; }
 
 std::optional<Kernel> Make(const PackedConv& op, Precision precision, int variant) {
-  if (op.x->type != NarrowType(precision) || op.is_thin || (op.NeedsPatches() && !PoolsSquares(op)))
-    return std::nullopt;
+  if (op.x->type != NarrowType(precision) && !op.x->levels) return std::nullopt;
+  if (op.is_thin || (op.NeedsPatches() && !PoolsSquares(op))) return std::nullopt;
   const TmaTiles tiles = TilesFor(op.x->type, FeaturesOf(op.epilogue, op.stats));
   if (variant-- == 0) return Guess(op, tiles);
+  if (variant >= kPatchings * std::ssize(tiles)) return std::nullopt;
   return MakeTmaConv(op, tiles[variant / kPatchings], static_cast<Patching>(variant % kPatchings));
 }
 

@@ -56,7 +56,7 @@ __device__ void FillRings(const TmaProblem& p, Direction direction, const TilePl
 // returns the barriers of their two slots, for the caller to free.
 template <class T, int kParts, int kCount>
 __device__ uint2 MultiplyTile(const TmaProblem& p, int taps, Ring& patches, Ring& filters,
-                              float (&d)[kParts][kCount]) {
+                              Sum<T> (&d)[kParts][kCount]) {
   const int part_step = 64 / 8 * p.group_rows * p.row_bytes / 16;
   uint2 used{0, 0};
   for (int patch = 0, chunk = 0; patch < taps * p.chunks; ++patch) {
@@ -101,33 +101,34 @@ __device__ uint2 MultiplyTile(const TmaProblem& p, int taps, Ring& patches, Ring
 
 // The epilogue with a fused 2 x 2 max pooling, for a warp's rows from `pixel` on. A lane has both
 // rows of one column of a window, and gets the other column by a shuffle. The two lanes of a window
-// then store alternate bands of channels.
-template <class T, int kParts, int kCount>
-__device__ void PoolTile(const TmaProblem& p, const EpilogueWriter<T, kLanes<T>, kBias>& epilogue,
-                         const TilePlace& place, int pixel, const float (&d)[kParts][kCount]) {
-  constexpr int V = kLanes<T>;
+// then store alternate bands of channels, or with bytes the halves of a packet.
+template <class T, class Writer, int kParts, int kCount>
+__device__ void PoolTile(const TmaProblem& p, const Writer& epilogue, const TilePlace& place,
+                         int pixel, const Sum<T> (&d)[kParts][kCount]) {
+  constexpr int V = kLanes<Real<T>>;
   const int lane = threadIdx.x % kWarp, is_right = lane / 4 % 2;
   Each<kParts, kCount / (4 * V)>([&](int part, int pair) {
     float v[V] = {};
-    Taps<T> taps = {};
+    Taps<Real<T>> taps = {};
     Each<V, 2>([&](int i, int down) {
       const int n = pair * 4 * V + i / 2 * 4 + down * 2 + i % 2;
       // Choosing between elements of d itself would make ptxas wait for each step's products.
-      const float first = d[part][n], second = d[part][n + 2 * V];
-      const float other = __shfl_xor_sync(kAllLanes, is_right ? first : second, 4);
-      const float left = is_right ? other : first, right = is_right ? second : other;
-      const float best = right > left ? right : left;
-      if (down == 1 && !(best > v[i])) return;
-      v[i] = best;
+      const Sum<T> first = d[part][n], second = d[part][n + 2 * V];
+      const Sum<T> other = __shfl_xor_sync(kAllLanes, is_right ? first : second, 4);
+      const Sum<T> left = is_right ? other : first, right = is_right ? second : other;
+      const Sum<T> best = right > left ? right : left;
+      if (down == 1 && !(best > BitCast<Sum<T>>(v[i]))) return;
+      v[i] = BitCast<float>(best);
       const uint32_t tap = 2 * down + (right > left ? 1 : 0);
       taps.word[i / 4] = SetByte(taps.word[i / 4], i % 4, tap);
     });
     const Pixel at = p.conv.ResultAt(pixel + 64 * part + lane / 4);
-    const int c = place.first + ((2 * pair + is_right) * 4 + lane % 4) * V;
+    const int packet = sizeof(T) == 1 ? lane % 4 * 2 + is_right : is_right * 4 + lane % 4;
+    const int c = place.first + (8 * pair + packet) * V;
     if (c >= place.end || !p.conv.output.Has(at.down / 2, at.across / 2)) return;
     const int row = p.conv.output.Row(at.item, at.down / 2, at.across / 2);
     epilogue.Apply(v, {}, row, c);
-    if (p.argmax.present()) Taps<T>::At(p.argmax, row, c) = taps;
+    if (p.argmax.present()) Taps<Real<T>>::At(p.argmax, row, c) = taps;
   });
 }
 
@@ -164,10 +165,10 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
     if (threadIdx.x == kConsumers) FillRings<T, kRows>(p, view, place, patches, filters);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    std::byte* table = barriers + 2 * RingShape::kBarrierBytes;
     const TileEpilogue<T, kFeatures, kColumns, kConsumers / kWarp, kParts,
                        (kFeatures & (kFunctor | kSlope)) != 0 ? 8 : 16>
-        epilogue(view, barriers + 2 * RingShape::kBarrierBytes, place.first, place.end,
-                 threadIdx.x);
+        epilogue(view, table, place.first, place.end, threadIdx.x);
     BarrierSync(kConsumersBarrier, kConsumers);
     const int stride = conv.row_blocks * kRows, warp_row = threadIdx.x % kWarpgroup / kWarp * 16;
     const int turns = CeilDiv(conv.pixels - place.row_block * kRows, stride) * p.phases.value;
@@ -177,7 +178,7 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
       const int pixel = place.row_block * kRows + tile * stride;
       patches.Seek((tile * p.taps + phase.first_tap) * p.chunks);
       filters.Seek(((p.keeps_filters ? 0 : tile * p.taps) + phase.first_tap) * p.chunks * p.steps);
-      float d[kParts][kColumns / 2] = {};
+      Sum<T> d[kParts][kColumns / 2] = {};
       const int own = conv.Directed<kRows>(view, pixel) + warp_row;
       auto pending = epilogue.Locate(conv, own, {0, phase.down, phase.across});
       epilogue.FetchFirst(pending);
@@ -191,7 +192,9 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
       Ring::Free(used.x);
       Ring::Free(used.y);
       if constexpr (kPools) {
-        PoolTile<T>(p, epilogue, place, own, d);
+        const EpilogueWriter<Real<T>, kLanes<Real<T>>, kFeatures> writer(
+            view, reinterpret_cast<float*>(table), place.first, kColumns);
+        PoolTile<T>(p, writer, place, own, d);
       } else {
         epilogue.Apply(pending, d);
       }
@@ -206,20 +209,26 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
 
 template <class T, int kRows, int kColumns>
 TmaTile TmaTileOf(unsigned features) {
-  TmaTile tile = WithFeatures(features, [](auto compiled) {
+  TmaTile tile = WithFeatures<T>(features, [](auto compiled) {
     return TmaTile{TmaConvKernel<T, compiled(), kRows, kColumns>, kRows, kColumns,
                    TileEpilogue<T, compiled(), kColumns, 2 * kWarpgroup / kWarp>::kSharedBytes};
   });
+  constexpr unsigned kPooling = sizeof(T) == 1 ? kScales | kStarts | kBias | kBytes : kBias;
   if constexpr (kColumns % 64 == 0)
-    tile.pooling_kernel = TmaConvKernel<T, kBias, kRows, kColumns, true>;
+    tile.pooling_kernel = TmaConvKernel<T, kPooling, kRows, kColumns, true>;
   return tile;
 }
 
 template <class T>
 TmaTiles TmaTilesOf(unsigned features) {
-  return {TmaTileOf<T, 256, 32>(features), TmaTileOf<T, 128, 64>(features),
-          TmaTileOf<T, 256, 64>(features), TmaTileOf<T, 128, 96>(features),
-          TmaTileOf<T, 128, 128>(features)};
+  if constexpr (sizeof(T) == 1) {  // A band has 64 columns.
+    return {TmaTileOf<T, 128, 64>(features), TmaTileOf<T, 256, 64>(features),
+            TmaTileOf<T, 128, 128>(features)};
+  } else {
+    return {TmaTileOf<T, 256, 32>(features), TmaTileOf<T, 128, 64>(features),
+            TmaTileOf<T, 256, 64>(features), TmaTileOf<T, 128, 96>(features),
+            TmaTileOf<T, 128, 128>(features)};
+  }
 }
 
 }  // namespace doppio::cuda

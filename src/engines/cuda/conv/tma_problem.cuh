@@ -52,5 +52,6 @@ using TmaTiles = std::vector<TmaTile>;
 TmaTiles Tf32TmaTiles(unsigned features);
 TmaTiles Bf16TmaTiles(unsigned features);
 TmaTiles Fp16TmaTiles(unsigned features);
+TmaTiles Int8TmaTiles(unsigned features);
 
 }  // namespace doppio::cuda

@@ -72,11 +72,11 @@ __global__ void __launch_bounds__(kLoopThreads)
 }
 
 // Normalises a pixel again for each column of windows that has it.
-template <class T, bool kKeepsTaps>
+template <class T, bool kKeepsTaps, unsigned kFeatures = 0>
 __global__ void __launch_bounds__(kLoopThreads, 2)
     LrnPoolKernel(const __grid_constant__ EpilogueParams view, const __grid_constant__ LrnProblem p,
                   const __grid_constant__ PoolProblem pool, MaxColumns columns) {
-  const ChannelLoop<T, kLanes<T>, 0> loop(view);
+  const ChannelLoop<T, kLanes<T>, kFeatures> loop(view);
   columns.Walk<T, 2, kKeepsTaps>(
       loop, pool, [&](int row) { return Neighbourhood<T>(p.x, row, loop.channel, view.channels); },
       [&](const Neighbourhood<T>& x) { return Normalized(p, x); });
@@ -166,11 +166,12 @@ std::optional<Kernel> MakeLrn(const Lrn& op) {
 std::optional<Kernel> MakeLrnPool(const LrnPool& op) {
   const Pool& pool = op.pool;
   const auto kernel = WithType(pool.x->type, [&]<class T>(T) {
+    if (pool.y->levels) return LrnPoolKernel<__nv_bfloat16, false, kBytes>;
     if (pool.argmax == nullptr) return LrnPoolKernel<T, false>;
     return LrnPoolKernel<T, true>;
   });
   const MaxColumns columns(pool);
-  const Grid grid = ColumnGrid(kernel, columns, pool.y);
+  const Grid grid = ColumnGrid(kernel, columns, pool.x);
   return Kernel{[=, &op, &pool](const KernelContext& context) {
     Launch(kernel, grid, context, EpilogueParams(pool.y, pool.epilogue),
            {Rows(pool.x), {}, op.formula, RowsOf(pool.y)},

@@ -3,7 +3,7 @@
 // the results are in registers saves a pass over memory for each.
 #pragma once
 
-#include "engines/cuda/primitives/packet.cuh"
+#include "engines/cuda/primitives/bytes.cuh"
 
 namespace doppio::cuda {
 
@@ -20,6 +20,10 @@ enum Feature : unsigned {
   kFunctor = 128,    // One of FunctorParams' kinds. It never comes with stats.
   kSlope = 256,      // That functor's slope at the gate.
   kSlopeSums = 512,  // For PReLU: the sum of v * min(gate, 0), with v as it is before the slope.
+  kBytes = 1024,     // The result is rounded to bytes. It never comes with a gate or stats.
+  kScales = 2048,    // The results are the bits of ints, to be scaled by channel,
+  kStarts = 4096,    // after an int is added.
+  kByteResidual = 8192,
   kStats = kMoments | kGradients | kSlopeSums,
   kImageInputs = kResidual | kGate | kGradients,
   // The sets that convolutions are compiled for.
@@ -28,6 +32,7 @@ enum Feature : unsigned {
   kWithSlope = kWithoutStats | kSlope | kSlopeSums,
   kWithMoments = kBias | kMoments,
   kWithGradients = kWithoutStats | kGradients,
+  kOfIntegers = kScales | kStarts | kBias | kResidual | kByteResidual | kBytes,
   kAllFeatures = kWithGradients | kMoments | kFunctor | kWithSlope,
 };
 
@@ -92,6 +97,8 @@ struct EpilogueParams : Direction {
   Elements pivot;   // Near the mean of each channel, or absent for 0.
   float* partials;  // Each block's sums: [blocks][2][channels].
   FunctorParams functor;
+  Coder y_coder, residual_coder;
+  const float* scales = nullptr;
 
   EpilogueParams(Value result, const Epilogue& epilogue, const ChannelStats& stats = {},
                  void* scratch = nullptr)
@@ -110,7 +117,20 @@ struct EpilogueParams : Direction {
         norm(stats.gradients ? stats.gradients->norm : Normalization{}),
         pivot(epilogue.activation.IsIdentity() ? epilogue.bias : nullptr),
         partials(static_cast<float*>(scratch)),
-        functor(epilogue.functor) {}
+        functor(epilogue.functor),
+        y_coder(result),
+        residual_coder(epilogue.residual) {
+    features |= (result->levels ? kBytes : 0) | (residual_coder.step != 0 ? kByteResidual : 0);
+    // The least level is then 0.
+    if (result->levels && y_coder.zero == 0) features &= ~kRectifies;
+  }
+
+  // For a convolution, which may be of integers.
+  EpilogueParams& Scaled(const PackedConv& op) {
+    scales = DataOf(op.scales);
+    features |= op.x->levels.zero != 0 ? kStarts : 0;
+    return *this;
+  }
 
   __device__ const Rows& Input(Feature feature) const {
     return feature == kResidual ? residual : (feature == kGate ? gate : x);
@@ -163,10 +183,14 @@ class EpilogueWriter {
 
   // Every thread of the block must call it, and the block must then synchronise.
   __device__ void FillTable(int thread, int threads) const {
-    if (!Has(kBias | kMoments | kGradients)) return;
+    if (!kHasScales && !Has(kBias | kMoments | kGradients)) return;
     for (int i = thread; i < width_; i += threads) {
       const int c = Min(first_ + i, view_.channels - 1);
-      if (Has(kBias)) table_[kBiasRow * width_ + i] = view_.bias[c];
+      if (kHasScales || Has(kBias)) table_[kBiasRow * width_ + i] = Has(kBias) ? view_.bias[c] : 0;
+      if (kHasScales) {
+        table_[kGainRow * width_ + i] = view_.scales[c];
+        table_[kShiftRow * width_ + i] = view_.scales[view_.channels + c];
+      }
       if (Has(kMoments)) {
         table_[kMeanRow * width_ + i] = view_.pivot.data != nullptr ? view_.pivot.Get(c) : 0;
       }
@@ -180,12 +204,22 @@ class EpilogueWriter {
   }
 
   template <int R, int B>
-  __device__ static Block<R * B> Load(const Rows& image, const Place<R, B>& place) {
+  __device__ Block<R * B> Load(const Rows& image, const Place<R, B>& place) const {
     Block<R* B> block = {};
 #pragma unroll
     for (int n = 0; n < R * B; ++n) {
-      const std::byte* row = image.At<T>(Max(place.rows[n / B], 0), place.c);
-      if (n % B < place.bands) block.at[n] = Packet<T, V>::Load(row + n % B * kBandBytes);
+      const int row = Max(place.rows[n / B], 0);
+      if constexpr (V == kVectorBytes) {
+        const bool is_bytes = Has(kByteResidual);  // They fill only the first half of a packet.
+        const std::byte* from =
+            image.At<uint8_t>(row, (place.c + n % B * kBandChannels) << !is_bytes);
+        auto* halves = reinterpret_cast<Packet<T>*>(&block.at[n]);
+        if (n % B < place.bands) halves[0] = Packet<T>::Load(from);
+        if (n % B < place.bands && !is_bytes) halves[1] = Packet<T>::Load(from + kVectorBytes);
+      } else {
+        const std::byte* from = image.At<T>(row, place.c);
+        if (n % B < place.bands) block.at[n] = Packet<T, V>::Load(from + n % B * kBandBytes);
+      }
     }
     return block;
   }
@@ -206,20 +240,30 @@ class EpilogueWriter {
   __device__ Block<R * B> Store(float (&v)[R * B][V], const Place<R, B>& place,
                                 const Input& input) const {
     constexpr int kWords = Packet<T, V>::kWords;
-    if (Has(kBias)) {
+    if (kHasScales) {
+      Scale(v, place);
+    } else if (Has(kBias)) {
       Each<R * B, V>([&](int n, int i) { v[n][i] += Table(kBiasRow, place.c, n % B)[i]; });
     }
     if (Has(kFunctor)) ApplyFunctor(v, place);
     if (Has(kResidual)) {
       const Block<R* B>& residual = input(kResidual);
-      Each<R * B, V>([&](int n, int i) { v[n][i] += residual.at[n][i]; });
+      if (Has(kByteResidual)) {
+        Each<R * B, V>(
+            [&](int n, int i) { v[n][i] += view_.residual_coder.ValueAt(residual.at[n].word, i); });
+      } else {
+        Each<R * B, V>([&](int n, int i) { v[n][i] += residual.at[n][i]; });
+      }
     }
     const Block<R* B>& gate = input(kGate);
     if (Has(kSlope)) return StoreWithSlope(v, place, gate);
-    if ((view_.features & kLeaks) != 0) {
+    if ((view_.features & (Has(kBytes) ? kLeaks | kRectifies : kLeaks)) != 0) {
       Each<R * B, V>([&](int n, int i) {
         if (!((Has(kGate) ? gate.at[n][i] : v[n][i]) > 0)) v[n][i] = fmaf(v[n][i], view_.slope, 0);
       });
+    }
+    if constexpr ((kFeatures & kBytes) != 0) {
+      if (Has(kBytes)) return PutBytes(v, place);
     }
     Block<R* B> y = Rounded(v);
     if ((view_.features & kRectifies) != 0 && Has(kGate)) {
@@ -288,6 +332,7 @@ class EpilogueWriter {
 
  private:
   static constexpr int kBandBytes = kBandChannels * sizeof(T);
+  static constexpr bool kHasScales = (kFeatures & kScales) != 0;
   enum TableRow { kBiasRow, kMeanRow, kGainRow, kShiftRow };
 
   __device__ Packet<float, V> Table(TableRow row, int c, int band) const {
@@ -304,9 +349,61 @@ class EpilogueWriter {
   template <int R, int B>
   __device__ static void Put(const Rows& image, const Place<R, B>& place,
                              const Block<R * B>& block) {
+    if constexpr (V == kVectorBytes) {
+      PutInPairs(image, place, block);
+    } else {
+      Each<R, B>([&](int r, int b) {
+        std::byte* row = image.At<T>(place.rows[r], place.c);
+        if (place.rows[r] >= 0 && b < place.bands) block.at[r * B + b].Store(row + b * kBandBytes);
+      });
+    }
+  }
+
+  // A packet of 32 bytes takes two stores. So that each fills whole sectors, two lanes exchange
+  // halves, and store first the even lane's packet and then the odd lane's.
+  template <int R, int B>
+  __device__ static void PutInPairs(const Rows& image, const Place<R, B>& place,
+                                    const Block<R * B>& block) {
+    const int is_odd = threadIdx.x % 2, others = __shfl_xor_sync(kAllLanes, place.bands, 1);
     Each<R, B>([&](int r, int b) {
-      std::byte* row = image.At<T>(place.rows[r], place.c);
-      if (place.rows[r] >= 0 && b < place.bands) block.at[r * B + b].Store(row + b * kBandBytes);
+      const uint32_t* own = block.at[r * B + b].word;
+      Packet<T> halves[2];
+      Each<4, 1>([&](int i, int) {
+        const uint32_t other = __shfl_xor_sync(kAllLanes, is_odd ? own[i] : own[4 + i], 1);
+        halves[0].word[i] = is_odd ? other : own[i];
+        halves[1].word[i] = is_odd ? own[4 + i] : other;
+      });
+      std::byte* row = image.At<T>(place.rows[r], place.c - is_odd * V / 2) + b * kBandBytes;
+      Each<2, 1>([&](int k, int) {
+        if (place.rows[r] >= 0 && b < (k == is_odd ? place.bands : others))
+          halves[k].Store(row + k * sizeof(Packet<T, V>));
+      });
+    });
+  }
+
+  template <int R, int B>
+  __device__ Block<R * B> PutBytes(const float (&v)[R * B][V], const Place<R, B>& place) const {
+    Each<R, B>([&](int r, int b) {
+      std::byte* row = view_.y.At<uint8_t>(place.rows[r], place.c);
+      if (place.rows[r] >= 0 && b < place.bands)
+        view_.y_coder.Store(v[r * B + b], row + b * kBandChannels);
+    });
+    return {};
+  }
+
+  template <int R, int B>
+  __device__ void Scale(float (&v)[R * B][V], const Place<R, B>& place) const {
+    if (Has(kStarts)) {
+      Each<R * B, V>([&](int n, int i) {
+        const uint32_t start = Table(kShiftRow, place.c, n % B).word[i];
+        v[n][i] = __uint_as_float(__float_as_uint(v[n][i]) + start);
+      });
+    }
+    Each<B, V>([&](int b, int i) {
+      const float scale = Table(kGainRow, place.c, b)[i], bias = Table(kBiasRow, place.c, b)[i];
+      Each<R, 1>([&](int r, int) {
+        v[r * B + b][i] = fmaf(static_cast<float>(__float_as_int(v[r * B + b][i])), scale, bias);
+      });
     });
   }
 

@@ -175,7 +175,7 @@ struct MaxColumns {
     constexpr int kWantedThreads = 1 << 17, kMostRows = 7;
     const Shape& shape = op.y->shape;
     const int64_t most =
-        std::clamp<int64_t>(RowsOf(op.y) * VectorsOf(op.y) / kWantedThreads, 1, kMostRows);
+        std::clamp<int64_t>(RowsOf(op.y) * VectorsOf(op.x) / kWantedThreads, 1, kMostRows);
     columns = {CeilDiv(shape[2], most), shape[3]};
     share = static_cast<int>(CeilDiv(shape[2], columns.height.value));
     count = static_cast<int>(shape[0]) * columns.height.value * columns.width.value;

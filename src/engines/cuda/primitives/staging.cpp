@@ -1,6 +1,33 @@
 #include "engines/cuda/primitives/staging.h"
 
+#include <algorithm>
+
 namespace doppio::cuda {
+namespace {
+
+// The padded image that a kernel needs in the place of an operand, unless that suits as it is.
+// Beside bytes, kernels take only bf16; and one that reads bytes has 16 channels in every packet.
+std::optional<Tensor> StandInFor(const Operand& operand, const Operands& all) {
+  const auto is_bytes = [](const Operand& each) { return static_cast<bool>(each.value()->levels); };
+  const auto bytes = std::ranges::find_if(all, is_bytes);
+  Value image = operand.value();
+  const DType type = bytes == all.end() || image->levels ? image->type : DType::kBfloat16;
+  const bool reads_bytes = bytes != all.end() && bytes->access == Access::kRead;
+  const int lanes = reads_bytes ? kVectorBytes : VectorLanes(type);
+  if (operand.role != Role::kImage ||
+      (type == image->type && HasVectors(image, operand.access, lanes)))
+    return std::nullopt;
+  return Tensor{image->shape, PaddedStrides(image->shape, lanes), type, image->levels};
+}
+
+}  // namespace
+
+bool HasVectors(const Operands& operands) {
+  return std::ranges::none_of(operands, [&](const Operand& operand) {
+    return (operand.role == Role::kImage && operand.value()->count() == 0) ||
+           StandInFor(operand, operands);
+  });
+}
 
 bool HasVectors(Value image, Access access, int lanes) {
   if (!image->IsChannelsLast() || image->RootOffset() % lanes != 0) return false;
@@ -21,11 +48,10 @@ Value OverwritableResidual(const Epilogue& epilogue, Value input) {
 
 Staging::Staging(const Operands& operands) {
   for (const Operand& operand : operands) {
-    Value image = operand.value();
-    const int lanes = VectorLanes(image->type);
-    if (operand.role != Role::kImage || HasVectors(image, operand.access, lanes)) continue;
-    const Tensor padded{image->shape, PaddedStrides(image->shape, lanes), image->type};
-    *operand.slot = &stand_ins_.emplace_back(StandIn{padded, image, operand.access}).tensor;
+    if (const std::optional<Tensor> padded = StandInFor(operand, operands)) {
+      stand_ins_.push_back({*padded, operand.value(), operand.access});
+      *operand.slot = &stand_ins_.back().tensor;
+    }
   }
 }
 

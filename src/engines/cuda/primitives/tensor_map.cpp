@@ -9,6 +9,7 @@ namespace doppio::cuda {
 namespace {
 
 CUtensorMapDataType TypeOf(Value tensor) {
+  if (tensor->type == DType::kByte) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (tensor->type == DType::kFloat) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   return tensor->type == DType::kHalf ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
                                       : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;

@@ -5,7 +5,7 @@
 // kept at place j ^ (r % 8). This is the layout that wgmma calls the "128B swizzle".
 #pragma once
 
-#include "engines/cuda/primitives/packet.cuh"
+#include "engines/cuda/primitives/bytes.cuh"
 
 namespace doppio::cuda {
 
@@ -112,18 +112,20 @@ __device__ __forceinline__ void LoadFragment(uint32_t (&a)[4], uint32_t tile, in
 // words of a at (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4); of b at (t, g) and (t + 4, g);
 // and d at (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
 template <class T>
-__device__ __forceinline__ void Mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void Mma(Sum<T>* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-#define DOPPIO_MMA(kind)                                                                          \
+#define DOPPIO_MMA(kind, c)                                                                       \
   asm("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                            \
+      : c(d[0]), c(d[1]), c(d[2]), c(d[3])                                                        \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, float>) {
-    DOPPIO_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+    DOPPIO_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  } else if constexpr (std::is_same_v<T, uint8_t>) {
+    DOPPIO_MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
   } else if constexpr (std::is_same_v<T, __half>) {
-    DOPPIO_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+    DOPPIO_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   } else {
-    DOPPIO_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+    DOPPIO_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   }
 #else
   // Turing's tensor cores are half as deep, and take only fp16.
@@ -160,6 +162,11 @@ __device__ __forceinline__ void PinRegisters(float (&d)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
+template <int kCount>
+__device__ __forceinline__ void PinRegisters(int (&d)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(d[i])::"memory");
+}
 
 template <int = 0>
 __device__ __forceinline__ void FenceWgmma() {
@@ -178,14 +185,14 @@ __device__ __forceinline__ void AwaitWgmma() {
 
 // Inline assembly wants every register named, so each width is spelt out by the preprocessor.
 // clang-format off
-#define DOPPIO_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define DOPPIO_D16(i) DOPPIO_D4(i), DOPPIO_D4(i + 4), DOPPIO_D4(i + 8), DOPPIO_D4(i + 12)
-#define DOPPIO_D_32 DOPPIO_D16(0)
-#define DOPPIO_D_64 DOPPIO_D_32, DOPPIO_D16(16)
-#define DOPPIO_D_96 DOPPIO_D_64, DOPPIO_D16(32)
-#define DOPPIO_D_128 DOPPIO_D_96, DOPPIO_D16(48)
-#define DOPPIO_D_192 DOPPIO_D_128, DOPPIO_D16(64), DOPPIO_D16(80)
-#define DOPPIO_D_256 DOPPIO_D_192, DOPPIO_D16(96), DOPPIO_D16(112)
+#define DOPPIO_D4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define DOPPIO_D16(c, i) DOPPIO_D4(c, i), DOPPIO_D4(c, i + 4), DOPPIO_D4(c, i + 8), DOPPIO_D4(c, i + 12)
+#define DOPPIO_D_32(c) DOPPIO_D16(c, 0)
+#define DOPPIO_D_64(c) DOPPIO_D_32(c), DOPPIO_D16(c, 16)
+#define DOPPIO_D_96(c) DOPPIO_D_64(c), DOPPIO_D16(c, 32)
+#define DOPPIO_D_128(c) DOPPIO_D_96(c), DOPPIO_D16(c, 48)
+#define DOPPIO_D_192(c) DOPPIO_D_128(c), DOPPIO_D16(c, 64), DOPPIO_D16(c, 80)
+#define DOPPIO_D_256(c) DOPPIO_D_192(c), DOPPIO_D16(c, 96), DOPPIO_D16(c, 112)
 #define DOPPIO_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" \
   #t "8,%" #t "9"
 #define DOPPIO_TO_9 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
@@ -199,28 +206,30 @@ __device__ __forceinline__ void AwaitWgmma() {
 #define DOPPIO_NAMES_192 DOPPIO_TO_89 ",%90,%91,%92,%93,%94,%95"
 #define DOPPIO_NAMES_256 DOPPIO_TO_89 DOPPIO_TEN(9) DOPPIO_TEN(10) DOPPIO_TEN(11) \
   ",%120,%121,%122,%123,%124,%125,%126,%127"
-#define DOPPIO_WGMMA(n, shape, operands, ...)                                                \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n shape " {" DOPPIO_NAMES_##n "}, "      \
-               operands ";" : DOPPIO_D_##n : __VA_ARGS__)
+#define DOPPIO_WGMMA(n, c, shape, operands, ...)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n shape " {" DOPPIO_NAMES_##n "}, "            \
+               operands ";" : DOPPIO_D_##n(c) : __VA_ARGS__)
 // p to t are the numbers of the operands after d.
-#define DOPPIO_DEFINE_WGMMA(n, p, q, r, s, t)                                                \
-  template <class T, int kTransposed = 0>                                                    \
-  __device__ __forceinline__ void Wgmma(float (&d)[n / 2], uint64_t a, uint64_t b) {         \
-    if constexpr (std::is_same_v<T, float>) {                                                \
-      DOPPIO_WGMMA(n, "k8.f32.tf32.tf32", "%" #p ", %" #q ", 1, 1, 1", "l"(a), "l"(b));      \
-    } else if constexpr (std::is_same_v<T, __half>) {                                        \
-      DOPPIO_WGMMA(n, "k16.f32.f16.f16", "%" #p ", %" #q ", 1, 1, 1, %" #r ", %" #r,         \
-                   "l"(a), "l"(b), "n"(kTransposed));                                        \
-    } else {                                                                                 \
-      DOPPIO_WGMMA(n, "k16.f32.bf16.bf16", "%" #p ", %" #q ", 1, 1, 1, %" #r ", %" #r,       \
-                   "l"(a), "l"(b), "n"(kTransposed));                                        \
-    }                                                                                        \
-  }                                                                                          \
-  template <class T>                                                                         \
-  __device__ __forceinline__ void Wgmma(float (&d)[n / 2], const uint32_t (&a)[4],           \
-                                        uint64_t b) {                                        \
-    DOPPIO_WGMMA(n, "k8.f32.tf32.tf32", "{%" #p ",%" #q ",%" #r ",%" #s "}, %" #t ", 1, 1, 1", \
-                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                        \
+#define DOPPIO_DEFINE_WGMMA(n, p, q, r, s, t)                                                      \
+  template <class T, int kTransposed = 0>                                                          \
+  __device__ __forceinline__ void Wgmma(Sum<T> (&d)[n / 2], uint64_t a, uint64_t b) {              \
+    if constexpr (std::is_same_v<T, uint8_t>) {                                                    \
+      DOPPIO_WGMMA(n, "+r", "k32.s32.u8.s8", "%" #p ", %" #q ", 1", "l"(a), "l"(b));               \
+    } else if constexpr (std::is_same_v<T, float>) {                                               \
+      DOPPIO_WGMMA(n, "+f", "k8.f32.tf32.tf32", "%" #p ", %" #q ", 1, 1, 1", "l"(a), "l"(b));      \
+    } else if constexpr (std::is_same_v<T, __half>) {                                              \
+      DOPPIO_WGMMA(n, "+f", "k16.f32.f16.f16", "%" #p ", %" #q ", 1, 1, 1, %" #r ", %" #r,         \
+                   "l"(a), "l"(b), "n"(kTransposed));                                              \
+    } else {                                                                                       \
+      DOPPIO_WGMMA(n, "+f", "k16.f32.bf16.bf16", "%" #p ", %" #q ", 1, 1, 1, %" #r ", %" #r,       \
+                   "l"(a), "l"(b), "n"(kTransposed));                                              \
+    }                                                                                              \
+  }                                                                                                \
+  template <class T>                                                                               \
+  __device__ __forceinline__ void Wgmma(float (&d)[n / 2], const uint32_t (&a)[4],                 \
+                                        uint64_t b) {                                              \
+    DOPPIO_WGMMA(n, "+f", "k8.f32.tf32.tf32", "{%" #p ",%" #q ",%" #r ",%" #s "}, %" #t ", 1, 1, 1", \
+                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                              \
   }
 DOPPIO_DEFINE_WGMMA(32, 16, 17, 18, 19, 20)
 DOPPIO_DEFINE_WGMMA(64, 32, 33, 34, 35, 36)

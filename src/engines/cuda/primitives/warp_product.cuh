@@ -65,7 +65,7 @@ template <class T, int kParts, int kColumns>
 struct Fragments {
   uint32_t a[kParts][4], b[kColumns / 16][4];
 
-  __device__ void AddProduct(float (&d)[kParts][kColumns / 2]) const {
+  __device__ void AddProduct(Sum<T> (&d)[kParts][kColumns / 2]) const {
     Each<kColumns / 8, kParts>([&](int j, int i) {
       const int part = j % 2 == 0 ? i : kParts - 1 - i;  // Each product reuses an operand.
       Mma<T>(d[part] + 4 * j, a[part], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
@@ -78,8 +78,8 @@ struct Fragments {
 // slice of the stage before, whose products so hide the latency of the next fragments. The loader
 // starts a share of its copies beside each of the first slices.
 template <class T, int kParts, int kCount, class Reader, class Loader, class Load>
-__device__ __forceinline__ void MultiplySteps(float (&d)[kParts][kCount], int steps, Reader& reader,
-                                              Loader& loader, const Load& load) {
+__device__ __forceinline__ void MultiplySteps(Sum<T> (&d)[kParts][kCount], int steps,
+                                              Reader& reader, Loader& loader, const Load& load) {
   constexpr int kSlices = 4;
   Fragments<T, kParts, 2 * kCount> fragments[2];
   const std::byte* stage = reader.Await();

@@ -101,7 +101,7 @@ std::optional<T> WithSlope(const Op& op, const Map& map) {
       !is_like_dy(map.y) || (gate->producer != nullptr && gate->producer->stage == op.stage))
     return std::nullopt;
   if constexpr (std::is_same_v<T, PackedConv>) {
-    if (conv->is_thin) return std::nullopt;  // The patch kernels have no code for a slope.
+    if (conv->is_thin || conv->x->levels) return std::nullopt;  // They have no code for a slope.
   }
   T fused = *conv;
   fused.epilogue.gate = gate;

@@ -50,8 +50,8 @@ Value WholeHeadedBy(Value image) {
 
 bool AreAlike(const PackedConv& a, const PackedConv& b) {
   return a.window == b.window && a.spread == b.spread && a.groups == 1 && b.groups == 1 &&
-         !a.is_thin && !b.is_thin && a.x->shape.Sub(2) == b.x->shape.Sub(2) && a.stats.empty() &&
-         b.stats.empty();
+         !a.is_thin && !b.is_thin && !a.x->levels && !b.x->levels &&
+         a.x->shape.Sub(2) == b.x->shape.Sub(2) && a.stats.empty() && b.stats.empty();
 }
 
 // The convolutions to merge. An image that is the head (the first part) of a Concat is already

@@ -13,8 +13,10 @@
 #include "ops/conv.h"
 #include "ops/shapes.h"
 #include "ops/training.h"
+#include "plan/bytes.h"
 #include "plan/chains.h"
 #include "plan/conv_rewrites.h"
+#include "plan/passes.h"
 
 namespace doppio::cuda {
 namespace {
@@ -31,8 +33,7 @@ bool HasEmptyOperand(const Op& op) {
 // Puts the ops of cuda/ops.h in place of 2-D convolutions.
 class ConvRewriter {
  public:
-  ConvRewriter(Graph& graph, const RewriteTarget& target)
-      : graph_(graph), target_(target), lanes_(VectorLanes(NarrowType(target.precision))) {}
+  ConvRewriter(Graph& graph, const RewriteTarget& target) : graph_(graph), target_(target) {}
 
   void Run() {
     graph_.ForEach([&](Op& op) {
@@ -50,21 +51,22 @@ class ConvRewriter {
  private:
   // Thin groups would leave most of a tile idle. So neighbouring groups are merged, with a
   // block-diagonal filter, until their channels are whole vectors and wide enough for a tile.
-  Packing PackingOf(const Shape& filter, int groups, bool transposed) const {
+  Packing PackingOf(const Shape& filter, int groups, bool transposed, bool of_bytes = false) const {
     constexpr int kLeastOutputs = 32;
+    const int lanes = of_bytes ? kVectorBytes : VectorLanes(NarrowType(target_.precision));
     const auto size = [&](int axis) { return static_cast<int>(filter[axis]); };
     Packing packing{
         .group_outputs = size(0) / groups, .group_inputs = size(1), .taps = size(2) * size(3)};
     const auto suits = [&](int merged) {
       const int outputs = merged * packing.group_outputs;
-      return groups % merged == 0 && merged * packing.group_inputs % lanes_ == 0 &&
-             outputs % lanes_ == 0 && outputs >= kLeastOutputs;
+      return groups % merged == 0 && merged * packing.group_inputs % lanes == 0 &&
+             outputs % lanes == 0 && outputs >= kLeastOutputs;
     };
     while (packing.merged < groups && !suits(packing.merged)) ++packing.merged;
     packing.transposed = transposed;
     packing.rows = groups * (transposed ? packing.group_inputs : packing.group_outputs);
     packing.depth = RoundUp(
-        packing.merged * (transposed ? packing.group_outputs : packing.group_inputs), lanes_);
+        packing.merged * (transposed ? packing.group_outputs : packing.group_inputs), lanes);
     return packing;
   }
 
@@ -96,6 +98,7 @@ class ConvRewriter {
                                    .epilogue = conv.epilogue});
       return;
     }
+    if (TakesBytes(conv)) return RewriteInIntegers(op, conv);
     Packing packing = PackingOf(conv.w->shape, conv.groups, false);
     PackedConv packed{.window = conv.window,
                       .groups = conv.groups / packing.merged,
@@ -104,6 +107,39 @@ class ConvRewriter {
                       .epilogue = conv.epilogue};
     packed.is_thin = IsThin(conv.x, conv.window, conv.groups, packing);
     packed.w = Pack(conv.w, conv.w->shape, packing);
+    graph_.Replace(op, packed);
+  }
+
+  static bool TakesBytes(const Conv& conv) {
+    return BytesOf(conv.x) != nullptr && IsConstant(conv.w) && conv.epilogue.gate == nullptr &&
+           conv.w->shape.Count(1) <= kDeepestIntegerSum &&
+           Min(conv.window.axis[0].pad, conv.window.axis[1].pad) >= 0 &&
+           Framed(conv.window, conv.x, conv.y).Count() <= kMaxCount;
+  }
+
+  void RewriteInIntegers(Op& op, const Conv& conv) {
+    Packing packing = PackingOf(conv.w->shape, conv.groups, false, true);
+    // The TMA kernel takes slices of 32 bytes. What it reads of the next group meets zeros.
+    if (packing.merged < conv.groups) packing.depth = RoundUp(packing.depth, 2 * kVectorBytes);
+    PackedConv packed{.window = conv.window,
+                      .groups = conv.groups / packing.merged,
+                      .x = BytesOf(conv.x),
+                      .w = NewFilter(graph_, conv.w->shape.With(1, packing.depth),
+                                     int64_t{packing.merged} * packing.group_outputs, DType::kByte),
+                      .y = conv.y,
+                      .epilogue = conv.epilogue,
+                      .scales = graph_.NewTensor({2, packing.rows})};
+    const Levels levels = packed.x->levels;
+    graph_.Add(PackBytes{packing, levels, conv.w, packed.w, packed.scales});
+    // The kernels pad with the byte 0, so another zero point needs a real border.
+    const Shape framed = Framed(conv.window, conv.x, conv.y);
+    if (levels.zero != 0 && framed != conv.x->shape) {
+      const Recode border{packed.x, NewCodes(graph_, framed, levels),
+                          std::exchange(packed.window.axis[0].pad, 0),
+                          std::exchange(packed.window.axis[1].pad, 0)};
+      graph_.Add(border);
+      packed.x = border.y;
+    }
     graph_.Replace(op, packed);
   }
 
@@ -184,7 +220,6 @@ class ConvRewriter {
 
   Graph& graph_;
   const RewriteTarget& target_;
-  int lanes_;
 };
 
 // Moves each op that comes before the writer of one of its inputs to just after that.
@@ -223,6 +258,7 @@ int RowMultiple(Value matrix) {
 }
 
 void PadFilterRows(Graph& graph, Op& /*op*/, const PackedConv& conv) {
+  if (conv.x->levels) return;
   PackFilters pack = *ProducerAs<PackFilters>(conv.w);
   if (conv.x->pixels() != 1 || conv.groups != 1 || conv.is_thin || pack.entries.size() != 1) return;
   conv.w->shape[1] = RoundUp(conv.w->channels(), RowMultiple(conv.w));
@@ -280,10 +316,13 @@ void PadPitches(Graph& graph) {
       continue;
     }
     bool is_image = false, allowed = true;
+    int multiple = RowMultiple(&tensor);
     const auto consult = [&](const Op* op) {
       if (const auto* reshape = op->As<Reshape>(); reshape && AreSameMatrix(reshape->x, reshape->y))
         return;
       for (const Operand& operand : op->operands()) {
+        if (operand.value()->levels && operand.access == Access::kRead)
+          multiple = Max(multiple, kVectorBytes);
         if (operand.value() != &tensor) continue;
         is_image |= operand.role == Role::kImage;
         allowed &= operand.role == Role::kImage || IsAny<Map, Copy, Reduce, Assemble, Extract>(*op);
@@ -295,12 +334,12 @@ void PadPitches(Graph& graph) {
     const bool is_wide =
         tensor.producer->As<Assemble>() != nullptr && tensor.channels() * size > 4 * kSectors;
     if (!allowed || !(is_image || (is_wide && !tensor.IsDense(Layout::kPlain)))) continue;
-    tensor.strides = PaddedStrides(tensor.shape, is_wide ? kSectors / size : RowMultiple(&tensor));
+    tensor.strides = PaddedStrides(tensor.shape, is_wide ? kSectors / size : multiple);
     // A matrix that is only made to be seen as this image is made with its pitch.
     const auto* view = ProducerAs<Reshape>(&tensor);
     if (view != nullptr && IsPrivate(view->x) && view->x->producer != nullptr &&
         IsAny<Copy, Random>(*view->x->producer))
-      view->x->strides = PaddedStrides(view->x->shape, RowMultiple(&tensor));
+      view->x->strides = PaddedStrides(view->x->shape, multiple);
   }
 }
 
@@ -351,9 +390,10 @@ bool IsDepthwise(const Window& window, int groups, Value w) {
          suits(window.axis[1]);
 }
 
-Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows) {
-  constexpr int kBand = 32;  // Tiles read whole bands of rows.
-  Value packed = graph.NewTensor(shape.With(0, shape[0] + RoundUp(group_rows, kBand) - group_rows));
+Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows, DType type) {
+  const int band = type == DType::kByte ? 64 : 32;  // Tiles read whole bands of rows.
+  Value packed =
+      graph.NewTensor(shape.With(0, shape[0] + RoundUp(group_rows, band) - group_rows), type);
   packed->strides = DenseStrides(packed->shape, Layout::kChannelsLast);
   return packed;
 }
@@ -364,11 +404,12 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
   // These give the engine's own kernels work that cuDNN would not take, or would be slow at.
   const bool restates = has_convolutions && (eager || !target.prefers_cudnn);
   if (moment == Engine::Moment::kBeforeBackward)
-    RestateAsImages(graph, restates, has_tensor_cores, eager);
+    RestateAsImages(graph, restates, has_tensor_cores && !target.has_integers, eager);
   if (moment == Engine::Moment::kBeforeBackward && restates)
     FoldBatchNorms(graph, target.precision, eager);
   if (moment == Engine::Moment::kBeforeLayout) RewriteDensePrediction(graph);
   if (moment == Engine::Moment::kBeforeLayout && has_convolutions) {
+    if (target.has_integers) KeepInBytes(graph, kMostMovedChannels + 1);
     MoveStridesToChannels(graph, kLeastMovedStride, kMostMovedChannels);
     ConvRewriter(graph, target).Run();
     FuseBiasGradients(graph);
@@ -378,8 +419,9 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
     RestoreOrder(graph);
   }
   if (moment == Engine::Moment::kAfterLayout) {
-    graph.ForEach<PackedConv>(
-        [](Op& /*op*/, const PackedConv& conv) { conv.w->type = conv.y->type; });
+    graph.ForEach<PackedConv>([](Op& /*op*/, const PackedConv& conv) {
+      if (!conv.x->levels) conv.w->type = conv.y->type;
+    });
     graph.ForEach(PadFilterRows);
     MergePacks(graph);
     RegroupByViews(graph);
@@ -387,6 +429,7 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
     PadPitches(graph);
     FuseWindows(graph, target.precision);
     FuseActivations(graph, target.precision, eager);
+    FuseRoundings(graph);
     FuseChains(graph, [](const MapChain& chain) { return CompileChain(chain).has_value(); });
     FuseSlopes(graph);
     DetachLossGradients(graph);

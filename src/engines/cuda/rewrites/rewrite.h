@@ -15,7 +15,8 @@ inline bool HasTensorCores(const DeviceInfo& device, Precision precision) {
 struct RewriteTarget {
   Precision precision;
   DeviceInfo device;
-  bool prefers_cudnn;  // As it does in fp32, and on Turing.
+  bool prefers_cudnn = false;  // As it does in fp32, and on Turing.
+  bool has_integers = false;   // For int8. The precision is then bf16.
 };
 
 void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& target, bool eager);
@@ -31,8 +32,9 @@ bool IsDepthwise(const Window& window, int groups, Value w);
 // stride 2, they cover every pixel, and none lies wholly in the padding.
 bool SuitsTiles(const Pool& pool);
 
-// Room for a packed filter of [rows, depth, height, width]. It gets its type after the layout pass.
-Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows);
+// Room for a packed filter of [rows, depth, height, width]. One of floats gets its type after the
+// layout pass.
+Value NewFilter(Graph& graph, const Shape& shape, int64_t group_rows, DType type = DType::kFloat);
 
 // The rewrites follow in the order in which they run. Those before the layout pass may leave an op
 // ahead of the ops that make its inputs; RewriteForGpu restores the order after them.
@@ -79,6 +81,10 @@ void FuseWindows(Graph& graph, Precision precision);
 // before, and PReLU's gradients likewise. Moves a softmax into a small product. Moves a large
 // product's bias the other way, to be chained with the activation after it.
 void FuseActivations(Graph& graph, Precision precision, bool eager);
+
+// For int8: has convolutions, depthwise layers and the poolings fused with them write bytes, and
+// those of integers read their residuals as bytes.
+void FuseRoundings(Graph& graph);
 
 // Moves the gradients of those activations but PReLU into the convolution before, where no chain
 // has taken them.

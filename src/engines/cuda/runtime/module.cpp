@@ -57,6 +57,7 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
   return Chained({target.prefers_cudnn ? cudnn : own,
                   target.prefers_cudnn ? own : cudnn,
                   PackingKernels(precision),
+                  ByteKernels(),
                   SpaceToDepthKernels(),
                   DepthwiseKernels(),
                   NormalizeKernels(),
@@ -79,6 +80,11 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
 }
 
 RewriteTarget TargetOf(const DeviceInfo& device, Precision precision, bool with_cudnn) {
+  if (precision == Precision::kInt8) {
+    Require(device.version >= 80, "int8 needs a GPU from Ampere on, but this is ", device.name,
+            "; a quantised net also runs in fp16");
+    return {.precision = Precision::kBf16, .device = device, .has_integers = true};
+  }
   if (precision == Precision::kTf32 && !HasTensorCores(device, precision))
     precision = Precision::kFp32;
   // On Turing the engine's own kernels wait for each copy, as there is no cp.async.
@@ -94,7 +100,8 @@ class Planner : public Engine {
       : Engine({.name = name,
                 .device_name = target.device.name,
                 .device = memory,
-                .precision = target.precision,
+                .precision = target.has_integers ? Precision::kInt8 : target.precision,
+                .narrow = NarrowType(target.precision),
                 .filters_channels_last = true,
                 .tunes = target.device.is_present,
                 .reuse_delay = kReuseDelay},

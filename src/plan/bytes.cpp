@@ -1,39 +1,46 @@
 // Keeps rounded values in bytes, from the op that makes them to those that read them.
-#include "engines/cpu/drivers/drivers.h"
-#include "engines/cpu/drivers/recode.h"
+#include "plan/bytes.h"
+
+#include <algorithm>
+
 #include "ops/build.h"
 #include "ops/conv.h"
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
+#include "ops/pool.h"
 #include "ops/shapes.h"
+#include "plan/conv_rewrites.h"
+#include "plan/passes.h"
 
-namespace doppio::cpu {
+namespace doppio {
 namespace {
-
-const Map* AsRounding(const Op* op) {
-  const Map* map = op != nullptr ? op->As<Map>() : nullptr;
-  return map != nullptr && map->f.Is<fn::Quantize>() ? map : nullptr;
-}
 
 Levels LevelsOf(const Map& rounding) {
   const auto f = rounding.f.As<fn::Quantize>();
   return {f.step, static_cast<int>(f.zero)};
 }
 
-// An InnerProduct is a pointwise convolution of images of one pixel.
+// An InnerProduct is a convolution whose window is the whole image. A matrix is images of one
+// pixel.
 void RestateProduct(Graph& graph, Op& op, const MatMul& product) {
-  const auto* flatten = ProducerAs<Reshape>(product.a);
-  const Map* rounding = AsRounding((flatten != nullptr ? flatten->x : product.a)->producer);
+  const auto unflattened = [](Value x) {
+    return ProducerAs<Reshape>(x) ? ProducerAs<Reshape>(x)->x : x;
+  };
+  Value x = unflattened(product.a);
+  const Map* rounding = AsRounding(x->producer);
   if (rounding == nullptr || product.transpose_a || !product.transpose_b) return;
   if (product.epilogue.residual != nullptr || !IsConstant(product.b)) return;
   graph.InsertBefore(op);
-  const auto image = [&](Value matrix) {
-    return Reshaped(graph, matrix, matrix->shape + Shape{1, 1});
-  };
-  const Conv conv{.x = Apply(graph, rounding->f, {image(product.a)}),
-                  .w = image(product.b),
-                  .y = graph.NewTensor(product.y->shape + Shape{1, 1}),
-                  .epilogue = product.epilogue};
+  if (x->rank() != 4 || x->items() != product.a->items() || x->channels() % 16 != 0) {
+    const Shape shape = product.a->shape + Shape{1, 1};
+    x = unflattened(rounding->x[0]);  // Perhaps the image that the product before has made.
+    x = Apply(graph, rounding->f, {x->shape == shape ? x : Reshaped(graph, x, shape)});
+  }
+  Conv conv{.x = x,
+            .w = Reshaped(graph, product.b, x->shape.With(0, product.b->items())),
+            .y = graph.NewTensor(product.y->shape + Shape{1, 1}),
+            .epilogue = product.epilogue};
+  for (const int i : {0, 1}) conv.window.axis[i].kernel = static_cast<int>(x->shape[2 + i]);
   graph.Add(conv);
   graph.Replace(op, Reshape{conv.y, product.y});
 }
@@ -44,8 +51,8 @@ bool TakesBytes(const Pool& pool, Levels levels) {
   const auto meets_image = [](const WindowAxis& axis) {
     return axis.kernel >= axis.stride && axis.kernel > axis.pad;
   };
-  if (pool.method != PoolMethod::kMax || pool.argmax != nullptr || pool.window.rank != 2)
-    return false;
+  const bool chooses = pool.method == PoolMethod::kMax || pool.window.taps() == 1;
+  if (!chooses || pool.argmax != nullptr || pool.window.rank != 2) return false;
   if (pool.epilogue.residual != nullptr || pool.epilogue.bias != nullptr) return false;
   if (pool.x->channels() % 4 != 0) return false;  // Its kernel takes whole words.
   return levels.zero == 0 || (pool.epilogue.empty() && meets_image(pool.window.axis[0]) &&
@@ -80,7 +87,7 @@ std::vector<Op*> RoundEarlier(Graph& graph, Op& op) {
     const bool gives_bytes = conv != nullptr ? AsRounding(conv->x->producer) != nullptr
                                              : ProducerAs<Assemble>(pool->x) != nullptr;
     if (!gives_bytes || !IsPrivate(pool->x)) return {};
-    Pool later{pool->method, pool->window, pool->x, map.y};
+    Pool later{PoolMethod::kMax, pool->window, pool->x, map.y};
     round(later.x);
     graph.Replace(op, later, {x->producer});
   } else if (const auto* concat = FusibleProducer<Assemble>(op, x); concat && TakesBytes(*concat)) {
@@ -92,7 +99,7 @@ std::vector<Op*> RoundEarlier(Graph& graph, Op& op) {
 }
 
 // Has an op that rounds, or that only chooses among rounded values, give bytes and then floats.
-void GiveBytes(Graph& graph, Op& op) {
+void GiveBytes(Graph& graph, Op& op, int least_channels) {
   const auto replace = [&](auto fields, Levels levels) {
     Value y = std::exchange(fields.y, NewCodes(graph, fields.y->shape, levels));
     graph.InsertBefore(op);
@@ -101,7 +108,7 @@ void GiveBytes(Graph& graph, Op& op) {
   };
   for (const Operand& operand : op.operands()) {
     const Tensor& tensor = *operand.value();
-    if (tensor.rank() != 4 || tensor.count() == 0) return;
+    if (tensor.rank() != 4 || tensor.count() == 0 || tensor.channels() < least_channels) return;
     if (operand.access != Access::kRead && tensor.storage) return;
   }
   if (const Map* map = AsRounding(&op)) {
@@ -114,7 +121,7 @@ void GiveBytes(Graph& graph, Op& op) {
   } else if (const auto* pool = op.As<Pool>()) {
     Value bytes = BytesOf(pool->x);
     if (bytes != nullptr && TakesBytes(*pool, bytes->levels))
-      replace(Pool{pool->method, pool->window, bytes, pool->y}, bytes->levels);
+      replace(Pool{PoolMethod::kMax, pool->window, bytes, pool->y}, bytes->levels);
   } else if (const auto* concat = op.As<Assemble>(); concat != nullptr && TakesBytes(*concat)) {
     Assemble joined = *concat;
     for (Part& part : joined.parts) {
@@ -127,8 +134,35 @@ void GiveBytes(Graph& graph, Op& op) {
 
 }  // namespace
 
-void KeepInBytes(Graph& graph) {
+const Map* AsRounding(const Op* op) {
+  const Map* map = op != nullptr ? op->As<Map>() : nullptr;
+  return map != nullptr && map->f.Is<fn::Quantize>() ? map : nullptr;
+}
+
+Value NewCodes(Graph& graph, const Shape& shape, Levels levels, DType type) {
+  Value codes = graph.NewTensor(shape, type);
+  codes->levels = levels;
+  return codes;
+}
+
+Value BytesOf(Value image) {
+  const auto* recode = ProducerAs<Recode>(image);
+  return recode != nullptr ? recode->x : nullptr;
+}
+
+Shape Framed(const Window& window, Value x, Value y) {
+  Shape shape = x->shape;
+  for (const int i : {0, 1}) {
+    const auto [kernel, stride, pad, dilation] = window.axis[i];
+    const int64_t reach = (y->shape[2 + i] - 1) * stride + int64_t{kernel - 1} * dilation + 1;
+    shape[2 + i] = Max(reach, pad + shape[2 + i]);
+  }
+  return shape;
+}
+
+void KeepInBytes(Graph& graph, int least_channels) {
   graph.ForEach(RestateProduct);
+  Prune(graph);
   std::vector<Op*> pending;
   std::ranges::copy_if(graph.ops(), std::back_inserter(pending), AsRounding);
   while (!pending.empty()) {
@@ -136,7 +170,7 @@ void KeepInBytes(Graph& graph) {
     pending.pop_back();
     pending.insert(pending.end(), added.begin(), added.end());
   }
-  graph.ForEach([&](Op& op) { GiveBytes(graph, op); });
+  graph.ForEach([&](Op& op) { GiveBytes(graph, op, least_channels); });
 }
 
 void DropNeedlessBytes(Graph& graph) {
@@ -149,4 +183,4 @@ void DropNeedlessBytes(Graph& graph) {
   });
 }
 
-}  // namespace doppio::cpu
+}  // namespace doppio
