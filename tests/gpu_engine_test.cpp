@@ -2,6 +2,7 @@
 // corners of their tiles and that random nets are too small for.
 #include <map>
 #include <set>
+#include <span>
 
 #include "gpu_models.h"
 #include "net/network.h"
@@ -593,6 +594,40 @@ TEST_P(GpuCaseTest, ReachesItsKernelOnHopper) {
 
 INSTANTIATE_TEST_SUITE_P(Cases, GpuCaseTest, testing::ValuesIn(kCases),
                          [](const auto& info) { return std::string(info.param.name); });
+
+TEST(Inference, PoolsWithinTheNextConvolution) {
+  if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty() || !GpuIsHopper())
+    GTEST_SKIP() << "no Hopper GPU";
+  for (const char* window : {"pad: 1", "stride: 2", "stride: 2 pad: 1"}) {
+    const auto forward = [&] {
+      const auto net = MakeNet(InputText("x", {70, 200, 14, 17}) +
+                                   PoolText("x", "a", Str("kernel_size: 3 ", window)) +
+                                   ConvText("a", "y", 72, k1x1) + Relu("y"),
+                               caffe::TEST);
+      std::mt19937 random(1);
+      for (auto* blob : {net->input_blobs()[0], net->params()[0].get(), net->params()[1].get()})
+        FillWithIntegers(blob->mutable_cpu_data(), blob->count(), random);
+      // All negative, so that padding would win, and with few ties.
+      for (float& x :
+           std::span(net->input_blobs()[0]->mutable_cpu_data(), net->input_blobs()[0]->count()))
+        x -= static_cast<float>(2 + random() % 9);
+      return Data(*net->Forward()[0]);
+    };
+    const Floats wanted = [&] {
+      const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
+      return forward();
+    }();
+    for (const char* precision : {"tf32", "fp16", "bf16"}) {
+      for (int variant = 0; variant < 5; ++variant) {
+        PlanOptions options{
+            .eager = true, .poison = true, .forced = "cuda conv", .forced_variant = variant};
+        options.on_select = [](const Task& task) { EXPECT_STRNE(task.op->kind(), "Pool"); };
+        const UseEngine use("cuda", precision, options);
+        EXPECT_LE(RelativeError(forward(), wanted, 1e-3), kBounds.at(precision)) << window;
+      }
+    }
+  }
+}
 
 TEST(Tuning, WaitsForAShapeToComeTwiceRunning) {
   if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";

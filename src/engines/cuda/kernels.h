@@ -78,6 +78,16 @@ inline bool IsSquareMax(const PoolGrad& op, int kernel, int stride) {
          suits(op.window.axis[1]);
 }
 
+// Whether it is of 3 x 3 at stride 1 or 2, and each window has a pixel.
+inline bool HasMaxColumns(const Pool& op) {
+  const auto suits = [&](int i) {
+    const auto [kernel, stride, pad, dilation] = op.window.axis[i];
+    return kernel == 3 && stride <= 2 && stride == op.window.axis[0].stride && pad < kernel &&
+           (op.y->shape[2 + i] - 1) * stride - pad < op.x->shape[2 + i];
+  };
+  return op.method == PoolMethod::kMax && suits(0) && suits(1);
+}
+
 // Channels-last strides with the channels padded to a multiple of `lanes`.
 Shape PaddedStrides(const Shape& shape, int lanes);
 

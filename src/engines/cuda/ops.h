@@ -179,6 +179,9 @@ struct PackedConv {
   std::optional<Pool> pool;
   std::optional<Depthwise> depthwise;
   bool stores_y = true, pools_to_plain = false;
+  // A 1 x 1 filter then sees the maxima of 3 x 3 pixels, at the window's stride and padding. Only
+  // the kernel of conv.cuh can do that.
+  bool pools_input = false;
   Value scales = nullptr;  // PackBytes', if x and w are bytes. Then the residual may be too.
 
   // Whether the general kernels cannot run it. That of patch_conv.cu can, and for some poolings so

@@ -77,7 +77,7 @@ std::optional<Kernel> MakeFilter(const Request& request, int64_t count, Precisio
 }
 
 std::optional<Kernel> Make(const cuda::PackedConv& op, Precision precision, int rank) {
-  if (op.spread[0] > 1 || op.spread[1] > 1 || op.NeedsPatches() || op.x->levels)
+  if (op.spread[0] > 1 || op.spread[1] > 1 || op.NeedsPatches() || op.x->levels || op.pools_input)
     return std::nullopt;
   return MakeImage({Unknown::kY, op.window, op.groups, op.x, op.y}, op.w, op.epilogue, op.stats,
                    precision, rank);

@@ -112,7 +112,9 @@ Implementations ConvKernels(Precision precision) {
     // What feeds a label stays float in a 16-bit plan.
     Precision own = op.x->type == NarrowType(precision) ? precision : Precision::kFp32;
     if (op.x->levels) own = Precision::kInt8;
-    return MakeConv(op, TilesFor(own, FeaturesOf(op.epilogue, op.stats)), variant);
+    const unsigned features =
+        FeaturesOf(op.epilogue, op.stats) | (op.pools_input ? kPoolsInput : 0);
+    return MakeConv(op, TilesFor(own, features), variant);
   };
   const auto variants = 1 + static_cast<int>(TilesFor(precision, 0).size());
   return {ImplementStaged<PackedConv>("cuda conv", make, variants)};

@@ -8,12 +8,13 @@
 #pragma once
 
 #include "engines/cuda/conv/conv_tile.cuh"
+#include "engines/cuda/primitives/pool.cuh"
 #include "engines/cuda/primitives/warp_product.cuh"
 
 namespace doppio::cuda {
 
 // A thread's share of the copies: one chunk of the depth, for a few pixels and a few filters.
-template <class T, int kRows, int kColumns, int kThreads>
+template <class T, int kRows, int kColumns, int kThreads, bool kPools>
 class ConvLoader {
  public:
   static constexpr int kStageBytes = (kRows + kColumns) * kRowBytes, kShares = 1;
@@ -41,7 +42,9 @@ class ConvLoader {
   __device__ void Copy(int /*share*/) const {
     if (tile_ * kRows >= p_.pixels) return;
     const uint32_t stage = shared_ + slot_ * kStageBytes;
-    if (p_.is_thin) {
+    if constexpr (kPools) {
+      PoolPixels(stage);
+    } else if (p_.is_thin) {
       const int left = (p_.group_inputs - vector_ * kLanes<T>)*static_cast<int>(sizeof(T));
       CopyPixels<true>(stage, Max(0, Min(left, kVectorBytes)));
     } else {
@@ -121,6 +124,27 @@ class ConvLoader {
       CopyChunk<kCached>(stage + ChunkOffset(row(), chunk()) + i * kRowsAtOnce * kRowBytes,
                          OffsetBy(x_ + vector_ * kVectorBytes, origin_[i] + shift_, p_.x.pitch),
                          (real_rows_ & 1 << i) != 0 ? bytes : 0);
+    }
+  }
+
+  // Through registers. A cell outside the image is replaced by the nearest one inside.
+  __device__ void PoolPixels(uint32_t stage) const {
+    const auto cell = [](const ConvAxis& axis, int result, int tap, const Divisor& size) {
+      return Max(0, Min(result * axis.stride + axis.start + tap, size.value - 1));
+    };
+#pragma unroll 2
+    for (int i = row(); i < kRows; i += kRowsAtOnce) {
+      const int pixel = p_.Directed<kRows>(direction_, tile_ * kRows) + i;
+      const Pixel at = p_.results.At(Min(pixel, p_.pixels - 1));
+      Maximum<T, false> maximum;
+      Each<3, 3>([&](int y, int x) {
+        const int from = p_.input.Row(at.item, cell(p_.down, at.down, y, p_.input.height),
+                                      cell(p_.across, at.across, x, p_.input.width));
+        if (tap_start_ < 0) return;
+        maximum.Offer(Packet<T>::Load(OffsetBy(x_ + vector_ * kVectorBytes, from, p_.x.pitch)), 0,
+                      y + x == 0);
+      });
+      maximum.best.Store(__cvta_shared_to_generic(stage + ChunkOffset(i, chunk())));
     }
   }
 
@@ -214,8 +238,8 @@ struct Tiling {
   // Large tiles have no registers to spare while they multiply.
   static constexpr bool kFetchesEarly = kBlocks * kRows * kColumns <= 2 * 128 * 64;
 
-  template <class T>
-  using Loader = ConvLoader<T, kRows, kColumns, kThreads>;
+  template <class T, bool kPools = false>
+  using Loader = ConvLoader<T, kRows, kColumns, kThreads, kPools>;
   // The warps that have the same columns share one.
   template <class T, unsigned kFeatures>
   using Epilogue =
@@ -224,7 +248,7 @@ struct Tiling {
 
 template <class T, unsigned kFeatures, class Tile>
 __device__ __forceinline__ void Convolve(const ConvProblem& p, const EpilogueParams& view) {
-  using Loader = typename Tile::template Loader<T>;
+  using Loader = typename Tile::template Loader<T, (kFeatures & kPoolsInput) != 0>;
   using Epilogue = typename Tile::template Epilogue<T, kFeatures>;
   constexpr int kRows = Tile::kRows, kWarpColumns = Tile::kWarpColumns;
   constexpr int kSharers = Tile::kDown * kWarp;
@@ -283,7 +307,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
 
 template <class T, class Tile>
 ConvTile TileOf(unsigned features, int stages = Tile::kStages) {
-  return WithFeatures<T>(features, [=](auto compiled) {
+  const auto tile = [=](auto compiled) {
     return ConvTile{ConvKernel<T, compiled(), Tile>,
                     Tile::kRows,
                     Tile::kColumns,
@@ -291,7 +315,11 @@ ConvTile TileOf(unsigned features, int stages = Tile::kStages) {
                         Tile::kAcross * Tile::template Epilogue<T, compiled()>::kSharedBytes,
                     Tile::kThreads,
                     stages};
-  });
+  };
+  if constexpr (Tile::kInstruction == Instruction::kWgmma && sizeof(T) > 1) {
+    if ((features & kPoolsInput) != 0) return tile(FeatureSet<kBias | kPoolsInput>{});
+  }
+  return WithFeatures<T>(features, tile);
 }
 
 template <class T, Instruction kInstruction, int kRows, int kColumns, int kStages>

@@ -191,7 +191,7 @@ Implementations SmallConvKernels(Precision precision) {
   const DType type = NarrowType(precision);
   const std::vector<Choice> choices = ChoicesFor(type);
   const auto make = [=](const PackedConv& op, int variant) -> std::optional<Kernel> {
-    if (op.x->type != type) return std::nullopt;
+    if (op.x->type != type || op.pools_input) return std::nullopt;
     return variant == 0 ? Guess(op, choices) : MakeSmallConv(op, choices[variant - 1]);
   };
   return {

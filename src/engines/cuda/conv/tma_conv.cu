@@ -208,7 +208,7 @@ bool HasTma(Precision precision) { return precision != Precision::kFp32 && Targe
 
 std::optional<Kernel> Make(const PackedConv& op, Precision precision, int variant) {
   if (op.x->type != NarrowType(precision) && !op.x->levels) return std::nullopt;
-  if (op.is_thin || (op.NeedsPatches() && !PoolsSquares(op))) return std::nullopt;
+  if (op.is_thin || op.pools_input || (op.NeedsPatches() && !PoolsSquares(op))) return std::nullopt;
   const TmaTiles tiles = TilesFor(op.x->type, FeaturesOf(op.epilogue, op.stats));
   if (variant-- == 0) return Guess(op, tiles);
   if (variant >= kPatchings * std::ssize(tiles)) return std::nullopt;

@@ -24,6 +24,7 @@ enum Feature : unsigned {
   kScales = 2048,    // The results are the bits of ints, to be scaled by channel,
   kStarts = 4096,    // after an int is added.
   kByteResidual = 8192,
+  kPoolsInput = 16384,  // Not of the epilogue, but likewise compiled apart: see PackedConv.
   kStats = kMoments | kGradients | kSlopeSums,
   kImageInputs = kResidual | kGate | kGradients,
   // The sets that convolutions are compiled for.

@@ -154,16 +154,6 @@ struct Maximum {
   }
 };
 
-// Whether it is of 3 x 3 at stride 1 or 2, and each window has a pixel.
-inline bool HasMaxColumns(const Pool& op) {
-  const auto suits = [&](int i) {
-    const auto [kernel, stride, pad, dilation] = op.window.axis[i];
-    return kernel == 3 && stride <= 2 && stride == op.window.axis[0].stride && pad < kernel &&
-           (op.y->shape[2 + i] - 1) * stride - pad < op.x->shape[2 + i];
-  };
-  return op.method == PoolMethod::kMax && suits(0) && suits(1);
-}
-
 // 3 x 3 max pooling in which a thread goes down a column of `share` outputs. It takes the maximum
 // across each row of inputs once, and keeps it for the next windows that have that row.
 struct MaxColumns {

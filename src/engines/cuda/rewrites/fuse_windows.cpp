@@ -148,6 +148,30 @@ void FuseBiasGradients(Graph& graph) {
   });
 }
 
+// With more outputs each column of tiles would pool again, and with few pixels the small kernel
+// wins.
+void FuseInputPools(Graph& graph, Precision precision, bool eager) {
+  constexpr int kMostOutputs = 128, kLeastRows = 6000;
+  graph.ForEach<PackedConv>([&](Op& op, PackedConv conv) {
+    const auto* pool = FusibleProducer<Pool>(op, conv.x);
+    if (pool == nullptr || !IsPrivate(conv.x) || pool->argmax != nullptr ||
+        !pool->epilogue.empty() || pool->window.rank != 2 || !HasMaxColumns(*pool) ||
+        conv.x->type != NarrowType(precision))
+      return;
+    const Epilogue& epilogue = conv.epilogue;
+    if (!IsPointwise(conv.window) || conv.spread != std::array{1, 1} || conv.groups != 1 ||
+        conv.NeedsPatches() || conv.w->channels() != conv.x->channels() || !conv.stats.empty() ||
+        epilogue.residual != nullptr || epilogue.gate != nullptr || !epilogue.functor.empty() ||
+        conv.y->channels() > kMostOutputs || !(eager || RowsOf(conv.y) >= kLeastRows))
+      return;
+    Op* absorbed = std::exchange(conv.x, pool->x)->producer;
+    conv.window = pool->window;
+    conv.window.axis[0].kernel = conv.window.axis[1].kernel = 1;
+    conv.pools_input = true;
+    graph.Replace(op, conv, {absorbed});
+  });
+}
+
 void FuseWindows(Graph& graph, Precision precision) {
   graph.ForEach(FuseLrn);
   graph.ForEach(FuseLrnGrad);

@@ -430,6 +430,7 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
     FuseWindows(graph, target.precision);
     FuseActivations(graph, target.precision, eager);
     FuseRoundings(graph);
+    if (has_tensor_cores && target.device.wgmma) FuseInputPools(graph, target.precision, eager);
     FuseChains(graph, [](const MapChain& chain) { return CompileChain(chain).has_value(); });
     FuseSlopes(graph);
     DetachLossGradients(graph);
