@@ -133,17 +133,19 @@ class ConvLoader {
       return Max(0, Min(result * axis.stride + axis.start + tap, size.value - 1));
     };
 #pragma unroll 2
-    for (int i = row(); i < kRows; i += kRowsAtOnce) {
+    for (int n = 0; n < kOwnRows; ++n) {
+      const int i = row() + n * kRowsAtOnce;
       const int pixel = p_.Directed<kRows>(direction_, tile_ * kRows) + i;
       const Pixel at = p_.results.At(Min(pixel, p_.pixels - 1));
       Maximum<T, false> maximum;
-      Each<3, 3>([&](int y, int x) {
-        const int from = p_.input.Row(at.item, cell(p_.down, at.down, y, p_.input.height),
-                                      cell(p_.across, at.across, x, p_.input.width));
-        if (tap_start_ < 0) return;
-        maximum.Offer(Packet<T>::Load(OffsetBy(x_ + vector_ * kVectorBytes, from, p_.x.pitch)), 0,
-                      y + x == 0);
-      });
+      if (tap_start_ >= 0) {  // One branch for all, so that the loads overlap.
+        Each<3, 3>([&](int y, int x) {
+          const int from = p_.input.Row(at.item, cell(p_.down, at.down, y, p_.input.height),
+                                        cell(p_.across, at.across, x, p_.input.width));
+          maximum.Offer(Packet<T>::Load(OffsetBy(x_ + vector_ * kVectorBytes, from, p_.x.pitch)), 0,
+                        y + x == 0);
+        });
+      }
       maximum.best.Store(__cvta_shared_to_generic(stage + ChunkOffset(i, chunk())));
     }
   }
