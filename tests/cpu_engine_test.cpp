@@ -485,6 +485,19 @@ TEST(CpuEngine, PoolsALightConvolutionBandByBand) {
   ExpectAgreement(build, "direct and pool", kRounding);
 }
 
+TEST(CpuEngine, TakesTheMaximaOfLargeWindowsByRows) {
+  const auto build = [](Bench& b) {
+    Value y = b.Image({2, 21, 10, 17});
+    const Window window{2, {{8, 2, 3}, {9, 1, 4}}};
+    b.graph.Add(Pool{PoolMethod::kMax, window, b.Filled(b.Image({2, 21, 19, 17})), y});
+    return y;
+  };
+  ExpectAgreement(build, "pool", 0);
+  Bench b;
+  b.Run(*NewCpuEngine(), build(b));
+  EXPECT_THAT(b.kernels, testing::ElementsAre("pool", "pool"));
+}
+
 struct MatMulCase {
   std::string name;
   int64_t rows, columns, depth;

@@ -10,7 +10,8 @@ int64_t Shape::Count(int first, int last) const {
   int64_t count = 1;
   for (int axis = first; axis < last; ++axis) {
     const int64_t size = (*this)[axis];
-    count = size > 0 && count > INT64_MAX / size ? INT64_MAX : count * size;
+    const bool is_small = (count | size) <= INT32_MAX;  // Division is slow.
+    count = !is_small && size > 0 && count > INT64_MAX / size ? INT64_MAX : count * size;
   }
   return count;
 }

@@ -38,7 +38,7 @@ Runner::Cache::Key Runner::KeyOf(const Pass& pass, const Context& context) const
   std::vector<int64_t> key;
   key.reserve(32 + 8 * (range.end - range.begin));
   const auto add = [&](const auto& list) {
-    key.insert(key.end(), list.begin(), list.end());
+    for (const int64_t number : list) key.push_back(number);
     key.push_back(-1);
   };
   key.insert(key.end(), {pass.mode, range.begin, range.end, pass.is_first(), pass.is_last(),

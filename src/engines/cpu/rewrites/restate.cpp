@@ -79,6 +79,20 @@ void SpreadByRows(Graph& graph, Op& op, const PoolGrad& pool) {
   graph.Replace(op, across);
 }
 
+// Large windows that overlap share the maxima of their rows.
+void SeparateMaxima(Graph& graph, Op& op, const Pool& pool) {
+  if (pool.method != PoolMethod::kMax || pool.window.rank != 2 || pool.argmax != nullptr) return;
+  const auto& [down, across] = std::tie(pool.window.axis[0], pool.window.axis[1]);
+  const int64_t cells = int64_t{down.stride} * across.kernel + down.kernel;
+  if (pool.window.taps() < 2 * cells) return;
+  Pool rows{pool.method, pool.window, pool.x}, columns = pool;
+  rows.window.axis[0] = columns.window.axis[1] = {};
+  rows.y = columns.x = graph.NewTensor(pool.x->shape.With(3, pool.y->shape[3]));
+  graph.InsertBefore(op);
+  graph.Add(rows);
+  graph.Replace(op, columns);
+}
+
 // A net's input has too few channels to fill vectors, so it is normalised in its planes, as it
 // lies.
 void NormalizeInputByPlanes(Graph& graph, Op& op, const Normalize& normalize) {
@@ -104,6 +118,7 @@ void RestateAwkwardShapes(Graph& graph) {
   JoinGroups(graph, &ConvDataGrad::w);
   JoinGroups(graph, &ConvWeightGrad::dw);
   graph.ForEach(SpreadByRows);
+  graph.ForEach(SeparateMaxima);
 }
 
 }  // namespace doppio::cpu
