@@ -112,7 +112,7 @@ quickstart: MORE_PACKAGES := dataset-fashion-mnist
 quickstart: configure
 	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target caffe_tool convert_mnist_data
 	@TOOLS="$(BUILD_DIR)/tools" models/lenet/quickstart.sh
-	@echo "Run make to build the rest, such as the GPU engines and the Python package."
+	@echo "Run make to build the rest, such as the converters and the Python package."
 
 test runtest: configure
 	@cmake --build "$(BUILD_DIR)" --parallel $(JOBS) --target tests

@@ -205,9 +205,9 @@ string WhyNothingToScore(const caffe::Net<float>& net) {
 }
 
 int Test(const Arguments& /*none*/) {
-  RequireFlag(FLAGS_weights, "weights");
   const caffe::shared_ptr<caffe::Net<float>> tested = OpenModel(caffe::TEST);
   caffe::Net<float>& net = *tested;
+  if (!net.params().empty()) RequireFlag(FLAGS_weights, "weights");
   LoadWeights(net);
   net.WarnOfMissingWeights();
   const string why_not = WhyNothingToScore(net);

@@ -118,7 +118,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imports the rest on first use, so that running a net needs nothing but NumPy."""
-    modules = "classifier coord_map detector dnn draw export io net_spec proto pycaffe zoo"
+    modules = "classifier coord_map detector dnn draw export importer io net_spec proto pycaffe zoo"
     if name in modules.split():
         return importlib.import_module(f".{name}", __name__)
     if name in ("Classifier", "Detector"):

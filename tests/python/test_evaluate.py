@@ -70,6 +70,15 @@ def test_a_classifier_is_scored_by_the_names_of_its_classes():
     assert "the class 'pink'" in evaluate("data", status=1)
 
 
+def test_the_order_of_unnamed_classes_is_not_guessed():
+    write_net(input_layer([1, 3, 2, 2], "transform_param { scale: 0.01 }") + POOL)
+    for folder in ["red", "green", "blue"], ["2", "1", "0"]:
+        for name, color in zip(folder, 99 * np.eye(3)):
+            save(f"{folder[0]}s/{name}/a.png", [[color]])
+    assert "in the model's order" in evaluate("reds", status=1)
+    assert evaluate("2s")["accuracy"] == 1
+
+
 def test_a_segmenter_is_scored_on_the_pixels_that_count():
     write_net(input_layer([1, 3, 1, 6], "transform_param {}") + SOFTMAX)
     save("data/images/a.png", np.eye(3)[::-1][[[0, 0, 1, 1, 1, 0]]] * 99)

@@ -72,15 +72,15 @@ def _predictions(predictor: Predictor, paths: Sequence[Path]) -> Iterator[Predic
 
 
 def _labels_of(names: Sequence[str], predictor: Predictor) -> dict[str, int]:
-    """The model's number for each class of the data. If it has no names, it takes the data's."""
-    if predictor.names[0] == "class 0" and len(names) == len(predictor.names):
-        predictor.names = [*names]
+    """The model's number for each class of the data. One without names goes by numbers."""
     labels = {name: label for label, name in enumerate(predictor.names)}
+    if predictor.names[0] == "class 0":
+        labels |= {x: int(x) for x in names if x.isdecimal() and int(x) < len(predictor.names)}
     labels |= {name: labels[printable(name)] for name in names if printable(name) in labels}
     if unknown := [name for name in names if name not in labels]:
         raise Error(
-            f"the data has the class {unknown[0]!r}, which is not among the model's {len(labels)}; "
-            "give their names with --labels"
+            f"the data has the class {unknown[0]!r}, which is not among the model's "
+            f"{len(predictor.names)}; give --labels a file with their names, in the model's order"
         )
     return labels
 

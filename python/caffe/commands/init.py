@@ -272,6 +272,7 @@ def run(args: argparse.Namespace) -> None:
     print(
         f"Wrote {args.output}: {len(classes)} classes{f' to {task}' if labelled else ''}, "
         f"{to_train} images to train on and {to_test} to test on. "
+        f"It starts from {'the folder' if source == Path(args.model) else 'the zoo model'} {args.model}.\n"
         "Next, with --gpu=0 if you have one:\n"
         f"  caffe train {flag('solver', SOLVER)} {flag('metrics', 'metrics.csv')}\n"
         f"  caffe classify {model} IMAGES\n"

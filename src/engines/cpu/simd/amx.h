@@ -63,7 +63,7 @@ void Multiply(ConstMatrix a, ConstMatrix b, int words, Matrix<float> sums, bool 
     each([&]<int kI, int kJ>() {
       if (kJ == 0) Load<4 + kI>(a.From(kI * kRows, k));
       if (kI == 0) Stream<6 + kJ>(b.From(k, kJ * kRows));
-      if constexpr (kType == DType::kByte) {
+      if constexpr (kType == DType::kByte) {  // NOLINT(bugprone-branch-clone): it misses the text.
         asm volatile("tdpbusd %%tmm%c0, %%tmm%c1, %%tmm%c2" ::"i"(6 + kJ), "i"(4 + kI),
                      "i"(2 * kI + kJ));
       } else {
