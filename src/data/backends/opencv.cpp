@@ -93,7 +93,8 @@ extern "C" void DrawBoxesOn(const Pixels& image, const std::vector<caffe::Findin
     const std::string caption = Str(name, " ", std::lround(100 * score), "%");
     int descent = 0;
     const cv::Size text = cv::getTextSize(caption, cv::FONT_HERSHEY_SIMPLEX, size, pen, &descent);
-    const cv::Point base(corner.x, std::max(corner.y - descent, text.height + pen));
+    const int left = std::max(std::min(corner.x, canvas.cols - text.width), 0);
+    const cv::Point base(left, std::max(corner.y - descent, text.height + pen));
     cv::rectangle(canvas, base + cv::Point(-pen, descent),
                   base + cv::Point(text.width, -text.height - pen), colour, cv::FILLED);
     cv::putText(canvas, caption, base, cv::FONT_HERSHEY_SIMPLEX, size, {}, pen, cv::LINE_AA);
