@@ -20,6 +20,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def comma_list(text: str) -> list[str]:
+    return [word for word in text.split(",") if word]
+
+
 def _form(action: argparse.Action) -> str:
     """Such as --model=FILE, --gray or FILE..."""
     kinds: dict[object, str] = {int: "N", float: "NUMBER", Path: "FILE"}

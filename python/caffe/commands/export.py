@@ -11,6 +11,7 @@ from typing import Any
 
 from .._caffe import Error
 from .._files import write_whole
+from .._parser import comma_list
 from ..net import Net, deploy
 from ..predictor import Predictor
 from ..proto import caffe_pb2
@@ -77,14 +78,14 @@ def _predictor(args: argparse.Namespace, stages: list[str], layer: Any) -> Predi
 def run(args: argparse.Namespace) -> None:
     from ..export import to_onnx
 
-    files = [file for file in args.weights.split(",") if file]
+    files = comma_list(args.weights)
     if args.output.is_file() and args.output.resolve().suffix.lower() != ".onnx":
         raise Error(
             f"--output={args.output} would replace a file of another kind; name a .onnx file"
         )
     if not args.output.parent.is_dir() or args.output.is_dir():
         raise Error(f"cannot write {args.output}: name a file in a folder that exists")
-    stages = [stage for stage in args.stage.split(",") if stage]
+    stages = comma_list(args.stage)
     net = deploy(args.model, args.level, stages, args.shape)
     if net.params and not files:
         raise Error("this command needs --weights=FILE")

@@ -19,7 +19,7 @@ import numpy as np
 from .. import _caffe, scoring, zoo
 from .._caffe import Error
 from .._files import new_folder, require_room
-from .._parser import positive
+from .._parser import comma_list, positive
 from .._prototxt import net_text
 from .._text import printable
 from ..net import Array, Net, deploy
@@ -67,7 +67,7 @@ def _pictures(words: Sequence[Path], count: int) -> tuple[list[Path], list[Path]
 
 def _loaded(model: Any, weights: Any, shape: Sequence[int]) -> Net:
     net = deploy(model, shape=shape, drop_losses=True)
-    for file in filter(None, os.fspath(weights).split(",")):
+    for file in comma_list(os.fspath(weights)):
         net.copy_from(file)
     return net
 
@@ -245,6 +245,6 @@ def run(args: argparse.Namespace) -> None:
         print(
             f"Time for one picture: {before:.3g} ms, and {after:.3g} in int8: {before / after:.2f}x"
         )
-        old = sum(os.path.getsize(file) for file in args.weights.split(",") if file)
+        old = sum(os.path.getsize(file) for file in comma_list(args.weights))
         print(f"Weights: {old / 1e6:.3g} MB, and {job.weights.stat().st_size / 1e6:.3g} in int8")
     print(f"Wrote {args.output}. Run it with --precision=int8")

@@ -55,8 +55,8 @@ class JpegBlock {
     uint8_t unzigzag[64];
     Place starts[kSegments], ends[kSegments];
     Tally tallies[kSegments];
-    int16_t
-        stale[kSegments];  // Those whose start has changed, side by side so that few warps work.
+    // Those whose start has changed, side by side so that few warps work.
+    int16_t stale[kSegments];
     int stale_counts[kMostRounds + 1];
     bool has_ended;
   };

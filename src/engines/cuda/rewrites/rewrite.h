@@ -82,12 +82,12 @@ void FuseWindows(Graph& graph, Precision precision);
 // product's bias the other way, to be chained with the activation after it.
 void FuseActivations(Graph& graph, Precision precision, bool eager);
 
-// In inference on Hopper, has a 1 x 1 convolution take the 3 x 3 max pooling before it.
-void FuseInputPools(Graph& graph, Precision precision, bool eager);
-
 // For int8: has convolutions, depthwise layers and the poolings fused with them write bytes, and
 // those of integers read their residuals as bytes.
 void FuseRoundings(Graph& graph);
+
+// In inference on Hopper, has a 1 x 1 convolution take the 3 x 3 max pooling before it.
+void FuseInputPools(Graph& graph, Precision precision, bool eager);
 
 // Moves the gradients of those activations but PReLU into the convolution before, where no chain
 // has taken them.
