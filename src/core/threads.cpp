@@ -83,6 +83,9 @@ bool SpinUntil(const Ready& ready) {
 
 // Each thread starts on its own share of the tasks, so that from op to op it meets the data that
 // it has in cache, and then helps the others. A worker that is late is not waited for.
+//
+// A cache line takes about 100 ns from core to core. So the caller posts a job in one line, which
+// all the workers read at once, and writes to none of theirs.
 class Pool {
  public:
   explicit Pool(int threads) : slots_(threads) {
@@ -103,21 +106,20 @@ class Pool {
 
   void Run(int64_t count, void (*task)(const void*, int64_t, int), const void* closure) {
     const int participants = static_cast<int>(std::min<int64_t>(count, threads()));
-    const int core = has_a_core_each_ ? CurrentCore() : -1;
-    for (int thread = 0; thread < participants; ++thread) {
-      WorkerSlot& slot = slots_[thread];
-      slot.job = {task, closure, participants, core};
-      slot.next.store(count * thread / participants, std::memory_order_relaxed);
-      slot.end = count * (thread + 1) / participants;
-    }
-    for (int thread = 1; thread < participants; ++thread) Signal(thread, kOffered);
-    Work(0);
-    for (int thread = 1; thread < participants; ++thread) {
-      std::atomic<State>& state = slots_[thread].state;
-      State offered = kOffered;
-      if (state == offered && state.compare_exchange_strong(offered, kIdle)) continue;
-      while (!SpinUntil([&] { return state != kWorking; })) std::this_thread::yield();
-    }
+    const Job job{task,  closure,      posted_.job.first + posted_.job.count,
+                  count, participants, has_a_core_each_ ? CurrentCore() : -1};
+    posted_.job = job;
+    posted_.wanted = participants;
+    posted_.open = job.first;
+    for (int thread = 1; thread < participants; ++thread) Wake(thread);
+    Work(job, 0);
+    posted_.open = kClosed;
+    const auto have_left = [&] {
+      bool is_any_working = false;
+      for (const Slot& slot : slots_) is_any_working |= slot.is_working;
+      return !is_any_working;
+    };
+    while (!SpinUntil(have_left)) std::this_thread::yield();
     if (failed_) {
       failed_ = false;
       std::rethrow_exception(std::exchange(error_, nullptr));
@@ -125,65 +127,79 @@ class Pool {
   }
 
  private:
-  enum State : int { kIdle, kAsleep, kOffered, kWorking, kStopped };
+  static constexpr int64_t kClosed = -1, kStopped = -2;
 
+  // Tasks are numbered on from job to job, so that no thread's count needs to be reset.
   struct Job {
     void (*task)(const void*, int64_t, int);
     const void* closure;
-    int participants;
-    int callers_core;
+    int64_t first, count;
+    int participants, callers_core;
   };
 
-  struct alignas(128) WorkerSlot {
-    std::atomic<State> state = kIdle;
-    std::atomic<int64_t> next = 0;
-    int64_t end = 0;
-    Job job{};
-    // For sleep. GCC 12's atomic::wait loses wake-ups where there is no futex.
+  struct Slot {
+    alignas(128) std::atomic<int64_t> next = 0;  // Of its share, unless that starts later.
+    std::atomic<bool> is_working = false;
+    alignas(128) std::atomic<bool> is_asleep = false;
+    // GCC 12's atomic::wait loses wake-ups where there is no futex.
     std::mutex mutex;
     std::condition_variable woken;
   };
 
-  void Signal(int thread, State state) {
-    WorkerSlot& slot = slots_[thread];
-    if (slot.state.exchange(state) != kAsleep) return;
+  void Wake(int thread) {
+    Slot& slot = slots_[thread];
+    if (!slot.is_asleep) return;
     const std::lock_guard lock(slot.mutex);
+    slot.is_asleep = false;
     slot.woken.notify_one();
   }
 
   void Stop() {
-    for (int thread = 1; thread < threads(); ++thread) Signal(thread, kStopped);
+    posted_.open = kStopped;
+    for (int thread = 1; thread < threads(); ++thread) Wake(thread);
     for (std::thread& worker : workers_) worker.join();
   }
 
   void WorkerLoop(int thread) {
-    std::atomic<State>& state = slots_[thread].state;
-    while (state != kStopped) {
-      const bool called = SpinUntil([&] { return state != kIdle; });
-      State expected = called ? kOffered : kIdle;
-      if (!state.compare_exchange_strong(expected, called ? kWorking : kAsleep)) continue;
-      if (called) {
-        // Linux may wake a worker on its caller's core, and leave both there for a second.
-        const int taken = slots_[thread].job.callers_core;
-        if (taken >= 0 && taken == CurrentCore()) LeaveCurrentCore();
-        Work(thread);
-        state.store(kIdle, std::memory_order_release);
-      } else {
-        std::unique_lock lock(slots_[thread].mutex);
-        slots_[thread].woken.wait(lock, [&] { return state != kAsleep; });
+    Slot& slot = slots_[thread];
+    int64_t done = kClosed, open = kClosed;
+    const auto is_called = [&] {
+      open = posted_.open;
+      return open == kStopped || (open > done && thread < posted_.wanted);
+    };
+    while (open != kStopped) {
+      if (!SpinUntil(is_called)) {
+        std::unique_lock lock(slot.mutex);
+        slot.is_asleep = true;
+        slot.woken.wait(lock, [&] { return !slot.is_asleep || is_called(); });
+        slot.is_asleep = false;
+        continue;
       }
+      slot.is_working = true;
+      if (open != kStopped && posted_.open == open) {  // Then the caller waits for this thread.
+        // Linux may wake a worker on its caller's core, and leave both there for a second.
+        const Job job = posted_.job;
+        if (job.callers_core >= 0 && job.callers_core == CurrentCore()) LeaveCurrentCore();
+        Work(job, thread);
+      }
+      slot.is_working.store(false, std::memory_order_release);
+      done = open;
     }
   }
 
-  void Work(int thread) {
+  void Work(const Job& job, int thread) {
     const TaskScope scope(thread);
-    const Job job = slots_[thread].job;
     try {
       for (int turn = 0; turn < job.participants; ++turn) {
-        WorkerSlot& slot = slots_[(thread + turn) % job.participants];
-        while (slot.next.load(std::memory_order_relaxed) < slot.end) {
-          const int64_t index = slot.next.fetch_add(1, std::memory_order_relaxed);
-          if (index < slot.end) job.task(job.closure, index, thread);
+        const int owner = (thread + turn) % job.participants;
+        const int64_t first = job.first + job.count * owner / job.participants;
+        const int64_t end = job.first + job.count * (owner + 1) / job.participants;
+        std::atomic<int64_t>& next = slots_[owner].next;
+        for (int64_t seen = next; seen < end;) {
+          const int64_t task = std::max(seen, first);
+          if (!next.compare_exchange_weak(seen, task + 1)) continue;
+          job.task(job.closure, task - job.first, thread);
+          seen = next;
         }
       }
     } catch (...) {
@@ -191,7 +207,12 @@ class Pool {
     }
   }
 
-  std::vector<WorkerSlot> slots_;
+  struct alignas(128) {
+    std::atomic<int64_t> open = kClosed;  // The first task of the job that workers may join.
+    std::atomic<int> wanted = 0;          // Its participants, for those who have not joined.
+    Job job{};
+  } posted_;
+  std::vector<Slot> slots_;
   bool has_a_core_each_ = threads() <= UsableCores();
   std::vector<std::thread> workers_;
   std::atomic<bool> failed_ = false;
