@@ -629,6 +629,43 @@ TEST(Inference, PoolsWithinTheNextConvolution) {
   }
 }
 
+TEST(Inference, PoolsWithinTheStem) {
+  if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty() || !GpuIsHopper())
+    GTEST_SKIP() << "no Hopper GPU";
+  const std::tuple<std::vector<int>, int, const char*, const char*> cases[] = {
+      {{2, 3, 40, 224}, 64, "kernel_size: 7 pad: 3", ""},
+      {{500, 3, 67, 30}, 64, "kernel_size: 3", ""},
+      {{1, 1, 22, 485}, 75, "kernel_h: 4 kernel_w: 8 pad: 1", "pad: 1"},
+      {{3, 2, 31, 247}, 8, "kernel_h: 8 kernel_w: 5 pad: 4", "pad: 2"}};
+  for (const auto& [shape, outputs, filter, pad] : cases) {
+    const std::string text =
+        InputText("x", shape) + ConvText("x", "a", outputs, Str("stride: 2 ", filter)) +
+        (outputs == 64 ? Relu("a") : "") +
+        PoolText("a", "b", Str("kernel_size: 3 stride: 2 ", pad)) + ConvText("b", "y", 16, k1x1);
+    const auto forward = [&] {
+      const auto net = MakeNet(text, caffe::TEST);
+      std::mt19937 random(1);
+      FillWithIntegers(net->input_blobs()[0]->mutable_cpu_data(), net->input_blobs()[0]->count(),
+                       random);
+      for (const auto& blob : net->params())
+        FillWithIntegers(blob->mutable_cpu_data(), blob->count(), random);
+      return Data(*net->Forward()[0]);
+    };
+    const Floats wanted = [&] {
+      const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
+      return forward();
+    }();
+    for (const char* precision : {"tf32", "fp16", "bf16"}) {
+      bool ran = false;
+      PlanOptions options{.eager = true, .poison = true, .forced = "cuda stem conv"};
+      options.on_select = [&](const Task& task) { ran |= task.name == "cuda stem conv"; };
+      const UseEngine use("cuda", precision, options);
+      EXPECT_LE(RelativeError(forward(), wanted, 1e-3), kBounds.at(precision)) << text;
+      EXPECT_TRUE(ran) << text;
+    }
+  }
+}
+
 TEST(Tuning, WaitsForAShapeToComeTwiceRunning) {
   if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";
   int selections = 0;

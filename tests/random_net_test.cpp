@@ -20,7 +20,7 @@ constexpr float kRate = 1e-6F, kDecay = 1e-3F;
 
 int NetCount() {
   const char* asked = std::getenv("DOPPIO_RANDOM_NETS");
-  return asked != nullptr ? std::stoi(asked) : 36;
+  return asked != nullptr ? std::stoi(asked) : 37;
 }
 
 // Relative errors in the 2-norm. Rounding now and then puts a value on the other side of a ReLU or

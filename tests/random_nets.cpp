@@ -31,7 +31,8 @@ class Writer {
                                  &Writer::Separable, &Writer::Inception, &Writer::LrnPool,
                                  &Writer::Grouped,   &Writer::Upsample,  &Writer::Excite,
                                  &Writer::PreActive, &Writer::Halves,    &Writer::Volume};
-    Image x = (this->*kBlocks[seed_ % kBlocks.size()])(Stem(Source()));
+    Image x =
+        (this->*kBlocks[seed_ % kBlocks.size()])(seed_ % 37 == 36 ? PooledStem() : Stem(Source()));
     for (int more = Pick({0, 1, 2}); more > 0; --more)
       x = (this->*kBlocks[random_() % kBlocks.size()])(x);
     Head(x);
@@ -151,6 +152,13 @@ class Writer {
     const auto [kernel, stride] =
         Pick<std::pair<int, int>>({{3, 1}, {3, 1}, {5, 1}, {3, 2}, {7, 2}, {11, 4}});
     return Finish(Conv(x, {Channels(), kernel, stride, 1, 1, !OneIn(3)}));
+  }
+
+  Image PooledStem() {
+    const Image x = Conv({Noise({batch_, 3, 45, 38}), 3, 45, 38}, {Channels(), 7, 2});
+    const std::string pooled =
+        Add("Pooling", Then(x, "ReLU").name, "pooling_param { kernel_size: 3 stride: 2 }");
+    return {pooled, x.channels, x.height / 2, x.width / 2};
   }
 
   Image Plain(const Image& input) {

@@ -28,6 +28,7 @@ Implementations TmaConvKernels(Precision precision);
 Implementations HaloWeightGradKernels(Precision precision);
 Implementations WeightGradKernels(Precision precision);
 Implementations PatchConvKernels(Precision precision);
+Implementations StemConvKernels(Precision precision);
 Implementations PatchWeightGradKernels(Precision precision);
 Implementations FoldBatchNormKernels(Precision precision);
 Implementations PackingKernels(Precision precision);

@@ -1,6 +1,7 @@
 // The ops that the GPU engines put in place of 2-D convolutions and their neighbours.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "ops/lrn.h"
@@ -8,6 +9,13 @@
 #include "ops/pool.h"
 
 namespace doppio::cuda {
+
+// The kernel of such an op has 16 channels in every packet, of its other images too.
+inline bool ReadsBytes(const Operands& operands) {
+  return std::ranges::any_of(operands, [](const Operand& operand) {
+    return operand.access == Access::kRead && operand.value()->levels;
+  });
+}
 
 // Sums by channel, which an op can take of its result while that is still in registers:
 // BatchNorm's, or the gradient of the slopes of a PReLU in its epilogue. It has at most one of the
@@ -184,6 +192,7 @@ struct PackedConv {
   bool pools_input = false;
   Value scales = nullptr;  // PackBytes', if x and w are bytes. Then the residual may be too.
 
+  Value& last_result() { return pool ? pool->y : (depthwise ? depthwise->y : y); }
   // Whether the general kernels cannot run it. That of patch_conv.cu can, and for some poolings so
   // can that of tma_conv.cuh.
   bool NeedsPatches() const { return is_thin || pool || depthwise; }

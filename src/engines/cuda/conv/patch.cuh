@@ -82,6 +82,17 @@ struct InputPatch {
   }
 };
 
+// A thin image's pixel, from the bits of its channels, which are floats or else of type T.
+template <class T>
+__device__ Packet<T, kThinDepth> CellOf(const uint32_t (&bits)[kThinChannels], bool are_floats) {
+  using Cell = Packet<T, kThinDepth>;
+  if (!are_floats) return Cell{{bits[0] | bits[1] << 16, bits[2]}};
+  const auto value = [&](int c) {
+    return __uint_as_float(sizeof(T) == 4 ? RoundToTf32(bits[c]) : bits[c]);
+  };
+  return Cell::Of({value(0), value(1), value(2), 0});
+}
+
 // Loads patches of x in two halves, so that other work can overlap the wait. A thin x may be floats
 // in any layout, so it goes through registers to be converted; any other goes by cp.async.
 template <class T>
@@ -130,18 +141,12 @@ class PatchLoader {
   }
 
   __device__ void Put(std::byte* to, int count) const {
-    const auto put = [&](const auto& make) {
+    const auto put = [&](bool are_floats) {
       Each<kAhead, 1>([&](int k, int /*j*/) {
-        if (k < count) make(bits_[k]).Store(to + k * x_.row_bytes());
+        if (k < count) CellOf<T>(bits_[k], are_floats).Store(to + k * x_.row_bytes());
       });
     };
-    if (IsFloat()) {
-      put([](const uint32_t* b) {
-        return Cell::Of({__uint_as_float(b[0]), __uint_as_float(b[1]), __uint_as_float(b[2]), 0});
-      });
-    } else {
-      put([](const uint32_t* b) { return Cell{{b[0] | b[1] << 16, b[2]}}; });
-    }
+    IsFloat() ? put(true) : put(false);
   }
 
   const InputPatch& x_;

@@ -155,9 +155,9 @@ std::vector<Choice> ChoicesOf() {
   return choices;
 }
 
-std::vector<Choice> ChoicesFor(const PackedConv& op) {
+std::vector<Choice> ChoicesFor(PackedConv op) {
   const bool has_functor = !op.epilogue.functor.empty();
-  if ((op.pool ? op.pool->y : (op.depthwise ? op.depthwise->y : op.y))->levels) {
+  if (op.last_result()->levels) {
     return has_functor ? ChoicesOf<__nv_bfloat16, kResidual | kFunctor | kBytes>()
                        : ChoicesOf<__nv_bfloat16, kResidual | kBytes>();
   }

@@ -183,6 +183,11 @@ __global__ void __launch_bounds__(kTmaThreads, 1)
       auto pending = epilogue.Locate(conv, own, {0, phase.down, phase.across});
       epilogue.FetchFirst(pending);
       epilogue.Prefetch(pending, true);
+      // A tile of bytes takes less time than a load from memory, so L2 gets the next one's early.
+      if (sizeof(T) == 1 && epilogue.Has(kResidual) && turn + 2 < turns)
+        epilogue.Prefetch(
+            epilogue.Locate(conv, conv.Directed<kRows>(view, pixel + 2 * stride) + warp_row),
+            false);
       for (auto& part : d) PinRegisters(part);
       if (turn > 0) BarrierSync(kOrderBarrier + warpgroup, kConsumers);
       const uint2 used = MultiplyTile<T>(p, phase.taps, patches, filters, d);

@@ -28,11 +28,12 @@ struct Coder {
     return step * (shifted - (0x1p23F + zero));
   }
 
-  template <int V>
+  // With kInSteps, v has been divided by the step, and the zero is 0.
+  template <bool kInSteps = false, int V>
   __device__ void Store(const float (&v)[V], void* to) const {
     uint32_t words[CeilDiv(V, 4)] = {};
     const auto level = [&](int i) {
-      return __float2int_rn(fmaf(v[i], inverse, kRounder) - (kRounder - zero));
+      return __float2int_rn(kInSteps ? v[i] : fmaf(v[i], inverse, kRounder) - (kRounder - zero));
     };
 #pragma unroll
     for (int i = V - 2; i >= 0; i -= 2) {  // It shifts the word up, and adds two clamped bytes.

@@ -24,7 +24,8 @@ enum Feature : unsigned {
   kScales = 2048,    // The results are the bits of ints, to be scaled by channel,
   kStarts = 4096,    // after an int is added.
   kByteResidual = 8192,
-  kPoolsInput = 16384,  // Not of the epilogue, but likewise compiled apart: see PackedConv.
+  kInSteps = 16384,  // The scales and the bias are divided by y's step, to spare each result that.
+  kPoolsInput = 32768,  // Not of the epilogue, but likewise compiled apart: see PackedConv.
   kStats = kMoments | kGradients | kSlopeSums,
   kImageInputs = kResidual | kGate | kGradients,
   // The sets that convolutions are compiled for.
@@ -33,7 +34,7 @@ enum Feature : unsigned {
   kWithSlope = kWithoutStats | kSlope | kSlopeSums,
   kWithMoments = kBias | kMoments,
   kWithGradients = kWithoutStats | kGradients,
-  kOfIntegers = kScales | kStarts | kBias | kResidual | kByteResidual | kBytes,
+  kOfIntegers = kScales | kStarts | kBias | kResidual | kByteResidual | kBytes | kInSteps,
   kAllFeatures = kWithGradients | kMoments | kFunctor | kWithSlope,
 };
 
@@ -130,6 +131,12 @@ struct EpilogueParams : Direction {
   EpilogueParams& Scaled(const PackedConv& op) {
     scales = DataOf(op.scales);
     features |= op.x->levels.zero != 0 ? kStarts : 0;
+    const bool has_floats = (features & (kFunctor | kResidual)) != 0 &&
+                            (features & (kFunctor | kByteResidual)) != kByteResidual;
+    if (scales != nullptr && y_coder.step != 0 && y_coder.zero == 0 && !has_floats) {
+      features |= kInSteps;
+      residual_coder.step *= y_coder.inverse;
+    }
     return *this;
   }
 
@@ -187,9 +194,11 @@ class EpilogueWriter {
     if (!kHasScales && !Has(kBias | kMoments | kGradients)) return;
     for (int i = thread; i < width_; i += threads) {
       const int c = Min(first_ + i, view_.channels - 1);
-      if (kHasScales || Has(kBias)) table_[kBiasRow * width_ + i] = Has(kBias) ? view_.bias[c] : 0;
+      const float factor = Has(kInSteps) ? view_.y_coder.inverse : 1;
+      if (kHasScales || Has(kBias))
+        table_[kBiasRow * width_ + i] = Has(kBias) ? factor * view_.bias[c] : 0;
       if (kHasScales) {
-        table_[kGainRow * width_ + i] = view_.scales[c];
+        table_[kGainRow * width_ + i] = factor * view_.scales[c];
         table_[kShiftRow * width_ + i] = view_.scales[view_.channels + c];
       }
       if (Has(kMoments)) {
@@ -264,7 +273,8 @@ class EpilogueWriter {
       });
     }
     if constexpr ((kFeatures & kBytes) != 0) {
-      if (Has(kBytes)) return PutBytes(v, place);
+      if (Has(kInSteps)) return PutBytes<true>(v, place);
+      if (Has(kBytes)) return PutBytes<false>(v, place);
     }
     Block<R* B> y = Rounded(v);
     if ((view_.features & kRectifies) != 0 && Has(kGate)) {
@@ -382,12 +392,12 @@ class EpilogueWriter {
     });
   }
 
-  template <int R, int B>
+  template <bool kAreSteps, int R, int B>
   __device__ Block<R * B> PutBytes(const float (&v)[R * B][V], const Place<R, B>& place) const {
     Each<R, B>([&](int r, int b) {
       std::byte* row = view_.y.At<uint8_t>(place.rows[r], place.c);
       if (place.rows[r] >= 0 && b < place.bands)
-        view_.y_coder.Store(v[r * B + b], row + b * kBandChannels);
+        view_.y_coder.Store<kAreSteps>(v[r * B + b], row + b * kBandChannels);
     });
     return {};
   }

@@ -6,14 +6,13 @@ namespace doppio::cuda {
 namespace {
 
 // The padded image that a kernel needs in the place of an operand, unless that suits as it is.
-// Beside bytes, kernels take only bf16; and one that reads bytes has 16 channels in every packet.
+// Beside bytes, kernels take only bf16.
 std::optional<Tensor> StandInFor(const Operand& operand, const Operands& all) {
   const auto is_bytes = [](const Operand& each) { return static_cast<bool>(each.value()->levels); };
-  const auto bytes = std::ranges::find_if(all, is_bytes);
   Value image = operand.value();
-  const DType type = bytes == all.end() || image->levels ? image->type : DType::kBfloat16;
-  const bool reads_bytes = bytes != all.end() && bytes->access == Access::kRead;
-  const int lanes = reads_bytes ? kVectorBytes : VectorLanes(type);
+  const DType type =
+      std::ranges::none_of(all, is_bytes) || image->levels ? image->type : DType::kBfloat16;
+  const int lanes = ReadsBytes(all) ? kVectorBytes : VectorLanes(type);
   if (operand.role != Role::kImage ||
       (type == image->type && HasVectors(image, operand.access, lanes)))
     return std::nullopt;

@@ -17,7 +17,7 @@ Value* Roundable(PackedConv& op) {
   const bool has_code = op.x->levels || op.is_thin || op.depthwise;
   if (!has_code || !op.stats.empty() || !IsForward(op.epilogue) || op.pools_to_plain)
     return nullptr;
-  return op.pool ? &op.pool->y : (op.depthwise ? &op.depthwise->y : &op.y);
+  return &op.last_result();
 }
 
 Value* Roundable(Depthwise& op) {

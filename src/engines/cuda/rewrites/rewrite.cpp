@@ -320,9 +320,8 @@ void PadPitches(Graph& graph) {
     const auto consult = [&](const Op* op) {
       if (const auto* reshape = op->As<Reshape>(); reshape && AreSameMatrix(reshape->x, reshape->y))
         return;
+      if (ReadsBytes(op->operands())) multiple = Max(multiple, kVectorBytes);
       for (const Operand& operand : op->operands()) {
-        if (operand.value()->levels && operand.access == Access::kRead)
-          multiple = Max(multiple, kVectorBytes);
         if (operand.value() != &tensor) continue;
         is_image |= operand.role == Role::kImage;
         allowed &= operand.role == Role::kImage || IsAny<Map, Copy, Reduce, Assemble, Extract>(*op);

@@ -50,10 +50,10 @@ Implementations Scoped(Target& target, Implementations all) {
 // All but the plain kernels, in order of preference. Those of libraries need the GPU itself.
 Implementations TunedKernels(const RewriteTarget& target, const Implementations& cudnn) {
   const Precision precision = target.precision;
-  const Implementations own =
-      Chained({SmallConvKernels(precision), TmaConvKernels(precision), ConvKernels(precision),
-               PatchConvKernels(precision), HaloWeightGradKernels(precision),
-               WeightGradKernels(precision), PatchWeightGradKernels(precision)});
+  const Implementations own = Chained(
+      {SmallConvKernels(precision), TmaConvKernels(precision), ConvKernels(precision),
+       PatchConvKernels(precision), StemConvKernels(precision), HaloWeightGradKernels(precision),
+       WeightGradKernels(precision), PatchWeightGradKernels(precision)});
   return Chained({target.prefers_cudnn ? cudnn : own,
                   target.prefers_cudnn ? own : cudnn,
                   PackingKernels(precision),

@@ -156,6 +156,8 @@ std::optional<Tuner::Choice> Tuner::Time(const Op& op) const {
   constexpr double kUnbeatable = 0.005;
   // What a library's call adds by cutting the CUDA graph in two (see schedule.h), on an H100.
   constexpr double kGraphCut = 0.005;
+  // A short burst flatters kernels that draw more power, so a rival must clearly beat the guess.
+  constexpr double kGuessCounts = 0.98;
   std::optional<Bench> bench;
   std::optional<Choice> fastest;
   double best = std::numeric_limits<double>::infinity();
@@ -169,7 +171,7 @@ std::optional<Tuner::Choice> Tuner::Time(const Op& op) const {
       double time = bench->Milliseconds(*kernel, best);
       if (LibraryCalls() > calls) time += kGraphCut;
       if (time >= best) continue;
-      best = time;
+      best = fastest ? time : kGuessCounts * time;
       fastest = {index, variant};
     }
   }
