@@ -1,6 +1,9 @@
 // The tuned CPU engine. docs/cpu-engine.md tells how it works.
 #include <hwy/detect_compiler_arch.h>
 
+#include <ranges>
+#include <unordered_map>
+
 #include "core/error.h"
 #include "engines/cpu/drivers/drivers.h"
 #include "engines/cpu/drivers/frames.h"
@@ -45,6 +48,22 @@ bool IsSmallNet(Graph& graph) {
   return weights < 2'000'000;
 }
 
+// For each tensor, the most convolutions in a row that it goes through.
+std::unordered_map<Value, int> DepthsAfter(const Graph& graph) {
+  std::unordered_map<Value, int> depths;
+  for (const Op* op : std::views::reverse(graph.ops())) {
+    int depth = 0;
+    for (const Operand& operand : op->operands())
+      depth = Max(depth, operand.access == Access::kWrite ? depths[operand.value()] : 0);
+    if (op->As<Conv>() != nullptr) ++depth;
+    for (const Operand& operand : op->operands()) {
+      if (operand.access == Access::kRead)
+        depths[operand.value()] = Max(depths[operand.value()], depth);
+    }
+  }
+  return depths;
+}
+
 // Has a pass also do the ReLU6, HardSwish or PReLU that alone reads its result. Returns whether it
 // can.
 bool TakeActivation(ConvPass& pass) {
@@ -70,10 +89,12 @@ bool TakeActivation(ConvPass& pass) {
 // Puts the engine's own ops in the place of all three passes of convolution.
 void RewriteConvolutions(Graph& graph, bool in_bf16) {
   const bool is_small_net = IsSmallNet(graph);
+  std::unordered_map<Value, int> depths = DepthsAfter(graph);
   const auto convolve = [&](Op& op, const auto& conv, Value x, Value y, bool backward) {
     const auto c = Correlation::Of(conv.window, conv.groups, x, y, backward);
     if (!c) return;
     ConvPass pass{*c, x, conv.w, y, {conv.epilogue}};
+    if (IsConstant(conv.w)) pass.c.depth_after = depths[y];
     // An op that takes on the activation goes in its place, after whatever makes the slopes.
     Op& place = TakeActivation(pass) ? graph.Replace(*y->readers[0], conv, {&op}) : op;
     graph.InsertBefore(place);

@@ -31,6 +31,7 @@ struct Correlation {
   int inputs = 0, outputs = 0;  // The channels of a group in the source and the result.
   Axis y, x;
   bool in_bf16 = false;  // Whether a direct convolution rounds its operands.
+  int depth_after = 0;   // The most convolutions in a row that its result goes through.
 
   // Nothing unless there are two axes, and sizes that the kernels can take.
   static std::optional<Correlation> Of(const Window& window, int groups, Value source, Value result,

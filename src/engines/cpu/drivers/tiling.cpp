@@ -8,6 +8,10 @@ bool Tiling::IsPossible() const {
   // Beyond these, the copies of the source or the transformed filter take too much memory.
   constexpr double kMostStacked = 1 << 28, kMostTransformed = 1 << 24;
   constexpr int kMostPieces = 16, kLargestWhole = 5;
+  // Later layers magnify a tile's rounding error. With any tile anywhere, a ResNet-50 that segments
+  // was off by 3e-4 of its largest output, and with these limits by 8e-5.
+  const int largest = c.depth_after > 32 ? 7 : (c.depth_after > 20 ? 8 : 9);
+  if (!shape.is_flat && shape.size() > largest) return false;
   if (c.y.stride != c.x.stride || (!shape.is_flat && c.y.dilation != c.x.dilation)) return false;
   const bool is_square = c.y.kernel == c.x.kernel;
   if (block() > 1 || (is_square && c.x.kernel <= kLargestWhole)) {
