@@ -100,6 +100,14 @@ Schedule::Schedule(const Tiling& t, Weights weights, std::optional<Partition> st
       band_count = across;
     }
   }
+  // With few tiles each, threads would wait for a filter that their own caches cannot hold. On 16
+  // Xeon threads, sharing made VGG-16 twice as fast.
+  is_shared = weights != Weights::kChanging && threads >= 4 && groups == 1 &&
+              tiles < 32 * Min(threads, 16) && vectors * Lanes() > 4e5;
+  if (is_shared) {
+    blocks = Partition(tiles, 1);
+    band_count = 1;
+  }
   transforms_filter = weights == Weights::kChanging && (is_large || blocks.parts() == 1);
   const int widest = Max(PanelWidth(), is_large ? 32 : 64);
   const int parts = RoundUp(CeilDiv(outputs, widest), band_count);

@@ -1,5 +1,6 @@
 // Convolution and its data gradient with fewer multiplications, by Winograd's method.
 #include <cmath>
+#include <span>
 
 #include "engines/cpu/drivers/drivers.h"
 #include "engines/cpu/drivers/shifts.h"
@@ -75,62 +76,131 @@ void ConvolveInfinities(const WinogradConv& op, const Tile& tile, int group, Ran
   }
 }
 
-Kernel ConvKernel(const WinogradConv& op) {
-  const Schedule& s = op.schedule;
-  const Tiling& t = s.tiling;
-  const int points = t.shape.points();
-  const Spectrum layout = MatrixSpectrum(nullptr, s.blocks.longest(), t.inputs());
-  const int64_t width = RoundUp(s.chunks.longest(), Lanes());
-  const auto round = [=, &op, &s, &t, offsets = Multiples(s.blocks.longest(), layout.row_stride)](
-                         std::vector<Tile>& tiles, int group, Range band) {
-    const int count = Int(std::ssize(tiles));
-    Spectrum source = layout;
-    Spectrum products{nullptr, width, OddLines(width * points)};  // Tile by tile.
-    const auto [spectrum, memory, staged, transformed] = ThreadScratch(
-        FloatsOf(source, t.shape), count * products.row_stride,
-        s.transforms_filter ? s.StagedFloats() : 0, s.transforms_filter ? s.ChunkFloats() : 0);
-    source.data = spectrum;
-    products.data = memory;
-    t.Transform(op.x, {group, 1}, tiles.data(), count, source);
-    for (int chunk = band.first; chunk < band.end(); ++chunk) {
-      const Range columns = s.chunks[chunk];
-      const int overall = group * s.chunks.parts() + chunk;
-      if (s.transforms_filter) TransformFilter(s, op.w->As(), overall, staged, transformed);
-      Product{
-          .rows = count,
-          .columns = RoundUp(columns.count, Lanes()),
-          .depth = t.inputs(),
-          .a = source.data,
-          .row_offsets = offsets.data(),
-          .b = s.transforms_filter ? transformed : op.packed->As() + overall * s.ChunkFloats(),
-          .sink = {{products.data, products.row_stride}},
-          .batch = {points, source.point_stride, PackedFloats(t.inputs(), columns.count), width}}
-          .Run();
-      TileTransform{
-          .kind = TileTransform::kResult,
-          .shape = t.shape,
-          .tiles = tiles.data(),
-          .count = count,
-          .channels = columns.count,
-          .image = t.ResultImage(),
-          .sink = SinkOf(MatrixOf(op.y), op.epilogue).From(0, group * t.c.outputs + columns.first),
-          .spectrum = products}
-          .Run();
-      for (const Tile& tile : tiles) {
-        if (tile.infinite != 0) ConvolveInfinities(op, tile, group, columns);
+class WinogradKernel {
+ public:
+  explicit WinogradKernel(const WinogradConv& op)
+      : op_(op),
+        s_(op.schedule),
+        t_(s_.tiling),
+        source_(MatrixSpectrum(nullptr, s_.blocks.longest(), t_.inputs())),
+        offsets_(Multiples(s_.blocks.longest(), source_.row_stride)),
+        tiles_(t_.Tiles()) {}
+
+  size_t scratch_bytes() const {
+    const int64_t floats = FloatsOf(source_, t_.shape) + s_.chunks.parts() * ProductsFloats();
+    return s_.is_shared ? floats * sizeof(float) : 0;
+  }
+
+  void operator()(const KernelContext& context) const {
+    const auto task = [&](int64_t index, int /*thread*/) {
+      const Range block = s_.blocks[index / s_.bands.parts() / t_.c.groups];
+      const int group = Int(index / s_.bands.parts() % t_.c.groups);
+      std::vector<Tile> tiles(tiles_.begin() + block.first, tiles_.begin() + block.end());
+      for (; !tiles.empty(); KeepDeferred(tiles)) {
+        s_.is_shared ? RunTogether(tiles, group, static_cast<float*>(context.scratch))
+                     : RunAlone(tiles, group, s_.bands[index % s_.bands.parts()]);
       }
+    };
+    const int64_t tasks = int64_t{s_.blocks.parts()} * t_.c.groups * s_.bands.parts();
+    if (!s_.is_shared) return ParallelTasks(tasks, task);
+    for (int64_t index = 0; index < tasks; ++index) task(index, 0);
+  }
+
+ private:
+  // Of one chunk, tile by tile.
+  Spectrum Products(float* data) const {
+    const int64_t width = RoundUp(s_.chunks.longest(), Lanes());
+    return {data, width, OddLines(width * t_.shape.points())};
+  }
+  int64_t ProductsFloats() const { return s_.blocks.longest() * Products(nullptr).row_stride; }
+
+  const float* Filter(int group, int chunk) const {
+    return op_.packed->As() + (group * s_.chunks.parts() + chunk) * s_.ChunkFloats();
+  }
+
+  void Transform(std::span<Tile> tiles, Range some, int group, float* source) const {
+    const Spectrum all{source, source_.point_stride, source_.row_stride};
+    t_.Transform(op_.x, {group, 1}, &tiles[some.first], some.count, all.From(some.first));
+  }
+
+  void Multiply(int tiles, Range points, int chunk, const float* source, const float* filter,
+                const Spectrum& to) const {
+    const int columns = s_.chunks[chunk].count;
+    const int64_t point_floats = PackedFloats(t_.inputs(), columns);
+    Product{.rows = tiles,
+            .columns = RoundUp(columns, Lanes()),
+            .depth = t_.inputs(),
+            .a = source + points.first * source_.point_stride,
+            .row_offsets = offsets_.data(),
+            .b = filter + points.first * point_floats,
+            .sink = {{to.data + points.first * to.point_stride, to.row_stride}},
+            .batch = {points.count, source_.point_stride, point_floats, to.point_stride}}
+        .Run();
+  }
+
+  void Finish(std::span<const Tile> tiles, int group, int chunk, const Spectrum& products) const {
+    const Range columns = s_.chunks[chunk];
+    TileTransform{
+        .kind = TileTransform::kResult,
+        .shape = t_.shape,
+        .tiles = tiles.data(),
+        .count = Int(std::ssize(tiles)),
+        .channels = columns.count,
+        .image = t_.ResultImage(),
+        .sink = SinkOf(MatrixOf(op_.y), op_.epilogue).From(0, group * t_.c.outputs + columns.first),
+        .spectrum = products}
+        .Run();
+    for (const Tile& tile : tiles) {
+      if (tile.infinite != 0) ConvolveInfinities(op_, tile, group, columns);
     }
-  };
-  const auto task = [=, &s, &t, all = t.Tiles()](int64_t index, int /*thread*/) {
-    const Range block = s.blocks[index / s.bands.parts() / t.c.groups];
-    const int group = Int(index / s.bands.parts() % t.c.groups);
-    std::vector<Tile> tiles(all.begin() + block.first, all.begin() + block.end());
-    for (; !tiles.empty(); KeepDeferred(tiles))
-      round(tiles, group, s.bands[index % s.bands.parts()]);
-  };
-  const int64_t tasks = int64_t{s.blocks.parts()} * t.c.groups * s.bands.parts();
-  return {[=](const KernelContext& /*context*/) { ParallelTasks(tasks, task); }, 0,
-          op.epilogue.residual};
+  }
+
+  void RunAlone(std::span<Tile> tiles, int group, Range band) const {
+    const int count = Int(std::ssize(tiles));
+    const auto [source, products, staged, transformed] = ThreadScratch(
+        FloatsOf(source_, t_.shape), ProductsFloats(), s_.transforms_filter ? s_.StagedFloats() : 0,
+        s_.transforms_filter ? s_.ChunkFloats() : 0);
+    Transform(tiles, {0, count}, group, source);
+    for (int chunk = band.first; chunk < band.end(); ++chunk) {
+      if (s_.transforms_filter)
+        TransformFilter(s_, op_.w->As(), group * s_.chunks.parts() + chunk, staged, transformed);
+      Multiply(count, {0, t_.shape.points()}, chunk, source,
+               s_.transforms_filter ? transformed : Filter(group, chunk), Products(products));
+      Finish(tiles, group, chunk, Products(products));
+    }
+  }
+
+  // The threads share each of the three steps, so that no tile or weight is loaded twice.
+  void RunTogether(std::span<Tile> tiles, int group, float* source) const {
+    const int count = Int(std::ssize(tiles)), chunks = s_.chunks.parts();
+    const auto products = [&](int64_t chunk) {
+      return Products(source + FloatsOf(source_, t_.shape) + chunk * ProductsFloats());
+    };
+    ParallelTasks(count, [&](int64_t tile, int /*thread*/) {
+      Transform(tiles, {Int(tile), 1}, group, source);
+    });
+    ParallelTasks(int64_t{t_.shape.points()} * chunks, [&](int64_t task, int /*thread*/) {
+      const int chunk = Int(task % chunks);
+      Multiply(count, {Int(task / chunks), 1}, chunk, source, Filter(group, chunk),
+               products(chunk));
+    });
+    ParallelTasks(int64_t{count} * chunks, [&](int64_t task, int /*thread*/) {
+      const int64_t tile = task / chunks;
+      Finish(tiles.subspan(tile, 1), group, Int(task % chunks), products(task % chunks).From(tile));
+    });
+  }
+
+  const WinogradConv& op_;
+  const Schedule& s_;
+  const Tiling& t_;
+  Spectrum source_;  // Without its data.
+  std::vector<int> offsets_;
+  std::vector<Tile> tiles_;
+};
+
+Kernel ConvKernel(const WinogradConv& op) {
+  const WinogradKernel kernel(op);
+  return {kernel, kernel.scratch_bytes(), op.epilogue.residual};
 }
 
 }  // namespace
