@@ -111,13 +111,13 @@ double ErrorOf(const std::vector<float>& found, const std::vector<float>& expect
 
 // bf16 must be as accurate as fp32 where its operands need no rounding. Those that another op
 // computes lose up to 2^-8.
-void ExpectAgreementInBf16(const std::function<Value(Bench&)>& build, double tolerance) {
+void ExpectAgreementInBf16(const std::function<Value(Bench&)>& build, const std::string& kernel,
+                           double tolerance) {
   Bench plain, narrow;
   plain.is_coarse = narrow.is_coarse = true;
   const std::vector<float> expected = plain.Run(*NewBlasEngine(), build(plain));
   const std::vector<float> found = narrow.Run(*NewCpuEngine(Precision::kBf16), build(narrow));
-  const bool rounds = std::ranges::count(narrow.kernels, "separable") > 0;
-  EXPECT_LE(ErrorOf(found, expected), rounds ? 0x1p-8 : tolerance) << "in bf16";
+  EXPECT_LE(ErrorOf(found, expected), kernel == "separable" ? 0x1p-8 : tolerance) << "in bf16";
 }
 
 // `build` adds ops and returns their result.
@@ -137,7 +137,7 @@ void ExpectAgreement(const std::function<Value(Bench&)>& build, const std::strin
       const std::vector<float> found = tuned.Run(*NewCpuEngine(), build(tuned));
       EXPECT_THAT(tuned.kernels, Contains(kernel));
       EXPECT_LE(ErrorOf(found, expected), tolerance);
-      if (cpu::HasBf16()) ExpectAgreementInBf16(build, tolerance);
+      if (cpu::HasBf16()) ExpectAgreementInBf16(build, kernel, tolerance);
       if (threads > 1) {
         EXPECT_TRUE(again.Run(*NewCpuEngine(), build(again)) == found);
       }
@@ -183,6 +183,14 @@ const ConvCase kConvCases[] = {
     {"OneChannel", {3, 1, 20, 21}, 5, {2}, 1, kDirect, kDirect, kDirect},
     {"ManyTiles", {3, 20, 42, 41}, 35, {3, 1, 1}, 1, kWinograd, kWinograd, kWinograd},
     {"FewTiles", {2, 100, 10, 13}, 140, {3, 1, 1}, 1, kWinograd, kWinograd, kWinograd},
+    {"ThreadsShareLargeFilters",
+     {1, 130, 13, 15},
+     200,
+     {3, 1, 1},
+     1,
+     kWinograd,
+     kWinograd,
+     kWinograd},
     {"PaddedBeyondTheKernel", {2, 32, 12, 12}, 32, {3, 1, 3}, 1, kWinograd, kWinograd, kWinograd},
     {"FiveByFiveInGroups", {2, 52, 19, 23}, 70, {5, 1, 2}, 2, kWinograd, kWinograd, kWinograd},
     {"Dilated", {1, 32, 25, 27}, 32, {3, 1, 2, 2}, 1, kWinograd, kWinograd, kWinograd},
@@ -483,6 +491,29 @@ TEST(CpuEngine, PoolsALightConvolutionBandByBand) {
     return y;
   };
   ExpectAgreement(build, "direct and pool", kRounding);
+}
+
+TEST(CpuEngine, PoolsAnLrnBandByBand) {
+  const auto build = [](Bench& b) {
+    Value between = b.graph.NewTensor({3, 37, 60, 50}), y = b.Image({3, 37, 30, 25});
+    b.graph.Add(Lrn{{5, 2, 0.75F, 1}, b.Filled(b.Image(between->shape)), between});
+    b.graph.Add(Pool{PoolMethod::kMax, {2, {{3, 2}, {3, 2}}}, between, y});
+    return y;
+  };
+  ExpectAgreement(build, "lrn and pool", kRounding);
+}
+
+TEST(CpuEngine, TakesOneRowByFewColumnsAsDotProducts) {
+  const auto build = [](Bench& b) {
+    Value y = b.Plain({1, 3});
+    b.graph.Add(MatMul{.a = b.Filled(b.Plain({1, 211})),
+                       .b = b.Weights({3, 211}, true),
+                       .y = y,
+                       .transpose_b = true,
+                       .epilogue = {b.Filled(b.Plain({3})), b.Filled(b.Plain({1, 3})), {0.25F}}});
+    return y;
+  };
+  ExpectAgreement(build, "dot products", kRounding);
 }
 
 TEST(CpuEngine, TakesTheMaximaOfLargeWindowsByRows) {

@@ -1,4 +1,5 @@
-// The integer kernels against exact arithmetic, on every instruction set at hand.
+// The integer kernels against exact arithmetic, on every instruction set at hand; and the CPU's
+// images of bf16, which go the same ways.
 #include <gmock/gmock.h>
 #include <hwy/targets.h>
 
@@ -60,7 +61,10 @@ class Int8Test : public ScratchTest, public testing::WithParamInterface<std::str
       for (const bool shorts : {false, true}) {
         SCOPED_TRACE(Str(hwy::TargetName(target), shorts ? " in shorts" : ""));
         SetThreadCount(shorts ? 1 : 3);
-        PlanOptions options{.eager = true, .shorts = shorts && target != HWY_NEON, .poison = true};
+        PlanOptions options{.share_views = !shorts,
+                            .eager = true,
+                            .shorts = shorts && target != HWY_NEON,
+                            .poison = true};
         options.on_select = [this](const Task& task) { kernels_.insert(task.name); };
         const UseEngine engine("cpu", "int8", options);
         check();
@@ -144,14 +148,17 @@ class RandomInt8Test : public Int8Test {
   }
 
   Floats Run(const std::string& text, int seed) {
+    const float largest = has_quantizers_ ? 300 : 3;
     const auto net = MakeNet(text, caffe::TEST);
     std::mt19937 random(seed);
-    Randomize(*net->input_blobs()[0], random, -300, 300);
+    Randomize(*net->input_blobs()[0], random, -largest, largest);
     Set(*net->input_blobs()[0], InBf16(Data(*net->input_blobs()[0])));
     for (const auto& blob : net->params()) {
       Floats values(blob->count());
       const int each = blob->num_axes() > 1 ? blob->count(1) : 0;
-      const float unit = each > 100 ? 0x1p-9F : 0x1p-7F;
+      float unit = each > 100 ? 0x1p-9F : 0x1p-7F;
+      // With nothing to clip the values, the weights must keep their size.
+      if (!has_quantizers_ && each > 0) unit = 0x1p-6F / std::sqrt(static_cast<float>(each));
       for (float& value : values)
         value = static_cast<float>(static_cast<int>(random() % 255) - 127) * unit;
       for (int i = 0; each > 0 && i < blob->count(); i += each)
@@ -161,6 +168,8 @@ class RandomInt8Test : public Int8Test {
     return Data(*net->Forward()[0]);
   }
 
+  bool has_quantizers_ = true;
+
  private:
   void Add(const std::string& type, const std::string& bottoms, const std::string& body = "") {
     const std::string top = Str("b", text_.size());
@@ -169,6 +178,7 @@ class RandomInt8Test : public Int8Test {
   }
 
   void Round() {
+    if (!has_quantizers_) return;
     const std::string bottom = std::exchange(top_, Str("q", text_.size()));
     text_ += QuantizeText(bottom, top_, Draw(1, 2), Draw(0, 1) * Draw(0, 255));
   }
@@ -213,7 +223,7 @@ class RandomInt8Test : public Int8Test {
       Add("Concat", parts);
       channels_ = total;
     } else if (kind == 2) {  // Separable.
-      Convolve(channels, channels, Draw(1, 2), 3);
+      Convolve(channels, channels, Draw(1, 2), Draw(0, 2) == 0 ? 5 : 3);
       Activate();
       Round();
       Convolve(Draw(least_channels_, 150), 1, 1, 1);
@@ -253,6 +263,25 @@ TEST_P(RandomInt8Test, AgreeWithTheOracleExactly) {
   }
 }
 
+// A product rounds both its operands by up to 2^-9, and a net has at most twelve in a row.
+TEST_P(RandomInt8Test, WithoutQuantizersAgreeInBf16) {
+  if (IsGpu() || !cpu::HasBf16()) GTEST_SKIP() << "it is for a CPU with bf16";
+  has_quantizers_ = false;
+  for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    const std::string text = NewNet();
+    const Floats wanted = [&] {
+      const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
+      return Run(text, seed);
+    }();
+    PlanOptions options{.share_views = seed % 5 > 0, .eager = seed % 2 == 0, .poison = true};
+    options.on_select = [this](const Task& task) { kernels_.insert(task.name); };
+    const UseEngine engine("cpu", "bf16", options);
+    EXPECT_LE(RelativeError(Run(text, seed), wanted), 12 * 0x1p-8) << text;
+  }
+  EXPECT_THAT(kernels_, testing::IsSupersetOf(
+                            {"bf16 product", "bf16 product and pool", "bf16 recode", "bf16 copy"}));
+}
+
 // Large enough for the kernels that take on the layer after them. Where a GPU rounds to bf16 on the
 // way, a result may be one level off.
 TEST_P(RandomInt8Test, FusedLayersAgreeWithTheOracle) {
@@ -265,6 +294,8 @@ TEST_P(RandomInt8Test, FusedLayersAgreeWithTheOracle) {
   };
   const std::string thin =
       InputText("x", {3, 3, 37, 41}) + conv("x", "a", "num_output: 40 kernel_size: 3");
+  const std::string stem =
+      InputText("x", {3, 3, 37, 250}) + conv("x", "a", "num_output: 64 kernel_size: 7 stride: 2");
   const auto wide = [&](int zero, int outputs) {
     return InputText("x", {16, 64, 48, 48}) + QuantizeText("x", "q", 2, zero) +
            conv("q", "a", Str("num_output: ", outputs, " kernel_size: 3 pad: 1"));
@@ -277,6 +308,7 @@ TEST_P(RandomInt8Test, FusedLayersAgreeWithTheOracle) {
       {thin + LayerText("ReLU", "a", "y"), 1},
       {thin + LayerText("PReLU", "a", "y"), 1},
       {thin + relu + pool(3), 1},
+      {stem + relu + pool(3), 1},
       {thin + relu + conv("a", "y", "num_output: 40 group: 40 kernel_size: 3"), 2},
       {thin + LayerText("LRN", "a", "a", "name: 'lrn' lrn_param { alpha: 1e-6 }") + pool(3), 1}};
   constexpr float kStep = 8;
@@ -288,13 +320,31 @@ TEST_P(RandomInt8Test, FusedLayersAgreeWithTheOracle) {
         return Run(text, zero);
       }();
       EXPECT_GT(std::set(wanted.begin(), wanted.end()).size(), 30) << text;
-      const UseEngine engine(GetParam(), "int8", {.eager = true, .poison = true});
+      const UseEngine engine(GetParam(), "int8",
+                             {.eager = true, .poison = true, .forced = "cuda stem conv"});
       const Floats found = Run(text, zero);
       float error = 0;
       for (size_t i = 0; i < wanted.size(); ++i) error = Max(std::abs(found[i] - wanted[i]), error);
       EXPECT_LE(error, levels * kStep) << text;
     }
   }
+}
+
+// Its window is so much wider than the image that only the plain kernel takes it.
+TEST(Bf16Images, GoThroughThePlainPooling) {
+  if (!cpu::HasBf16()) GTEST_SKIP() << "this CPU has no bf16";
+  const std::string pointwise =
+      "convolution_param { num_output: 640 kernel_size: 1 weight_filler { value: 0.0625 } }";
+  const UseEngine engine("cpu", "bf16", {.eager = true, .on_select = [](const Task& task) {
+                                           EXPECT_NE(task.name, "pool");
+                                         }});
+  const auto net = MakeNet(
+      InputText("x", {1, 16, 1, 1}) + LayerText("Convolution", "x", "a", pointwise) +
+          LayerText("Pooling", "a", "b", "pooling_param { kernel_size: 16 stride: 16 pad: 8 }") +
+          LayerText("Convolution", "b", "y", pointwise),
+      caffe::TEST);
+  Set(*net->input_blobs()[0], Floats(16, -3));
+  EXPECT_THAT(Data(*net->Forward()[0]), testing::Each(-3 * 40));
 }
 
 const std::string kResidualNet =
@@ -323,13 +373,32 @@ TEST_P(Int8Test, QuantizersFollowEachBlobsLastWriter) {
   EXPECT_EQ(param.layer(1).quantize_param().zero_point(), 55);
 }
 
+TEST(Quantizers, RoundADepthwiseLayersInputIfAProductCanWriteThat) {
+  const auto conv = [](const char* bottom, const char* top, int groups) {
+    return LayerText(
+        "Convolution", bottom, top,
+        Str("convolution_param { num_output: 32 kernel_size: 3 group: ", groups, " }"));
+  };
+  const auto net =
+      MakeNet(InputText("x", {1, 32, 12, 12}) + conv("x", "a", 1) + LayerText("ReLU", "a", "b") +
+                  conv("b", "c", 32) + conv("c", "d", 1) + LayerText("Swish", "d", "e") +
+                  conv("e", "y", 32),
+              caffe::TEST);
+  std::string rounded;
+  const caffe::NetParameter param = caffe::WithQuantizers(*net);
+  for (const caffe::LayerParameter& layer : param.layer())
+    rounded += layer.type() == "Quantize" ? layer.bottom(0) : "";
+  EXPECT_EQ(rounded, "xbc");
+}
+
 TEST_P(Int8Test, BytesGoFromLayerToLayer) {
   const auto net = MakeNet(kResidualNet, caffe::TEST);
   const caffe::NetParameter param = caffe::WithQuantizers(*net);
   std::vector<std::string> products;
   PlanOptions options{.eager = true};
   options.on_select = [&](const Task& task) {
-    if (!std::string_view(task.op->kind()).ends_with("Conv")) return;
+    const std::string_view kind = task.op->kind();
+    if (!kind.ends_with("Conv") && kind != "Pooled") return;
     const auto output = std::ranges::find(task.op->operands(), Access::kWrite, &Operand::access);
     products.emplace_back(output->value()->type == DType::kByte ? "bytes" : "floats");
   };

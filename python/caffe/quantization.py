@@ -40,6 +40,7 @@ class Rounding:
 
     layer: Any
     readers: list[Any] = field(default_factory=list)
+    wide_readers: list[Any] = field(default_factory=list)  # Those whose weights stay floats.
     source: "Rounding | None" = None  # That before a max pooling, whose levels this one keeps.
 
     @property
@@ -59,8 +60,10 @@ class Quantizer:
         rounded: dict[str, Rounding] = {}
         for layer in self.param.layer:
             before = rounded.get(layer.bottom[0]) if layer.bottom else None
-            if before and layer.type in _BLOCKS and self._takes_bytes(layer):
-                before.readers.append(layer)
+            if before and layer.type in _BLOCKS:
+                (before.readers if self._has_byte_weights(layer) else before.wide_readers).append(
+                    layer
+                )
             for top in layer.top:
                 rounded.pop(top, None)
             if layer.type == "Quantize":
@@ -69,7 +72,7 @@ class Quantizer:
             elif before and layer.type == "Pooling" and layer.pooling_param.pool == 0:
                 rounded[layer.top[0]] = before
 
-    def _takes_bytes(self, layer: Any) -> bool:
+    def _has_byte_weights(self, layer: Any) -> bool:
         is_depthwise = 1 < layer.convolution_param.group == layer.convolution_param.num_output
         return not is_depthwise and not layer.inner_product_param.transpose
 

@@ -18,6 +18,13 @@ T* DataOf(Value value) {
   return value != nullptr ? value->As<T>() : nullptr;
 }
 
+// To the nearest, and to even at a tie.
+inline uint16_t AsBf16(float x) {
+  const auto bits = BitCast<uint32_t>(x);
+  return static_cast<uint16_t>(
+      (std::isnan(x) ? bits | 1 << 22 : bits + 0x7FFF + (bits >> 16) % 2) >> 16);
+}
+
 // Elements of any type, read and written as floats. Only GPUs have 16-bit ones.
 struct Elements {
   void* data = nullptr;
@@ -32,6 +39,9 @@ struct Elements {
 #ifdef __CUDA_ARCH__
     if (type == DType::kBfloat16) return static_cast<const __nv_bfloat16*>(data)[i];
     if (type == DType::kHalf) return static_cast<const __half*>(data)[i];
+#else
+    if (type == DType::kBfloat16)
+      return BitCast<float>(uint32_t{static_cast<const uint16_t*>(data)[i]} << 16);
 #endif
     return static_cast<float>(GetInt(i));
   }
@@ -40,6 +50,8 @@ struct Elements {
 #ifdef __CUDA_ARCH__
     if (type == DType::kBfloat16) static_cast<__nv_bfloat16*>(data)[i] = value;
     if (type == DType::kHalf) static_cast<__half*>(data)[i] = value;
+#else
+    if (type == DType::kBfloat16) static_cast<uint16_t*>(data)[i] = AsBf16(value);
 #endif
     if (type == DType::kByte) SetInt(i, static_cast<int>(value));
   }

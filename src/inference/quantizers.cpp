@@ -2,10 +2,11 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 #include <span>
 
-#include "caffe/layer_role.hpp"
 #include "caffe/util/deploy.hpp"
+#include "layers/traits.h"
 
 namespace caffe {
 namespace {
@@ -19,6 +20,14 @@ bool GainsByBytes(Layer<float>& layer) {
   return weights.num_axes() <= 4 && weights.count(1) >= kLeastDepth &&
          !param.inner_product_param().transpose() &&
          (param.convolution_param().group() == 1 || weights.shape(1) >= kThinGroup);
+}
+
+// Its weights stay floats, but a CPU reads bytes faster if the product before it writes those.
+bool IsDepthwise(Layer<float>& layer) {
+  const ConvolutionParameter& param = layer.layer_param().convolution_param();
+  return RoleOf(layer.type()) == LayerRole::kProduct && layer.layer_param().bottom_size() == 1 &&
+         param.group() > 1 && param.group() == param.num_output() &&
+         layer.blobs()[0]->num_axes() == 4 && layer.blobs()[0]->shape(1) == 1;
 }
 
 // A GPU's kernel for few channels is faster in bf16: it reads a net's input as it is, and takes on
@@ -77,6 +86,7 @@ NetParameter WithQuantizers(const Net<float>& net) {
   vector<LayerParameter> layers;
   std::map<string, string> unsplit;
   std::map<string, size_t> writers;
+  std::set<size_t> of_integers;  // The layers whose tops a product of bytes writes.
   std::map<pair<size_t, string>, LayerParameter> quantizers;  // By the layer and top before each.
   for (size_t i = 0; i < net.layers().size(); ++i) {
     LayerParameter layer = net.layers()[i]->layer_param();
@@ -97,9 +107,14 @@ NetParameter WithQuantizers(const Net<float>& net) {
             QuantizerOf(bottom, is_input ? bottom + "/int8" : bottom, *net.bottom_vecs()[i][index]);
       layer.set_bottom(index, quantizers[place].top(0));
     };
-    if (GainsByBytes(*net.layers()[i]) &&
-        (Caffe::mode() == Caffe::CPU || GainsOnGpu(std::span(net.layers()).subspan(i))))
-      round(0);
+    const bool is_cpu = Caffe::mode() == Caffe::CPU;
+    const bool follows_integers =
+        layer.bottom_size() == 1 && of_integers.contains(writers.at(layer.bottom(0)));
+    const bool takes_bytes = GainsByBytes(*net.layers()[i]) &&
+                             (is_cpu || GainsOnGpu(std::span(net.layers()).subspan(i)));
+    if (takes_bytes || (is_cpu && follows_integers && IsDepthwise(*net.layers()[i]))) round(0);
+    if (takes_bytes || (follows_integers && doppio::TraitsOf(layer.type()).is_epilogue))
+      of_integers.insert(layers.size());
     // The earlier branch waits in memory, while the later one's last product takes on the sum.
     if (!quantizers.empty() && JoinsBranches(net, i, unsplit))
       round(writers.at(layer.bottom(0)) < writers.at(layer.bottom(1)) ? 0 : 1);

@@ -116,16 +116,16 @@ Value Rectified(Graph& graph, Value x, float slope) {
 
 std::vector<LayerType> ActivationLayers() {
   return {
-      {"ReLU", {1, 1}, {1, 1}, LowerRelu},
-      {"ReLU6", {1, 1}, {1, 1}, LowerRelu6},
-      {"PReLU", {1, 1}, {1, 1}, LowerPRelu},
+      {"ReLU", {1, 1}, {1, 1}, LowerRelu, {}, {.is_epilogue = true}},
+      {"ReLU6", {1, 1}, {1, 1}, LowerRelu6, {}, {.is_epilogue = true}},
+      {"PReLU", {1, 1}, {1, 1}, LowerPRelu, {}, {.is_epilogue = true}},
       {"ELU", {1, 1}, {1, 1}, LowerElu},
       {"Sigmoid", {1, 1}, {1, 1}, LowerFunctor<fn::Sigmoid>},
       {"TanH", {1, 1}, {1, 1}, LowerFunctor<fn::TanH>},
       {"AbsVal", {1, 1}, {1, 1}, LowerFunctor<fn::Abs>},
       {"BNLL", {1, 1}, {1, 1}, LowerFunctor<fn::Bnll>},
       {"Swish", {1, 1}, {1, 1}, LowerSwish},
-      {"HardSwish", {1, 1}, {1, 1}, LowerFunctor<fn::HardSwish>},
+      {"HardSwish", {1, 1}, {1, 1}, LowerFunctor<fn::HardSwish>, {}, {.is_epilogue = true}},
       {"GELU", {1, 1}, {1, 1}, LowerFunctor<fn::Gelu>},
       {"Mish", {1, 1}, {1, 1}, LowerFunctor<fn::Mish>},
       {"Clip", {1, 1}, {1, 1}, LowerClip},

@@ -151,8 +151,8 @@ std::vector<LayerType> ArithmeticLayers() {
       {"Embed", {1, 1}, {1, 1}, LowerEmbed, {0}},
       {"Eltwise", {2, kMany}, {1, 1}, LowerEltwise},
       {"Reduction", {1, 1}, {1, 1}, LowerReduction},
-      {"Scale", {1, 2}, {1, 1}, LowerScale},
-      {"Bias", {1, 2}, {1, 1}, LowerBias},
+      {"Scale", {1, 2}, {1, 1}, LowerScale, {}, {.is_epilogue = true}},
+      {"Bias", {1, 2}, {1, 1}, LowerBias, {}, {.is_epilogue = true}},
       {"Axpy", {3, 3}, {1, 1}, LowerAxpy},
   };
 }

@@ -225,7 +225,12 @@ void LowerSoftmax(LayerBuilder& layer) {
 
 std::vector<LayerType> NormalizationLayers() {
   return {
-      {"BatchNorm", {1, 1}, {1, 1}, LowerBatchNorm, {}, {.sums_statistics = true}},
+      {"BatchNorm",
+       {1, 1},
+       {1, 1},
+       LowerBatchNorm,
+       {},
+       {.is_epilogue = true, .sums_statistics = true}},
       {"BN", {1, 1}, {1, 1}, LowerBn, {}, {.has_two_forms = true}},
       {"Normalize", {1, 1}, {1, 1}, LowerNormalize},
       {"LRN", {1, 1}, {1, 1}, LowerLrn},

@@ -21,6 +21,7 @@ struct LayerTraits {
   bool reads_database = false;  // Its records come from an LMDB or a LevelDB.
   bool reads_memory = false;    // Its records come from the program, through a MemoryDataLayer.
   bool skips_padding = false;   // It ignores rows of labels that are -1.
+  bool is_epilogue = false;     // In inference, a convolution before it can take it on.
 
   // The sizes of its tops follow from the values of its bottoms, after the first Reshape.
   bool sizes_by_values = false;

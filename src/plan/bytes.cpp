@@ -15,11 +15,6 @@
 namespace doppio {
 namespace {
 
-Levels LevelsOf(const Map& rounding) {
-  const auto f = rounding.f.As<fn::Quantize>();
-  return {f.step, static_cast<int>(f.zero)};
-}
-
 // An InnerProduct is a convolution whose window is the whole image. A matrix is images of one
 // pixel.
 void RestateProduct(Graph& graph, Op& op, const MatMul& product) {
@@ -45,22 +40,8 @@ void RestateProduct(Graph& graph, Op& op, const MatMul& product) {
   graph.Replace(op, Reshape{conv.y, product.y});
 }
 
-// Whether it gives the same of bytes as of their values. An empty window gives the byte 0, and
-// where that stands for 0 no value needs a ReLU.
-bool TakesBytes(const Pool& pool, Levels levels) {
-  const auto meets_image = [](const WindowAxis& axis) {
-    return axis.kernel >= axis.stride && axis.kernel > axis.pad;
-  };
-  const bool chooses = pool.method == PoolMethod::kMax || pool.window.taps() == 1;
-  if (!chooses || pool.argmax != nullptr || pool.window.rank != 2) return false;
-  if (pool.epilogue.residual != nullptr || pool.epilogue.bias != nullptr) return false;
-  if (pool.x->channels() % 4 != 0) return false;  // Its kernel takes whole words.
-  return levels.zero == 0 || (pool.epilogue.empty() && meets_image(pool.window.axis[0]) &&
-                              meets_image(pool.window.axis[1]));
-}
-
-// Whether it joins whole channels, in parts whose bytes can be views.
-bool TakesBytes(const Assemble& concat) {
+// Whether it joins whole channels, in parts whose codes can be views.
+bool TakesCodes(const Assemble& concat) {
   int64_t channels = 0;
   for (const Part& part : concat.parts) {
     if (part.value->shape != concat.y->shape.With(1, RoundUp(part.value->channels(), 16)))
@@ -70,69 +51,94 @@ bool TakesBytes(const Assemble& concat) {
   return channels == concat.y->channels();
 }
 
-// Moves a rounding before the maximum or Concat that feeds it, towards the convolutions, which then
-// write bytes. Returns the roundings that it adds.
-std::vector<Op*> RoundEarlier(Graph& graph, Op& op) {
+// Has a Quantize layer's op give bytes, and then floats.
+void RoundToBytes(Graph& graph, Op& op, int least_channels) {
   const Map map = *AsRounding(&op);
-  Value x = map.x[0];
-  if (!IsPrivate(x) || x->rank() != 4 || map.y->storage) return {};
+  const Tensor& y = *map.y;
+  if (y.rank() != 4 || y.count() == 0 || y.channels() < least_channels || y.storage ||
+      IsConstant(map.y))
+    return;
+  const auto f = map.f.As<fn::Quantize>();
+  Value bytes = NewCodes(graph, y.shape, {f.step, static_cast<int>(f.zero)});
+  graph.InsertBefore(op);
+  graph.Add(Recode{map.x[0], bytes});
+  graph.Replace(op, Recode{bytes, map.y});
+}
+
+// Moves a rounding before the maximum or Concat that feeds it, towards the convolutions, which then
+// write codes.
+void RoundEarlier(Graph& graph, Op& op, const Recode& rounding) {
+  Value x = rounding.x, codes = rounding.y;
+  if (!codes->levels || !IsPrivate(x)) return;
   std::vector<Op*> added;
   const auto round = [&](Value& value) {
     graph.InsertBefore(op);
-    value = Apply(graph, map.f, {value});
-    added.push_back(value->producer);
+    const Recode earlier{value, NewCodes(graph, value->shape, codes->levels, codes->type)};
+    added.push_back(&graph.Add(earlier));
+    value = earlier.y;
   };
-  if (const auto* pool = FusibleProducer<Pool>(op, x); pool && TakesBytes(*pool, LevelsOf(map))) {
+  if (const auto* pool = FusibleProducer<Pool>(op, x); pool && TakesCodes(*pool, codes)) {
     const auto* conv = ProducerAs<Conv>(pool->x);
-    const bool gives_bytes = conv != nullptr ? AsRounding(conv->x->producer) != nullptr
-                                             : ProducerAs<Assemble>(pool->x) != nullptr;
-    if (!gives_bytes || !IsPrivate(pool->x)) return {};
-    Pool later{PoolMethod::kMax, pool->window, pool->x, map.y};
+    const bool gives_codes =
+        conv != nullptr ? BytesOf(conv->x) != nullptr : ProducerAs<Assemble>(pool->x) != nullptr;
+    if (!gives_codes || !IsPrivate(pool->x)) return;
+    Pool later{PoolMethod::kMax, pool->window, pool->x, codes, nullptr, pool->epilogue};
     round(later.x);
     graph.Replace(op, later, {x->producer});
-  } else if (const auto* concat = FusibleProducer<Assemble>(op, x); concat && TakesBytes(*concat)) {
-    Assemble later{concat->parts, map.y};
+  } else if (const auto* concat = FusibleProducer<Assemble>(op, x); concat && TakesCodes(*concat)) {
+    Assemble later{concat->parts, codes};
     for (Part& part : later.parts) round(part.value);
     graph.Replace(op, later, {x->producer});
   }
-  return added;
+  for (Op* earlier : added) RoundEarlier(graph, *earlier, *earlier->As<Recode>());
 }
 
-// Has an op that rounds, or that only chooses among rounded values, give bytes and then floats.
-void GiveBytes(Graph& graph, Op& op, int least_channels) {
-  const auto replace = [&](auto fields, Levels levels) {
-    Value y = std::exchange(fields.y, NewCodes(graph, fields.y->shape, levels));
+// Has an op that only chooses among rounded values give codes, and then floats. What is rounded
+// already is not rounded again.
+void GiveCodes(Graph& graph, Op& op) {
+  const auto replace = [&](auto fields, Value like) {
+    if (fields.y->storage || fields.y->count() == 0) return;
+    Value y = std::exchange(fields.y, NewCodes(graph, fields.y->shape, like->levels, like->type));
     graph.InsertBefore(op);
     graph.Add(fields);
     graph.Replace(op, Recode{fields.y, y});
   };
-  for (const Operand& operand : op.operands()) {
-    const Tensor& tensor = *operand.value();
-    if (tensor.rank() != 4 || tensor.count() == 0 || tensor.channels() < least_channels) return;
-    if (operand.access != Access::kRead && tensor.storage) return;
-  }
-  if (const Map* map = AsRounding(&op)) {
-    Value bytes = BytesOf(map->x[0]);
-    if (bytes != nullptr && bytes->levels == LevelsOf(*map)) {
-      graph.Replace(op, Recode{bytes, map->y});
-    } else if (!IsConstant(map->y)) {
-      replace(Recode{map->x[0], map->y}, LevelsOf(*map));
-    }
+  if (const auto* rounding = op.As<Recode>()) {
+    Value codes = BytesOf(rounding->x);
+    if (codes == nullptr || codes->levels != rounding->y->levels) return;
+    Graph::Redirect(rounding->y, codes);
+    graph.Erase(op);
   } else if (const auto* pool = op.As<Pool>()) {
-    Value bytes = BytesOf(pool->x);
-    if (bytes != nullptr && TakesBytes(*pool, bytes->levels))
-      replace(Pool{PoolMethod::kMax, pool->window, bytes, pool->y}, bytes->levels);
-  } else if (const auto* concat = op.As<Assemble>(); concat != nullptr && TakesBytes(*concat)) {
+    Value codes = BytesOf(pool->x);
+    if (codes != nullptr && TakesCodes(*pool, codes))
+      replace(Pool{PoolMethod::kMax, pool->window, codes, pool->y, nullptr, pool->epilogue}, codes);
+  } else if (const auto* concat = op.As<Assemble>(); concat != nullptr && TakesCodes(*concat)) {
     Assemble joined = *concat;
     for (Part& part : joined.parts) {
       part.value = BytesOf(part.value);
       if (part.value == nullptr || part.value->levels != joined.parts[0].value->levels) return;
     }
-    replace(joined, joined.parts[0].value->levels);
+    replace(joined, joined.parts[0].value);
   }
 }
 
 }  // namespace
+
+// An empty window gives the code 0. Where that is the least byte, no value needs a ReLU.
+bool TakesCodes(const Pool& pool, Value codes) {
+  const auto meets_image = [](const WindowAxis& axis) {
+    return axis.kernel >= axis.stride && axis.kernel > axis.pad;
+  };
+  const bool chooses = pool.method == PoolMethod::kMax || pool.window.taps() == 1;
+  if (!chooses || pool.argmax != nullptr || pool.window.rank != 2) return false;
+  if (pool.epilogue.residual != nullptr || pool.epilogue.bias != nullptr) return false;
+  if (pool.x->channels() % 4 != 0) return false;  // Its kernel takes whole words.
+  const float slope = pool.epilogue.activation.slope;
+  if (codes->type == DType::kBfloat16) return slope == 0 || slope == 1;
+  if (codes->levels.zero == 0) return slope >= 0;
+  return pool.epilogue.empty() && meets_image(pool.window.axis[0]) &&
+         meets_image(pool.window.axis[1]);
+}
 
 const Map* AsRounding(const Op* op) {
   const Map* map = op != nullptr ? op->As<Map>() : nullptr;
@@ -147,7 +153,7 @@ Value NewCodes(Graph& graph, const Shape& shape, Levels levels, DType type) {
 
 Value BytesOf(Value image) {
   const auto* recode = ProducerAs<Recode>(image);
-  return recode != nullptr ? recode->x : nullptr;
+  return recode != nullptr && !image->levels ? recode->x : nullptr;
 }
 
 Shape Framed(const Window& window, Value x, Value y) {
@@ -163,20 +169,22 @@ Shape Framed(const Window& window, Value x, Value y) {
 void KeepInBytes(Graph& graph, int least_channels) {
   graph.ForEach(RestateProduct);
   Prune(graph);
-  std::vector<Op*> pending;
-  std::ranges::copy_if(graph.ops(), std::back_inserter(pending), AsRounding);
-  while (!pending.empty()) {
-    const std::vector<Op*> added = RoundEarlier(graph, *pending.back());
-    pending.pop_back();
-    pending.insert(pending.end(), added.begin(), added.end());
-  }
-  graph.ForEach([&](Op& op) { GiveBytes(graph, op, least_channels); });
+  graph.ForEach([&](Op& op) {
+    if (AsRounding(&op) != nullptr) RoundToBytes(graph, op, least_channels);
+  });
+  SpreadCodes(graph);
+}
+
+void SpreadCodes(Graph& graph) {
+  graph.ForEach(RoundEarlier);
+  graph.ForEach([&](Op& op) { GiveCodes(graph, op); });
 }
 
 void DropNeedlessBytes(Graph& graph) {
   graph.ForEach<Recode>([&](Op& op, const Recode& back) {
     const auto* there = FusibleProducer<Recode>(op, back.x);
-    if (there == nullptr || back.y->levels || !back.x->levels || !IsPrivate(back.x)) return;
+    if (there == nullptr || back.y->levels || back.x->type != DType::kByte || !IsPrivate(back.x))
+      return;
     const auto [step, zero] = back.x->levels;
     const fn::Quantize round{step, 1 / step, static_cast<float>(zero)};
     graph.Replace(op, Map{round, {there->x}, back.y}, {back.x->producer});

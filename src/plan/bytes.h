@@ -3,7 +3,7 @@
 
 #include "ops/elementwise.h"
 #include "ops/maths.h"
-#include "ops/window.h"
+#include "ops/pool.h"
 
 namespace doppio {
 
@@ -12,9 +12,10 @@ struct Recode {
   static constexpr const char* kKind = "Recode";
   Value x = nullptr, y = nullptr;
   int top = 0, left = 0;
+  bool takes_planes = false;  // Whether x may be in either layout.
 
   void Declare(Operands& operands) {
-    operands.Read(x, Role::kImage);
+    operands.Read(x, takes_planes ? Role::kFloat : Role::kImage);
     operands.Write(y, Role::kImage);
   }
 };
@@ -23,6 +24,13 @@ struct Recode {
 // readers. Once the convolutions have taken the bytes, the second undoes that where none has.
 void KeepInBytes(Graph& graph, int least_channels);
 void DropNeedlessBytes(Graph& graph);
+
+// Where a Recode makes codes and another turns them back, has the maxima and Concats on either side
+// work on those codes.
+void SpreadCodes(Graph& graph);
+
+// Whether it gives the same of these codes as of their values.
+bool TakesCodes(const Pool& pool, Value codes);
 
 // The op, if it is a Quantize layer's.
 const Map* AsRounding(const Op* op);

@@ -204,7 +204,9 @@ def _print_layers(every: Sequence[Rounding], kept: Collection[Rounding], errors:
     for rounding in every:
         p = rounding.layer.quantize_param
         span = f"{-p.zero_point * p.scale:.3g} to {(255 - p.zero_point) * p.scale:.3g}"
-        names = printable(", ".join(layer.name for layer in rounding.readers))
+        names = printable(
+            ", ".join(layer.name for layer in rounding.readers + rounding.wide_readers)
+        )
         names = names or f"The sum after {printable(rounding.blob)}"
         rows.append(
             (names, "int8" if rounding in kept else "fp32", span, f"{errors[rounding.blob]:.1%}")

@@ -31,7 +31,7 @@ Implementations AllImplementations(bool in_bf16) {
   Implementations all{Implement<PackWeights>("pack", pack),
                       Implement<SpaceToDepth>("space to depth", SpaceToDepthKernel)};
   for (const Implementations& more :
-       {DirectImplementations(), IntegerImplementations(), WinogradImplementations(),
+       {DirectImplementations(), NarrowImplementations(in_bf16), WinogradImplementations(),
         WinogradWeightGradImplementations(), WindowImplementations(),
         MatMulImplementations(in_bf16), NormalizationImplementations(), SoftmaxImplementations(),
         RecurrenceImplementations(), FrameImplementations(), ElementwiseImplementations(),
@@ -89,6 +89,7 @@ bool TakeActivation(ConvPass& pass) {
 // Puts the engine's own ops in the place of all three passes of convolution.
 void RewriteConvolutions(Graph& graph, bool in_bf16) {
   const bool is_small_net = IsSmallNet(graph);
+  if (in_bf16) KeepInBf16(graph, is_small_net);
   std::unordered_map<Value, int> depths = DepthsAfter(graph);
   const auto convolve = [&](Op& op, const auto& conv, Value x, Value y, bool backward) {
     const auto c = Correlation::Of(conv.window, conv.groups, x, y, backward);
@@ -99,7 +100,7 @@ void RewriteConvolutions(Graph& graph, bool in_bf16) {
     Op& place = TakeActivation(pass) ? graph.Replace(*y->readers[0], conv, {&op}) : op;
     graph.InsertBefore(place);
     if (c->IsDepthwise() && ConvolveDepthwise(graph, place, pass)) return;
-    if (ConvolveInIntegers(graph, place, pass, is_small_net)) return;
+    if (ConvolveNarrow(graph, place, pass, is_small_net)) return;
     pass.c.in_bf16 =
         in_bf16 && GainsByBf16(*c, IsConstant(conv.w) ? Weights::kMemory : Weights::kChanging);
     if (pass.c.in_bf16 || !ConvolveByWinograd(graph, place, pass, is_small_net))
@@ -136,7 +137,9 @@ class CpuEngine : public Engine {
     if (traits().precision == Precision::kInt8) KeepInBytes(graph, 1);
     const bool in_bf16 = traits().precision == Precision::kBf16;
     RewriteConvolutions(graph, in_bf16);
-    graph.ForEach(FusePool);
+    PoolWithinDirectConvs(graph);
+    PoolWithinNarrowConvs(graph);
+    PoolWithinLrns(graph);
     RewriteMatMuls(graph, in_bf16);
     RewriteRecurrences(graph);
   }

@@ -3,7 +3,7 @@
 // border of zeros.
 #include "engines/cpu/drivers/drivers.h"
 
-#include "engines/cpu/drivers/windows.h"
+#include "engines/cpu/drivers/pooled.h"
 #include "engines/cpu/simd/product.h"
 #include "ops/conv.h"
 #include "ops/shapes.h"
@@ -223,49 +223,27 @@ Kernel DirectKernel(const DirectConv& op) {
   return {run, 0, op.epilogue.residual};
 }
 
-// A convolution that makes a band of rows at a time, which is pooled while it is in the cache.
-struct PooledConv {
-  static constexpr const char* kKind = "PooledConv";
-  DirectConv conv;  // Without its y,
-  Pool pool;        // and without its x.
-  std::shared_ptr<const Windows> windows;
-
-  void Declare(Operands& operands) {
-    conv.Declare(operands);
-    pool.Declare(operands);
-  }
-};
-
-Kernel PooledKernel(const PooledConv& op) {
-  constexpr int kBandFloats = 128 << 10;  // Where windows overlap, each band repeats a row or so.
-  const Correlation& c = op.conv.c;
+Kernel PooledDirectKernel(const Pooled<DirectConv>& op) {
+  const DirectConv& conv = op.first;
+  const Correlation& c = conv.c;
   const Phase phase = PhasesOf(c)[0];
-  const int width = RoundUp(c.outputs, Lanes());
-  const int tasks = TaskCount(ProductCycles(c.pixels(), c.outputs, phase.depth(c)) +
-                              1.0 * c.pixels() * width / 4);
-  const int threads = Min(tasks, ThreadCount());
-  const Partition bands(op.windows->rows(),
-                        RoundUp(CeilDiv(int64_t{c.pixels()} * width, kBandFloats), threads));
-  const auto task = [=, &op, &c, windows = phase.WindowOffsets(c, op.conv.source.x->strides),
-                     taps = phase.TapOffsets(c, op.conv.source)](int64_t band, int /*thread*/) {
-    const Range pixels = op.windows->SourcePixels(bands[band]);
-    const auto [between] = ThreadScratch(int64_t{pixels.count} * width);
-    Sink sink = SinkOf({}, op.conv.epilogue).From(pixels.first, 0);
-    sink.y = {between, width};
-    const Product product{.rows = pixels.count,
-                          .columns = c.outputs,
-                          .depth = Int(std::ssize(taps)),
-                          .a = op.conv.source.x->As(),
-                          .row_offsets = windows.data() + pixels.first,
-                          .depth_offsets = taps.data(),
-                          .b = op.conv.packed->As(),
-                          .in_bf16 = c.in_bf16,
-                          .sink = sink};
-    if (pixels.count > 0) product.Run();
-    op.windows->Apply(PoolStencil(op.pool, {between, width}, op.pool.y), bands[band], 0,
-                      pixels.first);
+  const auto make = [&conv, &c, windows = phase.WindowOffsets(c, conv.source.x->strides),
+                     taps = phase.TapOffsets(c, conv.source)](Range pixels, const Codes& to,
+                                                              float* /*work*/) {
+    Sink sink = SinkOf({}, conv.epilogue).From(pixels.first, 0);
+    sink.y = to.As<float>();
+    Product{.rows = pixels.count,
+            .columns = c.outputs,
+            .depth = Int(std::ssize(taps)),
+            .a = conv.source.x->As(),
+            .row_offsets = windows.data() + pixels.first,
+            .depth_offsets = taps.data(),
+            .b = conv.packed->As(),
+            .in_bf16 = c.in_bf16,
+            .sink = sink}
+        .Run();
   };
-  return {[=](const KernelContext& /*context*/) { ParallelTasks(bands.parts(), task); }};
+  return PooledKernel(op, {ProductCycles(c.pixels(), c.outputs, phase.depth(c)), 0, make});
 }
 
 // A depthwise convolution and the pointwise one after it. What lies between stays in the cache.
@@ -298,7 +276,8 @@ Kernel SeparableKernel(const SeparableConv& op) {
       const auto [rows, columns] = grid[task];
       const auto [between] = ThreadScratch(int64_t{rows.count} * pitch);
       const Range lines{rows.first / width, rows.count / width};
-      windows.Apply(op.depthwise.To({between, pitch}), lines, lines.first);
+      windows.Apply(op.depthwise.To({{reinterpret_cast<uint8_t*>(between), 4 * pitch}}), lines,
+                    lines.first);
       Product{.rows = rows.count,
               .columns = columns.count,
               .depth = depth,
@@ -422,28 +401,18 @@ class WeightGradKernel {
 void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass) {
   const auto& [c, x, w, y, epilogue] = pass;
   Value packed = PackedFilter(graph, c, w);
-  const auto* depthwise = FusibleProducer<DepthwiseConv>(op, x);
-  if (depthwise != nullptr && IsPrivate(x) && c.groups == 1 && IsPointwise({2, {c.y, c.x}}) &&
-      depthwise->filter.epilogue.residual == nullptr &&
-      depthwise->filter.epilogue.gate == nullptr) {
-    graph.Replace(op, SeparableConv{depthwise->filter, packed, y, epilogue, c.in_bf16},
-                  {x->producer});
+  if (const DepthwiseFilter* depthwise = FusibleDepthwise(op, c, x)) {
+    graph.Replace(op, SeparableConv{*depthwise, packed, y, epilogue, c.in_bf16}, {x->producer});
   } else {
     graph.Replace(op, DirectConv{c, WithBorder(graph, c, x), packed, y, epilogue});
   }
 }
 
-void FusePool(Graph& graph, Op& op, const Pool& pool) {
-  constexpr int kLightDepth = 128;  // A deeper convolution takes too long to gain by it.
-  const auto* conv = FusibleProducer<DirectConv>(op, pool.x);
-  if (conv == nullptr || !IsPrivate(pool.x)) return;
-  const Correlation& c = conv->c;
-  if (c.backward || c.groups > 1 || c.inputs * c.taps() > kLightDepth) return;
-  const WindowAxis& down = pool.window.axis[0];
-  PooledConv joined{*conv, pool, PoolWindows(pool, pool.x, pool.y)};
-  if (!joined.windows || down.kernel > Min(2 * down.stride, 4)) return;
-  joined.conv.y = joined.pool.x = nullptr;
-  graph.Replace(op, joined, {pool.x->producer});
+void PoolWithinDirectConvs(Graph& graph) {
+  FusePools<DirectConv>(graph, [](const DirectConv& conv) {
+    const Correlation& c = conv.c;
+    return !c.backward && c.groups == 1 && c.inputs * c.taps() <= kLightDepth;
+  });
 }
 
 void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c) {
@@ -457,7 +426,7 @@ Implementations DirectImplementations() {
     return Kernel{kernel, kernel.scratch_bytes()};
   };
   return {Implement<DirectConv>("direct", DirectKernel),
-          Implement<PooledConv>("direct and pool", PooledKernel),
+          Implement<Pooled<DirectConv>>("direct and pool", PooledDirectKernel),
           Implement<SeparableConv>("separable", SeparableKernel),
           Implement<DirectWeightGrad>("direct weight gradient", weight_grad)};
 }

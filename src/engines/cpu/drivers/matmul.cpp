@@ -13,6 +13,27 @@ int RowsOf(const MatMul& op) { return Int(op.a->shape[op.transpose_a ? 1 : 0]); 
 int ColumnsOf(const MatMul& op) { return Int(op.b->shape[op.transpose_b ? 0 : 1]); }
 bool HasWork(const MatMul& op) { return op.a->count() > 0 && op.b->count() > 0; }
 
+// One row by so few weights that they stay in the cache, as in the head of a small classifier.
+bool IsFewDots(const MatMul& op) {
+  constexpr int64_t kMostWeights = 1 << 15;
+  return HasWork(op) && RowsOf(op) == 1 && op.transpose_b && ColumnsOf(op) < 16 &&
+         op.b->count() <= kMostWeights;
+}
+
+std::optional<Kernel> DotsKernel(const MatMul& op) {
+  if (!IsFewDots(op)) return std::nullopt;
+  return Kernel{[&op](const KernelContext& /*context*/) {
+    ParallelTasks(1, [&](int64_t /*task*/, int /*thread*/) {
+      DotProducts{ColumnsOf(op),
+                  Int(op.depth()),
+                  op.a->As(),
+                  {op.b->As(), op.depth()},
+                  SinkOf(MatrixOf(op.y), op.epilogue)}
+          .Run();
+    });
+  }};
+}
+
 // A block of b, packed.
 Pack BlockOfB(const MatMul& op, const float* b, Range depth, Range columns, float* to,
               bool in_bf16) {
@@ -219,7 +240,7 @@ void JoinUpdate(Graph& graph, Op& op, Update update) {
 void RewriteMatMuls(Graph& graph, bool in_bf16) {
   graph.ForEach(JoinUpdate);
   graph.ForEach<MatMul>([&](Op& op, const MatMul& product) {
-    if (HasWork(product) && !product.transpose_a && IsConstant(product.b))
+    if (HasWork(product) && !product.transpose_a && IsConstant(product.b) && !IsFewDots(product))
       PackAhead(graph, op, product, in_bf16);
   });
 }
@@ -235,6 +256,7 @@ Implementations MatMulImplementations(bool in_bf16) {
   };
   return {Implement<PackedMatMul>("packed product", PackedKernel),
           Implement<UpdatingMatMul>("updating product", updating),
+          Implement<MatMul>("dot products", DotsKernel),
           Implement<MatMul>("blocked product", blocked)};
 }
 

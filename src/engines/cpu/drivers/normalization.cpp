@@ -1,5 +1,6 @@
 // BatchNorm, Scale, LRN and the sums of channels.
 #include "engines/cpu/drivers/drivers.h"
+#include "engines/cpu/drivers/pooled.h"
 
 #include "engines/cpu/simd/rows.h"
 #include "ops/elementwise.h"
@@ -226,29 +227,48 @@ std::optional<Kernel> ChannelSumKernel(const Reduce& op) {
   return Kernel{run, arrays.bytes()};
 }
 
+bool HasLrnKernel(const LrnFormula& formula, Value x) { return formula.size <= 2 * x->channels(); }
+
+// An Lrn or, with dy, its gradient.
+Bands LrnBands(const LrnFormula& formula, Value x, Value dy, const Epilogue& epilogue) {
+  const int channels = Int(x->channels());
+  const int64_t pitch = RoundUp(channels + formula.size + Lanes(), 16);
+  const auto make = [=](Range range, const Codes& to, float* work) {
+    Sink sink = SinkOf({}, epilogue).From(range.first, 0);
+    sink.y = to.As<float>();
+    LrnRows{formula,
+            range.count,
+            channels,
+            ConstMatrixOf(x).From(range.first, 0),
+            ConstMatrixOf(dy).From(range.first, 0),
+            sink,
+            {work, pitch}}
+        .Run();
+  };
+  return {6 * RowCycles(x) * RowsOf(x), (3 * LrnRows::kRowsAtOnce + 1) * pitch, make};
+}
+
 std::optional<Kernel> LrnKernel(const LrnFormula& formula, Value x, Value dy, Value result,
                                 const Epilogue& epilogue) {
-  if (!AreImages({x, dy, result}, epilogue) || formula.size > 2 * x->channels())
-    return std::nullopt;
-  const auto run = [=](const KernelContext& /*context*/) {
-    const int channels = Int(x->channels());
-    const int64_t pitch = RoundUp(channels + formula.size + Lanes(), 16);
-    ParallelRanges(RowsOf(x), 6 * RowCycles(x), [&](Range range) {
-      const auto [work] = ThreadScratch((3 * LrnRows::kRowsAtOnce + 1) * pitch);
-      LrnRows{formula,
-              range.count,
-              channels,
-              ConstMatrixOf(x).From(range.first, 0),
-              ConstMatrixOf(dy).From(range.first, 0),
-              SinkOf(MatrixOf(result), epilogue).From(range.first, 0),
-              {work, pitch}}
-          .Run();
+  if (!AreImages({x, dy, result}, epilogue) || !HasLrnKernel(formula, x)) return std::nullopt;
+  const auto run = [=,
+                    bands = LrnBands(formula, x, dy, epilogue)](const KernelContext& /*context*/) {
+    ParallelRanges(RowsOf(x), bands.cycles / RowsOf(x), [&](Range range) {
+      bands.make(range, CodesOf(result).From(range.first, 0), ThreadScratch(bands.work_floats)[0]);
     });
   };
   return Kernel{run, 0, dy != nullptr ? dy : x};
 }
 
+Kernel PooledLrnKernel(const Pooled<Lrn>& op) {
+  return PooledKernel(op, LrnBands(op.first.formula, op.first.x, nullptr, {}));
+}
+
 }  // namespace
+
+void PoolWithinLrns(Graph& graph) {
+  FusePools<Lrn>(graph, [](const Lrn& lrn) { return HasLrnKernel(lrn.formula, lrn.x); });
+}
 
 Implementations NormalizationImplementations() {
   const auto lrn = [](const Lrn& op) { return LrnKernel(op.formula, op.x, nullptr, op.y, {}); };
@@ -261,6 +281,7 @@ Implementations NormalizationImplementations() {
           Implement<NormalizeGrad>("normalize gradient", NormalizeGradKernel),
           Implement<Reduce>("channel sum", ChannelSumKernel),
           Implement<Lrn>("lrn", lrn),
+          Implement<Pooled<Lrn>>("lrn and pool", PooledLrnKernel),
           Implement<LrnGrad>("lrn gradient", lrn_grad)};
 }
 

@@ -1,4 +1,4 @@
-// Images as bytes or shorts.
+// Images as codes: bytes, shorts or bf16.
 #pragma once
 
 #include "engines/cpu/drivers/support.h"
@@ -7,6 +7,7 @@
 namespace doppio::cpu {
 
 Kernel RecodeKernel(const Recode& op);
+std::optional<Kernel> CopyCodesKernel(const Copy& op);
 
 // Absent if the value is.
 Codes CodesOf(Value value);

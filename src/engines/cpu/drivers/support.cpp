@@ -5,20 +5,27 @@
 
 namespace doppio::cpu {
 
-constexpr int kFewThreads = 4;
+namespace {
+
+bool HasFewThreads() { return ThreadCount() <= 4; }
+
+// Among many threads some are much slower, such as those that share a core.
+int TasksPerThread() { return HasFewThreads() ? 1 : 4; }
+
+}  // namespace
 
 int TaskCount(double cycles) {
-  // Between the chiplets of an EPYC, a thread's help cost LeNet's ops 3 to 4 microseconds each.
+  // A thread's help costs a small op about 1 microsecond, and 3 between the chiplets of an EPYC.
   // More tasks than threads make up for a slow one.
-  constexpr double kWorthAThread = 12e3, kWorthSplitting = 2e5, kMaxPerThread = 8;
+  constexpr double kWorthAThread = 8e3, kWorthSplitting = 2e5, kMaxPerThread = 8;
   const int threads = ThreadCount();
   if (cycles < kWorthAThread * threads) return Max(static_cast<int>(cycles / kWorthAThread), 1);
   if (threads == 1) return 1;
-  return threads *
-         static_cast<int>(std::clamp(cycles / threads / kWorthSplitting, 1.0, kMaxPerThread));
+  const double each = TasksPerThread() * cycles / threads / kWorthSplitting;
+  return threads * static_cast<int>(std::clamp(each, 1.0, kMaxPerThread));
 }
 
-Grid Grid::For(int tasks, Side rows, Side columns) {
+Grid Grid::For(int tasks, Side rows, Side columns, int row_weight) {
   int down = Partition::AtMost(rows.size, rows.longest, rows.unit).parts();
   int across = Partition::AtMost(columns.size, columns.longest, columns.unit).parts();
   const int threads = Min(tasks, ThreadCount());
@@ -29,10 +36,7 @@ Grid Grid::For(int tasks, Side rows, Side columns) {
     const bool rows_can = down < rows.size / rows.unit;
     const bool columns_can = across < columns.size / columns.unit;
     if (!rows_can && !columns_can) break;
-    // Square blocks load the least. But a few threads do better to cut only the rows, which then
-    // come from the same core's part of the last op.
-    const bool is_wide =
-        columns.size / across / (threads <= kFewThreads ? 4 : 1) > rows.size / down;
+    const bool is_wide = columns.size / across / row_weight > rows.size / down;
     ++(columns_can && (is_wide || !rows_can) ? across : down);
   }
   return {{rows.size, down, rows.unit}, {columns.size, across, columns.unit}};
@@ -49,9 +53,12 @@ Grid ProductGrid(int rows, int columns, int depth, bool is_narrow, int groups, i
   const int tasks = TaskCount(groups * ProductCycles(Max(rows, 8), columns, depth) / gain);
   // A block of a stays in the second-level cache, but must be tall enough to pay for loading b.
   const int tallest = Max(static_cast<int>(128 * gain), (48 << 10) / Max(depth, 48));
-  return Grid::For(CeilDiv(Min(tasks, ThreadCount()), groups), {rows, row_unit, tallest},
-                   {columns, ThreadCount() <= kFewThreads ? WideColumns() : PanelWidth(),
-                    RoundUp(columns, WideColumns())});
+  // Computing a row of a, as a depthwise filter does, costs more beside faster products.
+  const int row_weight = row_unit > 1 ? static_cast<int>(6 * gain * gain) : Grid::kRowWeight;
+  return Grid::For(
+      CeilDiv(Min(tasks, TasksPerThread() * ThreadCount()), groups), {rows, row_unit, tallest},
+      {columns, HasFewThreads() ? WideColumns() : PanelWidth(), RoundUp(columns, WideColumns())},
+      row_weight);
 }
 
 void* ThreadMemory(size_t bytes) {

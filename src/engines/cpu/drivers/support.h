@@ -65,7 +65,10 @@ struct Grid {
   };
   Partition rows, columns;
 
-  static Grid For(int tasks, Side rows, Side columns);
+  // Square blocks would load the least. But where only the rows are cut, they come from the same
+  // core's part of the last op. So a row counts as several columns.
+  static constexpr int kRowWeight = 4;
+  static Grid For(int tasks, Side rows, Side columns, int row_weight = kRowWeight);
 
   // A thread gets neighbouring blocks, and so the same rows from op to op.
   int blocks() const { return rows.parts() * columns.parts(); }
@@ -83,7 +86,8 @@ double ProductCycles(int rows, int columns, int depth);
 // How many times as fast as that it is for each word of depth, if its operands are narrow.
 double NarrowGain(bool is_narrow);
 
-// The blocks for the tasks of a Product, of which there are `groups` alike.
+// The blocks for the tasks of a Product, of which there are `groups` alike. With a `row_unit`, each
+// block computes its own rows of a, so many at a time.
 Grid ProductGrid(int rows, int columns, int depth, bool is_narrow = false, int groups = 1,
                  int row_unit = 1);
 

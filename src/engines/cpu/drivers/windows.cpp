@@ -140,14 +140,16 @@ void Windows::ApplyToAll(const Stencil& stencil) const {
   ParallelRanges(rows(), cycles_per_row_, [&](Range range) { Apply(stencil, range); });
 }
 
-Stencil DepthwiseFilter::To(const Matrix<float>& y) const {
+Stencil DepthwiseFilter::To(const Codes& y) const {
   return {.kind = Stencil::kFilter,
           .x = ConstMatrixOf(x),
           .filter = {packed->As(), OddLines(x->channels())},
-          .sink = SinkOf(y, epilogue)};
+          .sink = SinkOf(y.As<float>(), epilogue),
+          .narrow_x = x->levels ? CodesOf(x) : Codes{},
+          .narrow_y = y.levels ? y : Codes{}};
 }
 
-bool ConvolveDepthwise(Graph& graph, Op& op, const ConvPass& pass) {
+bool ConvolveDepthwise(Graph& graph, Op& op, ConvPass pass) {
   const Correlation& c = pass.c;
   const std::shared_ptr<const Windows> windows = Windows::Of(c);
   if (!windows) return false;
@@ -162,15 +164,25 @@ bool ConvolveDepthwise(Graph& graph, Op& op, const ConvPass& pass) {
                               .Run();
                         },
                         {'S'});
-  graph.Replace(op, DepthwiseConv{{windows, pass.x, packed, pass.epilogue}, pass.y});
+  if (Value codes = BytesOf(pass.x)) pass.x = codes;
+  const std::vector<Op*> absorbed = TakeRounding(op, pass);
+  graph.Replace(op, DepthwiseConv{{windows, pass.x, packed, pass.epilogue}, pass.y}, absorbed);
   return true;
+}
+
+const DepthwiseFilter* FusibleDepthwise(const Op& op, const Correlation& c, Value x) {
+  const auto* conv = FusibleProducer<DepthwiseConv>(op, x);
+  if (conv == nullptr || !IsPrivate(x) || c.groups != 1 || !IsPointwise({2, {c.y, c.x}}))
+    return nullptr;
+  const WideEpilogue& epilogue = conv->filter.epilogue;
+  return epilogue.residual == nullptr && epilogue.gate == nullptr ? &conv->filter : nullptr;
 }
 
 namespace {
 
 Kernel DepthwiseKernel(const DepthwiseConv& op) {
   return {[&op](const KernelContext& /*context*/) {
-    op.filter.windows->ApplyToAll(op.filter.To(MatrixOf(op.y)));
+    op.filter.windows->ApplyToAll(op.filter.To(CodesOf(op.y)));
   }};
 }
 
@@ -201,25 +213,12 @@ std::optional<Kernel> DepthwiseWeightGradKernel(const ConvWeightGrad& op) {
 template <class PoolOp>
 std::optional<Kernel> PoolKernel(const PoolOp& op, Value source, Value result) {
   const std::shared_ptr<const Windows> windows = PoolWindows(op, source, result);
-  if (!windows || !AreImages({source, result}, op.epilogue)) return std::nullopt;
+  if (!windows || !(source->levels || AreImages({source, result}, op.epilogue)))
+    return std::nullopt;
   const auto run = [=, &op](const KernelContext& /*context*/) {
-    windows->ApplyToAll(PoolStencil(op, ConstMatrixOf(source), result));
+    windows->ApplyToAll(PoolStencil(op, CodesOf(source).As<const float>(), result));
   };
   return Kernel{run, 0, op.epilogue.residual};
-}
-
-std::optional<Kernel> BytePoolKernel(const Pool& op) {
-  auto c = Correlation::Of(op.window, Int(op.x->channels()), op.x, op.y, false);
-  if (!c || !op.x->levels || (c->groups | op.x->pitch() | op.y->pitch()) % 4 != 0)
-    return std::nullopt;
-  c->groups /= 4;
-  const std::shared_ptr<const Windows> windows = Windows::Of(*c);
-  if (!windows) return std::nullopt;
-  return Kernel{[=, &op](const KernelContext& /*context*/) {
-    windows->ApplyToAll({.kind = Stencil::kMaxOfBytes,
-                         .x = {op.x->As(), op.x->pitch() / 4},
-                         .sink = {{op.y->As(), op.y->pitch() / 4}}});
-  }};
 }
 
 // Maxima with no argmax: each bin's channels in a row, and then a region's bins turned over.
@@ -329,7 +328,6 @@ Implementations WindowImplementations() {
       Implement<RegionPool>("region maxima", RegionKernel),
       Implement<Resample>("resample", ResampleKernel),
       Implement<Pool>("global average", GlobalAverageKernel),
-      Implement<Pool>("int8 pool", BytePoolKernel),
       Implement<Pool>("pool", [](const Pool& op) { return PoolKernel(op, op.x, op.y); }),
       Implement<PoolGrad>("pool gradient",
                           [](const PoolGrad& op) { return PoolKernel(op, op.dy, op.dx); }),

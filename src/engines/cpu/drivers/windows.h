@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "engines/cpu/drivers/correlation.h"
+#include "engines/cpu/drivers/recode.h"
 #include "engines/cpu/simd/stencil.h"
 #include "ops/pool.h"
 
@@ -42,30 +43,33 @@ class Windows {
   std::vector<PixelRun::Tap> taps_;
 };
 
-// For a Pool or a PoolGrad. Null if Stencil cannot do it.
+// For a Pool or a PoolGrad. Null if Stencil cannot do it. It takes codes by whole words.
 template <class T>
 std::shared_ptr<const Windows> PoolWindows(const T& op, Value source, Value result) {
-  const auto c = Correlation::Of(op.window, Int(source->channels()), source, result,
-                                 std::is_same_v<T, PoolGrad>);
+  const int words = Int(source->channels() * SizeOf(source->type) / 4);
+  const auto c = Correlation::Of(op.window, words, source, result, std::is_same_v<T, PoolGrad>);
   return c && (op.argmax == nullptr || op.argmax->type == DType::kByte) ? Windows::Of(*c) : nullptr;
 }
 
 template <class T>
 Stencil PoolStencil(const T& op, const ConstMatrix& source, Value result) {
-  const Stencil::Kind of_maximum = std::is_same_v<T, Pool> ? Stencil::kMax : Stencil::kUnpool;
+  Stencil::Kind of_maximum = std::is_same_v<T, Pool> ? Stencil::kMax : Stencil::kUnpool;
+  if (result->type == DType::kByte) of_maximum = Stencil::kMaxOfBytes;
+  if (result->type == DType::kBfloat16) of_maximum = Stencil::kMaxOfBf16;
   return {.kind = op.method == PoolMethod::kMax ? of_maximum : Stencil::kAverage,
           .x = source,
           .argmax = {DataOf<uint8_t>(op.argmax), result->channels()},
-          .sink = SinkOf(MatrixOf(result), op.epilogue)};
+          .sink = SinkOf(CodesOf(result).As<float>(),
+                         result->type == DType::kByte ? Epilogue{} : op.epilogue)};
 }
 
 // A depthwise convolution or its data gradient, without its result.
 struct DepthwiseFilter {
   std::shared_ptr<const Windows> windows;
-  Value x = nullptr, packed = nullptr;
+  Value x = nullptr, packed = nullptr;  // That x may be codes.
   WideEpilogue epilogue;
 
-  Stencil To(const Matrix<float>& y) const;
+  Stencil To(const Codes& y) const;
   void Declare(Operands& operands) {
     operands.Read(x, Role::kImage);
     operands.Read(packed, Role::kOwn);
@@ -83,5 +87,8 @@ struct DepthwiseConv {
     operands.Write(y, Role::kImage);
   }
 };
+
+// That which makes x, if the convolution c can take it on.
+const DepthwiseFilter* FusibleDepthwise(const Op& op, const Correlation& c, Value x);
 
 }  // namespace doppio::cpu

@@ -8,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "engines/cpu/simd/codes.cpp"
 #include <hwy/foreach_target.h>
 
-#include "engines/cpu/simd/integers-inl.h"
+#include "engines/cpu/simd/narrow-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
@@ -18,25 +18,34 @@ template <class From, class To>
 void Recode(const RecodeRows r) {
   const Coder coder{std::is_same_v<To, float> ? r.from.levels : r.to.levels};
   for (int row = 0; row < r.rows; ++row) {
-    const auto* from = reinterpret_cast<const From*>(r.from[row]);
-    auto* to = reinterpret_cast<To*>(r.to[row]);
+    const From* from = r.from.As<From>()[row];
+    To* to = r.to.As<To>()[row];
     if constexpr (std::is_same_v<From, To>) {
-      memcpy(to, from, r.columns);
-    } else if constexpr (sizeof(From) == 1 && sizeof(To) == 2) {
+      memcpy(to, from, r.columns * sizeof(To));
+    } else if constexpr (std::is_same_v<From, uint8_t> && std::is_same_v<To, int16_t>) {
       DOPPIO_INDEPENDENT
       for (int i = 0; i < r.columns; ++i) to[i] = static_cast<To>(from[i] - coder.levels.zero);
-    } else {
+    } else if constexpr (std::is_same_v<To, float>) {
       ForVectors(0, r.columns, [&](auto part, int i) DOPPIO_BODY {
-        if constexpr (sizeof(From) == 1) {
-          part.Store(coder.Value(coder.Steps(from + i, part)), to + i);
-        } else if constexpr (sizeof(To) == 1) {
-          coder.Store(coder.Steps(part.Load(from + i)), to + i, part);
-        } else {
-          part.Store(hn::DemoteTo(hn::Rebind<To, Floats>(), coder.Steps(part.Load(from + i))),
-                     to + i);
-        }
+        part.Store(hn::Mul(coder.Steps(from + i, part), Splat(coder.levels.step)), to + i);
+      });
+    } else if constexpr (std::is_same_v<From, float>) {
+      ForVectors(0, r.columns, [&](auto part, int i) DOPPIO_BODY {
+        part.Store(coder.Rounded<To>(part.Load(from + i)), to + i);
       });
     }
+  }
+}
+
+template <class To>
+void Interleave(const RecodeRows r) {
+  const Coder coder{r.to.levels};
+  const ConstMatrix planes{r.from.As<float>().data, r.plane_stride};
+  for (int next = 0; next < r.rows; next += kLanes) {
+    const int row = Min(next, r.rows - kLanes);
+    const auto codes = [&](int c) DOPPIO_BODY { return coder.Rounded<To>(Load(planes[c] + row)); };
+    hn::StoreInterleaved3(codes(0), codes(1), codes(2), hn::Rebind<To, Floats>(),
+                          r.to.As<To>()[row]);
   }
 }
 
@@ -48,11 +57,11 @@ void RunRecodeRows(const RecodeRows& rows) {
     return m.pitch == int64_t{r.columns} * SizeOf(m.type);
   };
   if (is_dense(r.from) && is_dense(r.to)) r.columns *= std::exchange(r.rows, 1);
-  const bool is_float = r.from.type == DType::kFloat;
-  if (r.to.type == DType::kFloat) return Recode<uint8_t, float>(r);
-  if (r.to.type == DType::kByte)
-    return is_float ? Recode<float, uint8_t>(r) : Recode<uint8_t, uint8_t>(r);
-  is_float ? Recode<float, int16_t>(r) : Recode<uint8_t, int16_t>(r);
+  WithType(r.to.type, [&](auto to) DOPPIO_BODY {
+    using To = decltype(to);
+    if (r.plane_stride != 0) return Interleave<To>(rows);
+    WithType(r.from.type, [&](auto from) DOPPIO_BODY { Recode<decltype(from), To>(r); });
+  });
 }
 
 }  // namespace doppio::cpu::HWY_NAMESPACE

@@ -1,4 +1,4 @@
-// Conversions between floats and the integers that stand for them.
+// Conversions between floats and the codes that stand for them.
 #pragma once
 
 #include "engines/cpu/simd/sink.h"
@@ -10,6 +10,9 @@ namespace doppio::cpu {
 struct RecodeRows {
   int rows = 0, columns = 0;
   Codes from, to;
+  // If not 0, `from` is three planes of floats that are so far apart, with a vector or more in
+  // each.
+  int64_t plane_stride = 0;
 
   void Run() const;
 };

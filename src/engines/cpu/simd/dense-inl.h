@@ -9,13 +9,14 @@
 #include <array>
 #include <numeric>
 
-#include "engines/cpu/simd/integers-inl.h"
+#include "engines/cpu/simd/narrow-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
 
-// In bf16, or in bytes on AMX. Only AVX-512 has it: see staged.cpp.
-void MultiplyStaged(const Product& p);
+// Only AVX-512 has these: see staged.cpp.
+void MultiplyInBf16(const Product& p);
+void MultiplyOnAmx(const Product& p);
 
 // With one vector of columns, six sums would wait for one another.
 constexpr int kTallRows = 11;
@@ -48,8 +49,6 @@ struct Slice {
   }
 };
 
-constexpr bool IsInteger(DType type) { return type == DType::kByte || type == DType::kShort; }
-
 // Prefetches the next part of b a little at a time, so that its loads overlap the multiplications.
 struct Lookahead {
   const char* next;
@@ -59,10 +58,10 @@ struct Lookahead {
 template <DType kType, int kRows, int kVectors, class Part>
 HWY_INLINE void Finish(const Slice& s, Vector (&v)[kRows][kVectors], int row, int column,
                        Part part) {
-  if constexpr (!IsInteger(kType)) {
+  if (kType == DType::kFloat || (kType == DType::kBfloat16 && s.whole.narrow == nullptr)) {
     ApplyEpilogue(s.sink, v, row, column, part, s.whole.sink_rows);
-  } else {
-    ApplyEpilogue(*s.whole.integers, s.sink, v, row, column, part);
+  } else if constexpr (kType != DType::kFloat) {
+    ApplyEpilogue<kType>(*s.whole.narrow, s.sink, Places<kRows, kVectors>{v, row, column}, part);
   }
 }
 
@@ -80,7 +79,7 @@ HWY_NOINLINE void StoreRagged(const Slice& s, const float* sums, int row, int co
 template <DType kType, int kRows, int kVectors>
 HWY_NOINLINE void Tiles(const Slice& s, int row, int column, int end, Lookahead& ahead) {
   constexpr int kWidth = kVectors * kLanes;
-  using Element = std::conditional_t<IsInteger(kType), uint8_t, float>;
+  using Element = std::conditional_t<kType == DType::kFloat, float, uint8_t>;
   const Element* a[kRows];
   DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) a[i] = s.Row<Element>(row + i);
   for (; column < end; column += kWidth) {

@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "engines/cpu/simd/packing.cpp"
 #include <hwy/foreach_target.h>
 
-#include "engines/cpu/simd/integers-inl.h"
+#include "engines/cpu/simd/narrow-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {

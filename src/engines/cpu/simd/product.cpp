@@ -132,15 +132,17 @@ int PanelLanes() { return kPanel; }
 
 void RunProduct(const Product& p) {
 #if DOPPIO_BF16
-  const bool has_bytes = p.integers != nullptr && p.integers->type == DType::kByte;
-  if (p.in_bf16 ? p.depth >= Product::kAmxDepth
-                : has_bytes && p.rows > Product::kTileRows && HasAmx())
-    return MultiplyStaged(p);
+  if (p.in_bf16 && p.depth >= Product::kAmxDepth)
+    return HasAmx() ? MultiplyOnAmx(p) : MultiplyInBf16(p);
+  if (p.narrow != nullptr && p.narrow->type != DType::kShort) {
+    if (p.rows > Product::kTileRows / 2 && HasAmx()) return MultiplyOnAmx(p);
+    if (p.narrow->type == DType::kBfloat16) return MultiplyInBf16(p);
+  }
 #endif
 #if DOPPIO_INTEGERS
-  if (p.integers != nullptr) {
+  if (p.narrow != nullptr) {
     const Slice s{p, 0, p.depth, p.a, p.depth_offsets, p.b, p.sink};
-    if (p.integers->type == DType::kByte) return MultiplyDense<DType::kByte>(s, 0, p.rows, 0);
+    if (p.narrow->type == DType::kByte) return MultiplyDense<DType::kByte>(s, 0, p.rows, 0);
     if constexpr (HWY_ARCH_X86) return MultiplyDense<DType::kShort>(s, 0, p.rows, 0);
   }
 #endif
@@ -202,6 +204,24 @@ void RunRowProduct(const RowProduct& p) {
   });
 }
 
+void RunDotProducts(const DotProducts& p) {
+  constexpr int kSums = 4;  // Fewer would wait for one another.
+  for (int column = 0; column < p.columns; ++column) {
+    Vector sums[kSums];
+    DOPPIO_UNROLL for (Vector& sum : sums) sum = Zeros();
+    const auto add = [&](auto part, int k, int i) DOPPIO_BODY {
+      sums[i] = hn::MulAdd(part.Load(p.a + k), part.Load(p.b[column] + k), sums[i]);
+    };
+    int k = 0;
+    for (; k + kSums * kLanes <= p.depth; k += kSums * kLanes) {
+      DOPPIO_UNROLL for (int i = 0; i < kSums; ++i) add(Whole(), k + i * kLanes, i);
+    }
+    ForVectors(k, p.depth, [&](auto part, int at) DOPPIO_BODY { add(part, at, 0); });
+    const Vector total = hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3]));
+    ApplyEpilogue(p.sink, hn::SumOfLanes(Floats(), total), 0, column, Rest{1});
+  }
+}
+
 }  // namespace doppio::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -223,6 +243,7 @@ int PanelWidth() { return HWY_DYNAMIC_DISPATCH(PanelLanes)(); }
 
 DOPPIO_EXPORT(Product)
 DOPPIO_EXPORT(RowProduct)
+DOPPIO_EXPORT(DotProducts)
 
 }  // namespace doppio::cpu
 #endif

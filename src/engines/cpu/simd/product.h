@@ -29,7 +29,7 @@ bool HasAmx();
 struct Product {
   static constexpr int kTileRows = 6;
   static constexpr int kRun = 64;
-  // AMX takes this many words of depth at once, and may read that far beyond an integer b.
+  // AMX takes this many words of depth at once, and may read that far beyond a Narrow b.
   static constexpr int kAmxDepth = 16;
 
   int rows = 0, columns = 0, depth = 0;
@@ -49,15 +49,16 @@ struct Product {
     int64_t a = 0, b = 0, sink = 0;
   } batch;
 
-  // With these, each float of a and b is four bytes or two shorts, of which only a's bytes are
-  // unsigned, and a's offsets count bytes. The sums are exact, and give scale * (start + sum).
-  struct Integers {
+  // With these, each float of a and b is a word of four bytes, two shorts or two bf16, and a's
+  // offsets count bytes and rise from row to row. Of integers only a's bytes are unsigned; their
+  // sums are exact, and give scale * (start + sum).
+  struct Narrow {
     DType type;
     const int32_t* starts;  // For each column, padded to whole vectors.
     const float* scales;    // Likewise.
-    Codes residual, y;      // Bytes, if any, in place of the sink's.
+    Codes residual, y;  // In place of the sink's. Bytes stand in for shorts, and y may be floats.
   };
-  const Integers* integers = nullptr;
+  const Narrow* narrow = nullptr;
 
   void Run() const;
 };
@@ -69,6 +70,16 @@ struct RowProduct {
   int columns = 0, depth = 0;
   const float* a = nullptr;
   ConstMatrix b;  // Its rows are padded to whole vectors.
+  Sink sink;
+
+  void Run() const;
+};
+
+// The same for so few columns that they would leave most of a vector idle. Each is a row of b.
+struct DotProducts {
+  int columns = 0, depth = 0;
+  const float* a = nullptr;
+  ConstMatrix b;
   Sink sink;
 
   void Run() const;

@@ -57,9 +57,15 @@ HWY_NOINLINE void Rows(const ChannelRows r) {
   }
 }
 
-// s^(-3/4) = r * sqrt(r) with r = 1 / sqrt(s).
+// s^(-3/4). AVX-512's roots take longer than all the rest, but its estimates have 14 bits, which
+// one step of Newton's method for s^3 y^4 = 1 doubles.
 HWY_INLINE Vector InversePower34(Vector s) {
-  return hn::Div(Splat(1), hn::Sqrt(hn::Mul(s, hn::Sqrt(s))));
+  if constexpr (HWY_TARGET != HWY_AVX3) return hn::Div(Splat(1), hn::Sqrt(hn::Mul(s, hn::Sqrt(s))));
+  const Vector r = hn::ApproximateReciprocalSqrt(s);
+  const Vector y = hn::Mul(r, hn::Mul(r, hn::ApproximateReciprocalSqrt(r))), sy = hn::Mul(s, y);
+  const Vector one = hn::Mul(hn::Mul(sy, sy), hn::Mul(sy, y));
+  return hn::IfThenElse(hn::Eq(r, Zeros()), r,
+                        hn::Mul(y, hn::NegMulAdd(one, Splat(0.25F), Splat(1.25F))));
 }
 
 HWY_INLINE Vector WindowSum(const float* centre, int size) {

@@ -24,13 +24,17 @@ struct Matrix {
 };
 using ConstMatrix = Matrix<const float>;
 
-// A matrix of floats, or of the bytes or shorts that stand for them. Its pitch is in bytes.
+// A matrix of floats, or of the bytes, shorts or bf16 that stand for them. Its pitch is in bytes.
 struct Codes : Matrix<uint8_t> {
   DType type = DType::kFloat;
   Levels levels;
 
   Codes From(int64_t row, int64_t column) const {
     return {Matrix::From(row, column * SizeOf(type)), type, levels};
+  }
+  template <class T>
+  Matrix<T> As() const {
+    return {reinterpret_cast<T*>(data), pitch / static_cast<int64_t>(sizeof(T))};
   }
 };
 

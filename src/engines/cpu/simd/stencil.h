@@ -26,6 +26,7 @@ struct Stencil {
     kAverage,     // The sum of x * tap.weight.
     kMax,         // With its tap.index in argmax[result's pixel], if there is an argmax.
     kMaxOfBytes,  // Likewise for the four bytes of each float.
+    kMaxOfBf16,   // Likewise for its two halves. The sink may have a ReLU.
     kUnpool,      // The sum of the x whose argmax[source's pixel] is tap.index.
     kFilterGrad,  // sink.y[tap.index] += the sum of x * dy[result's pixel]
   };
@@ -34,6 +35,7 @@ struct Stencil {
   ConstMatrix x, filter, dy;  // The rows of a filter are padded to whole vectors.
   Matrix<uint8_t> argmax;
   Sink sink;
+  Codes narrow_x, narrow_y;  // If present, in place of a kFilter's x and its sink's y.
 
   // In place of the runs, for a kFilter that is 3, 5 or 7 wide, with at most half that as its
   // padding.

@@ -149,37 +149,49 @@ struct Places {
       DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) body(v[i][j], at + j * kLanes);
     }
   }
-};
 
-// Applies the epilogue to v, and stores it at its Places.
-template <bool kStores = true, int kRows, int kVectors, class Part = Whole>
-HWY_INLINE void ApplyEpilogue(const Sink& sink, Vector (&v)[kRows][kVectors], int64_t row,
-                              int column, Part part = {}, const int* table = nullptr) {
-  const Places<kRows, kVectors> each{v, row, column, table};
-  const auto add = [&](Vector& x, const float* at) DOPPIO_BODY { x = hn::Add(x, part.Load(at)); };
-  const auto all = [&](const auto& body) DOPPIO_BODY {
+  // Calls body(vector, its column).
+  template <class Body>
+  HWY_INLINE void operator()(const Body& body) const {
     DOPPIO_UNROLL for (int j = 0; j < kVectors; ++j) {
       DOPPIO_UNROLL for (int i = 0; i < kRows; ++i) body(v[i][j], column + int64_t{j} * kLanes);
     }
-  };
-  if (sink.bias != nullptr) all([&](Vector& x, int64_t at) DOPPIO_BODY { add(x, sink.bias + at); });
-  if (sink.residual) each(sink.residual, add);
+  }
+};
+
+// The part of the epilogue between its bias and its store.
+template <int kRows, int kVectors, class Part>
+HWY_INLINE void AddAndActivate(const Sink& sink, const Places<kRows, kVectors>& each, Part part) {
+  if (sink.residual) {
+    each(sink.residual,
+         [&](Vector& x, const float* at) DOPPIO_BODY { x = hn::Add(x, part.Load(at)); });
+  }
   if (sink.gate) {
     each(sink.gate, [&](Vector& x, const float* at)
                         DOPPIO_BODY { x = Gated(x, part.Load(at), Splat(sink.slope)); });
   } else if (sink.slope != 1 && sink.slopes != nullptr) {
-    all([&](Vector& x, int64_t at) DOPPIO_BODY { x = Activated(x, part.Load(sink.slopes + at)); });
+    each([&](Vector& x, int64_t at) DOPPIO_BODY { x = Activated(x, part.Load(sink.slopes + at)); });
   } else if (sink.slope != 1 && sink.curve == Curve::kHardSwish) {
-    all([&](Vector& x, int64_t) DOPPIO_BODY {
+    each([&](Vector& x, int64_t) DOPPIO_BODY {
       x = hn::Mul(x, hn::Clamp(hn::MulAdd(x, Splat(1.0F / 6), Splat(0.5F)), Zeros(), Splat(1)));
     });
   } else if (sink.slope != 1) {
-    all([&](Vector& x, int64_t) DOPPIO_BODY { x = Activated(x, Splat(sink.slope)); });
+    each([&](Vector& x, int64_t) DOPPIO_BODY { x = Activated(x, Splat(sink.slope)); });
     if (sink.curve == Curve::kStopsAtSix) {
-      all([&](Vector& x, int64_t) DOPPIO_BODY { x = hn::Min(Splat(6), x); });  // It keeps a NaN.
+      each([&](Vector& x, int64_t) DOPPIO_BODY { x = hn::Min(Splat(6), x); });  // It keeps a NaN.
     }
   }
-  if (kStores) each(sink.y, [&](Vector& x, float* at) DOPPIO_BODY { part.Store(x, at); });
+}
+
+// Applies the epilogue to v, and stores it at its Places.
+template <int kRows, int kVectors, class Part = Whole>
+HWY_INLINE void ApplyEpilogue(const Sink& sink, Vector (&v)[kRows][kVectors], int64_t row,
+                              int column, Part part = {}, const int* table = nullptr) {
+  const Places<kRows, kVectors> each{v, row, column, table};
+  if (sink.bias != nullptr)
+    each([&](Vector& x, int64_t at) DOPPIO_BODY { x = hn::Add(x, part.Load(sink.bias + at)); });
+  AddAndActivate(sink, each, part);
+  each(sink.y, [&](Vector& x, float* at) DOPPIO_BODY { part.Store(x, at); });
 }
 
 template <class Part>
