@@ -61,9 +61,8 @@ class Quantizer:
         for layer in self.param.layer:
             before = rounded.get(layer.bottom[0]) if layer.bottom else None
             if before and layer.type in _BLOCKS:
-                (before.readers if self._has_byte_weights(layer) else before.wide_readers).append(
-                    layer
-                )
+                readers = before.readers if self._has_byte_weights(layer) else before.wide_readers
+                readers.append(layer)
             for top in layer.top:
                 rounded.pop(top, None)
             if layer.type == "Quantize":

@@ -25,7 +25,7 @@ inline uint16_t AsBf16(float x) {
       (std::isnan(x) ? bits | 1 << 22 : bits + 0x7FFF + (bits >> 16) % 2) >> 16);
 }
 
-// Elements of any type, read and written as floats. Only GPUs have 16-bit ones.
+// Elements of any type, read and written as floats. Only GPUs have fp16.
 struct Elements {
   void* data = nullptr;
   DType type = DType::kFloat;

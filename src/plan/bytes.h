@@ -37,7 +37,7 @@ const Map* AsRounding(const Op* op);
 
 Value NewCodes(Graph& graph, const Shape& shape, Levels levels, DType type = DType::kByte);
 
-// The bytes that a float image is made from, if any.
+// The codes that a float image is made from, if any.
 Value BytesOf(Value image);
 
 // The shape of x with the border that the windows of y reach.

@@ -13,7 +13,7 @@ Codes CodesOf(Value value) {
 }
 
 Kernel RecodeKernel(const Recode& op) {
-  return {[&op](const KernelContext& /*context*/) {
+  return {[op](const KernelContext& /*context*/) {
     const int64_t plane_stride = op.x->IsChannelsLast() ? 0 : op.x->pixels();
     const Codes from = CodesOf(op.x), to = CodesOf(op.y);
     const int channels = Int(op.x->channels());
@@ -46,9 +46,7 @@ Kernel RecodeKernel(const Recode& op) {
 
 std::optional<Kernel> CopyCodesKernel(const Copy& op) {
   if (!op.x->levels || !op.x->IsChannelsLast() || !op.y->IsChannelsLast()) return std::nullopt;
-  return Kernel{[recode = Recode{op.x, op.y}](const KernelContext& context) {
-    RecodeKernel(recode).run(context);
-  }};
+  return RecodeKernel({op.x, op.y});
 }
 
 std::vector<Op*> TakeRounding(const Op& op, ConvPass& pass) {

@@ -25,7 +25,7 @@ bool GainsByBf16(const Correlation& c, Weights weights);
 struct Schedule {
   Tiling tiling;
   bool transforms_filter = false;  // In each task, for a large filter that changes.
-  bool is_shared = false;          // Then all the threads work on one block, and there is one band.
+  bool is_shared = false;          // Then there is one group, block and band, for all the threads.
   Partition blocks{0, 1}, chunks{0, 1}, bands{0, 1};  // The bands are of chunks.
   std::vector<int> filter_rows = tiling.FilterRows();
 

@@ -92,18 +92,19 @@ class WinogradKernel {
   }
 
   void operator()(const KernelContext& context) const {
-    const auto task = [&](int64_t index, int /*thread*/) {
+    if (s_.is_shared) {
+      for (std::vector<Tile> tiles = tiles_; !tiles.empty(); KeepDeferred(tiles))
+        RunTogether(tiles, static_cast<float*>(context.scratch));
+      return;
+    }
+    const int64_t tasks = int64_t{s_.blocks.parts()} * t_.c.groups * s_.bands.parts();
+    ParallelTasks(tasks, [&](int64_t index, int /*thread*/) {
       const Range block = s_.blocks[index / s_.bands.parts() / t_.c.groups];
       const int group = Int(index / s_.bands.parts() % t_.c.groups);
       std::vector<Tile> tiles(tiles_.begin() + block.first, tiles_.begin() + block.end());
-      for (; !tiles.empty(); KeepDeferred(tiles)) {
-        s_.is_shared ? RunTogether(tiles, group, static_cast<float*>(context.scratch))
-                     : RunAlone(tiles, group, s_.bands[index % s_.bands.parts()]);
-      }
-    };
-    const int64_t tasks = int64_t{s_.blocks.parts()} * t_.c.groups * s_.bands.parts();
-    if (!s_.is_shared) return ParallelTasks(tasks, task);
-    for (int64_t index = 0; index < tasks; ++index) task(index, 0);
+      for (; !tiles.empty(); KeepDeferred(tiles))
+        RunAlone(tiles, group, s_.bands[index % s_.bands.parts()]);
+    });
   }
 
  private:
@@ -171,22 +172,21 @@ class WinogradKernel {
   }
 
   // The threads share each of the three steps, so that no tile or weight is loaded twice.
-  void RunTogether(std::span<Tile> tiles, int group, float* source) const {
+  void RunTogether(std::span<Tile> tiles, float* source) const {
     const int count = Int(std::ssize(tiles)), chunks = s_.chunks.parts();
     const auto products = [&](int64_t chunk) {
       return Products(source + FloatsOf(source_, t_.shape) + chunk * ProductsFloats());
     };
     ParallelTasks(count, [&](int64_t tile, int /*thread*/) {
-      Transform(tiles, {Int(tile), 1}, group, source);
+      Transform(tiles, {Int(tile), 1}, 0, source);
     });
     ParallelTasks(int64_t{t_.shape.points()} * chunks, [&](int64_t task, int /*thread*/) {
       const int chunk = Int(task % chunks);
-      Multiply(count, {Int(task / chunks), 1}, chunk, source, Filter(group, chunk),
-               products(chunk));
+      Multiply(count, {Int(task / chunks), 1}, chunk, source, Filter(0, chunk), products(chunk));
     });
     ParallelTasks(int64_t{count} * chunks, [&](int64_t task, int /*thread*/) {
       const int64_t tile = task / chunks;
-      Finish(tiles.subspan(tile, 1), group, Int(task % chunks), products(task % chunks).From(tile));
+      Finish(tiles.subspan(tile, 1), 0, Int(task % chunks), products(task % chunks).From(tile));
     });
   }
 
