@@ -15,15 +15,12 @@ double RowCycles(Value image) { return 0.5 * static_cast<double>(image->channels
 // rows.
 class ChannelArrays {
  public:
-  // Floats sum at most so many rows; beyond that, doubles take over.
-  static constexpr int kMaxSummed = 2048;
-
   ChannelArrays(Value x, bool sums)
       : x_(x),
         channels_(Int(x->channels())),
         pitch_(RoundUp(channels_, 16)),
         parts_(RowsOf(x), Max(TaskCount(RowsOf(x) * RowCycles(x)),
-                              sums ? CeilDiv(RowsOf(x), kMaxSummed) : 1)) {}
+                              sums ? CeilDiv(RowsOf(x), ChannelRows::kMaxSummed) : 1)) {}
 
   size_t bytes() const { return sizeof(float) * pitch_ * (3 + 2 * parts_.parts()); }
   const Partition& parts() const { return parts_; }

@@ -12,6 +12,11 @@ HWY_BEFORE_NAMESPACE();
 namespace doppio::cpu::HWY_NAMESPACE {
 namespace {
 
+// The hardware does not foresee the rows of a matrix that is read by columns.
+HWY_INLINE void PrefetchRun(const float* from, int count) {
+  for (int i = 0; i < count; i += kLine) Prefetch(from + i);
+}
+
 // Four columns of as many rows as D has blocks of four lanes, from every fourth row.
 template <class D>
 HWY_INLINE hn::Vec<D> LoadBlocks(D d, const float* const* rows, int column) {
@@ -82,6 +87,8 @@ void RunTranspose(const Transpose& transpose) {
           const int index = Min(row + i, t.rows - 1);
           rows[i] = from[t.row_indices ? t.row_indices[index] : index];
         }
+        for (int i = row + kLanes; i < Min(row + 2 * kLanes, t.rows); ++i)
+          PrefetchRun(from[t.row_indices ? t.row_indices[i] : i], columns);
         const Matrix<float> to = t.to.From(repeat * t.columns + first, row);
         const int count = t.rows - row;
         if (count >= kLanes) {
@@ -114,6 +121,7 @@ void RunPack(const Pack& pack) {
       }
       for (int k = first; k < Min(first + kRows, p.depth); ++k) {
         const float* from = p.from[p.row_indices ? p.row_indices[k] : k] + column;
+        if (p.row_indices == nullptr) PrefetchRun(from + 2 * kRows * p.from.pitch, count);
         const auto copy = [&](auto part, int j)
                               DOPPIO_BODY { Store(part.Load(from + j), to[k] + j); };
         if (count == kPanel) {

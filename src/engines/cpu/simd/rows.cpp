@@ -27,10 +27,12 @@ HWY_INLINE Vector Lanewise(Vector v, const F& f) {
 template <ChannelRows::Kind kKind>
 HWY_NOINLINE void Rows(const ChannelRows r) {
   constexpr bool kSums = kKind >= ChannelRows::kSum;
-  constexpr int kAtOnce = 4;  // Rows that share their loads of the arrays.
+  // Short rows share their loads of the arrays. Taking long ones together would hide their order
+  // from the hardware's prefetcher, which on Zen 5 halves the speed from memory.
+  const int at_once = std::clamp(8 * kLine / Max(r.channels, 1), 1, 4);
   const Vector slope = Splat(r.slope);
-  for (int start = 0; start < r.rows; start += kAtOnce) {
-    const int end = Min(start + kAtOnce, r.rows);
+  for (int start = 0; start < r.rows; start += at_once) {
+    const int end = Min(start + at_once, r.rows);
     ForVectors(0, r.channels, [&](auto part, int c) DOPPIO_BODY {
       const auto of = [c](const float* array)
                           DOPPIO_BODY { return array ? Load(array + c) : Zeros(); };

@@ -9,6 +9,8 @@ namespace doppio::cpu {
 // z = (x - mean) * gain + shift, and g = dy * (z > 0 ? 1 : slope). The arrays are by channel, and
 // are padded to whole vectors.
 struct ChannelRows {
+  static constexpr int kMaxSummed = 512;  // A float sum of more rows loses too much.
+
   enum Kind : uint8_t {
     kNormalize,     // sink = z
     kGradient,      // sink = g * gain - first - (x - mean) * second
