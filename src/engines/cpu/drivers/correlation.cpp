@@ -27,6 +27,15 @@ std::optional<Correlation> Correlation::Of(const Window& window, int groups, Val
                      axes[1]};
 }
 
+Correlation Correlation::AlongRows() const {
+  if (x.kernel > 1 || y.kernel == 1 || x.stride > 1 || y.stride > 1 || x.pad != 0 || x.in != x.out)
+    return *this;
+  Correlation flat = *this;
+  flat.y = {{}, 1, 1};
+  flat.x = {{y.kernel, 1, y.pad * x.in, y.dilation * x.in}, y.in * x.in, y.out * x.in};
+  return flat;
+}
+
 std::vector<AxisRun> Correlation::Phases(const Axis& axis) const {
   const int step = backward ? axis.stride : 1;
   std::vector<AxisRun> phases;

@@ -41,6 +41,10 @@ struct Correlation {
   int pixels() const { return items * y.out * x.out; }
   bool IsDepthwise() const { return inputs == 1 && outputs == 1; }
 
+  // The same, with each image as one long row if the filter is one column. Its taps are then a
+  // width apart, so that tiles of one row can take it.
+  Correlation AlongRows() const;
+
   // Forward there is one run. Backward there is one for each remainder by the stride, since those
   // meet different taps. Taps may lie outside the source.
   std::vector<AxisRun> Phases(const Axis& axis) const;

@@ -12,6 +12,7 @@ struct StackShifts {
   static constexpr const char* kKind = "StackShifts";
   struct Axis {
     int count, step, pad;
+    int size;  // Of x, whose own shape may group its pixels otherwise.
   };
   Axis down, across;
   Value x = nullptr, y = nullptr;

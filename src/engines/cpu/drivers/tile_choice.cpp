@@ -63,7 +63,7 @@ OptionalTile FastestTile(const Correlation& c, Weights weights) {
 }
 
 double LeastCycles(const Correlation& c, Weights weights) {
-  return Cycles(c, FastestTile(c, weights), weights);
+  return Cycles(c.AlongRows(), FastestTile(c.AlongRows(), weights), weights);
 }
 
 // A word has two values, but they must be rounded first, which pays only for runs of channels and

@@ -70,8 +70,8 @@ std::vector<int> Tiling::FilterRows() const {
 Value Tiling::Restated(Graph& graph, Value x) const {
   if (pieces() > 1) {
     Value stacked = graph.NewTensor({c.items, inputs(), StackedHeight(), StackedWidth()});
-    graph.Add(StackShifts{{pieces_down(), shape.filter_height() * c.y.dilation, Pad(c.y)},
-                          {pieces_across(), shape.r * step(), Pad(c.x)},
+    graph.Add(StackShifts{{pieces_down(), shape.filter_height() * c.y.dilation, Pad(c.y), c.y.in},
+                          {pieces_across(), shape.r * step(), Pad(c.x), c.x.in},
                           x,
                           stacked});
     return stacked;
@@ -120,10 +120,9 @@ std::vector<Tiling::Window> Tiling::InfiniteWindows(Value x, int group, const Ti
 }
 
 TiledImage Tiling::SourceImage(Value x) const {
-  const auto pad = [&](const Correlation::Axis& axis) {
-    return block() > 1 || pieces() > 1 ? 0 : Pad(axis);
-  };
-  return {c.items, Int(x->shape[2]), Int(x->shape[3]), pad(c.y), pad(c.x), step()};
+  if (block() > 1 || pieces() > 1)
+    return {c.items, Int(x->shape[2]), Int(x->shape[3]), 0, 0, step()};
+  return {c.items, c.y.in, c.x.in, Pad(c.y), Pad(c.x), step()};
 }
 
 }  // namespace doppio::cpu

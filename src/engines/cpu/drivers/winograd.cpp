@@ -206,7 +206,8 @@ Kernel ConvKernel(const WinogradConv& op) {
 }  // namespace
 
 bool ConvolveByWinograd(Graph& graph, Op& op, const ConvPass& pass, bool is_small_net) {
-  const auto& [c, x, w, y, epilogue] = pass;
+  const auto& [given, x, w, y, epilogue] = pass;
+  const Correlation c = given.AlongRows();
   const bool is_constant = IsConstant(w);
   const std::optional<Schedule> schedule =
       is_constant ? ScheduleForConstants(c, is_small_net ? Weights::kCache : Weights::kMemory)

@@ -171,9 +171,9 @@ class WeightGradKernel {
 
 bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c) {
   const ConvWeightGrad& grad = *op.As<ConvWeightGrad>();
-  const OptionalTile tile = FastestTile(c, Weights::kChanging);
+  const OptionalTile tile = FastestTile(c.AlongRows(), Weights::kChanging);
   if (!tile) return false;
-  const Tiling tiling{c, *tile};
+  const Tiling tiling{c.AlongRows(), *tile};
   graph.Replace(op, WinogradWeightGrad{tiling, tiling.Restated(graph, grad.x), grad.dy, grad.dw});
   return true;
 }

@@ -23,7 +23,7 @@ struct TileShape {
 };
 
 // Each step in size nearly triples the rounding error.
-constexpr std::array<TileShape, 13> kTileShapes{{{2, 3},
+constexpr std::array<TileShape, 14> kTileShapes{{{2, 3},
                                                  {4, 3},
                                                  {5, 3},
                                                  {6, 3},
@@ -33,6 +33,7 @@ constexpr std::array<TileShape, 13> kTileShapes{{{2, 3},
                                                  {2, 5},
                                                  {4, 5},
                                                  {5, 5},
+                                                 {4, 3, true},
                                                  {7, 3, true},
                                                  {6, 4, true},
                                                  {5, 5, true}}};
