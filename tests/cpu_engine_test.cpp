@@ -208,6 +208,16 @@ const ConvCase kConvCases[] = {
      kWinograd,
      kWinograd,
      {1, 1, 1}},
+    {"ThreeByOne", {2, 96, 8, 37}, 128, {1}, 1, kWinograd, kWinograd, kWinograd, {3, 1, 1}},
+    {"SevenByOneDilated",
+     {2, 80, 37, 9},
+     96,
+     {1},
+     1,
+     kWinograd,
+     kWinograd,
+     kWinograd,
+     {7, 1, 5, 2}},
     {"TwoByNine", {2, 40, 6, 45}, 64, {9, 1, 4}, 1, kWinograd, kWinograd, kWinograd, {2, 1, 2, 3}},
     {"ThinGroups", {1, 24, 5, 6}, 18, {3, 2, 1}, 6, kDirect, kDirect, kDirect},
     {"Depthwise", {2, 75, 9, 40}, 75, {3, 1, 1}, 75, kDepthwise, kDepthwise, kDepthwise},
@@ -454,6 +464,43 @@ TEST(CpuEngine, FusesDepthwiseIntoPointwise) {
     return y;
   };
   ExpectAgreement(build, "separable", kRounding);
+}
+
+// Bands end within items and run on into the next, with windows that overlap, abut and leave gaps.
+TEST(CpuEngine, RunsAnInvertedResidualBandByBand) {
+  for (const WindowAxis& axis : {WindowAxis{3, 1, 1}, {5, 2, 2}, {3, 2, 0}, {2, 3, 0}}) {
+    for (const bool projects : {false, true}) {
+      const auto build = [&](Bench& b) {
+        const auto size = [&](int in) {
+          return (in + 2 * axis.pad - axis.kernel) / axis.stride + 1;
+        };
+        const Shape wide{3, 70, 38, 25}, filtered{3, 70, size(38), size(25)};
+        const auto swish = [&](Value x) {
+          Value y = b.Image(x->shape);
+          b.graph.Add(Map{fn::Swish{1}, {x}, y});
+          return y;
+        };
+        Value y = b.graph.NewTensor(wide);
+        b.graph.Add(
+            Conv{{}, 1, b.Filled(b.Image(wide.With(1, 9))), b.Weights({70, 9, 1, 1}, true), y});
+        Value x = swish(y);
+        b.graph.Add(Conv{{2, {axis, axis}},
+                         70,
+                         x,
+                         b.Weights({70, 1, axis.kernel, axis.kernel}, true),
+                         y = b.graph.NewTensor(filtered)});
+        x = swish(y);
+        if (!projects) return x;
+        b.graph.Add(Conv{{},
+                         1,
+                         x,
+                         b.Weights({21, 70, 1, 1}, true),
+                         y = b.graph.NewTensor(filtered.With(1, 21))});
+        return swish(y);
+      };
+      ExpectAgreement(build, "separable", kRounding);
+    }
+  }
 }
 
 TEST(CpuEngine, TakesHardSwishIntoTheConvolution) {

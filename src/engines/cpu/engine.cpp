@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "engines/cpu/drivers/direct.h"
 #include "engines/cpu/drivers/drivers.h"
 #include "engines/cpu/drivers/frames.h"
 #include "engines/cpu/drivers/tile_choice.h"
@@ -31,8 +32,8 @@ Implementations AllImplementations(bool in_bf16) {
   Implementations all{Implement<PackWeights>("pack", pack),
                       Implement<SpaceToDepth>("space to depth", SpaceToDepthKernel)};
   for (const Implementations& more :
-       {DirectImplementations(), NarrowImplementations(in_bf16), WinogradImplementations(),
-        WinogradWeightGradImplementations(), WindowImplementations(),
+       {DirectImplementations(), SeparableImplementations(), NarrowImplementations(in_bf16),
+        WinogradImplementations(), WinogradWeightGradImplementations(), WindowImplementations(),
         MatMulImplementations(in_bf16), NormalizationImplementations(), SoftmaxImplementations(),
         RecurrenceImplementations(), FrameImplementations(), ElementwiseImplementations(),
         BlasImplementations()}) {
@@ -122,6 +123,22 @@ void RewriteConvolutions(Graph& graph, bool in_bf16) {
   });
 }
 
+// Has a direct or depthwise convolution apply the Map that alone reads its result, a block at a
+// time.
+void TakeOtherActivation(Graph& graph, Op& op, const Map& map) {
+  Value x = map.x[0];
+  if (map.x[1] != nullptr || !IsPrivate(x) || map.y->storage || map.y->shape != x->shape) return;
+  if (const auto* direct = FusibleProducer<DirectConv>(op, x)) {
+    DirectConv conv = *direct;
+    conv.y = map.y;
+    if (!conv.c.backward && !std::exchange(conv.epilogue.then, map.f))
+      graph.Replace(op, conv, {x->producer});
+  } else if (const auto* depthwise = FusibleProducer<DepthwiseConv>(op, x)) {
+    DepthwiseConv conv{depthwise->filter, map.y};
+    if (!std::exchange(conv.filter.epilogue.then, map.f)) graph.Replace(op, conv, {x->producer});
+  }
+}
+
 class CpuEngine : public Engine {
  public:
   explicit CpuEngine(Precision precision)
@@ -137,6 +154,8 @@ class CpuEngine : public Engine {
     if (traits().precision == Precision::kInt8) KeepInBytes(graph, 1);
     const bool in_bf16 = traits().precision == Precision::kBf16;
     RewriteConvolutions(graph, in_bf16);
+    graph.ForEach(TakeOtherActivation);
+    JoinSeparables(graph);
     PoolWithinDirectConvs(graph);
     PoolWithinNarrowConvs(graph);
     PoolWithinLrns(graph);

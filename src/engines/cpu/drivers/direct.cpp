@@ -1,28 +1,15 @@
 // Direct convolution, as one Product whose rows are the windows. The Product finds them through
 // tables of offsets, so there is no im2col; an image that needs padding is first copied into a
 // border of zeros.
-#include "engines/cpu/drivers/drivers.h"
+#include "engines/cpu/drivers/direct.h"
 
-#include "engines/cpu/drivers/pooled.h"
+#include "engines/cpu/drivers/drivers.h"
 #include "engines/cpu/simd/product.h"
 #include "ops/conv.h"
 #include "ops/shapes.h"
 
 namespace doppio::cpu {
 namespace {
-
-// With fewer channels an image is read as it lies, which spares a net's input its conversion.
-constexpr int kThin = 8;
-
-// A source that has all the pixels that the taps reach: those of the real one from (top, left).
-struct Bordered {
-  Value x = nullptr;
-  int top = 0, left = 0;
-
-  void Declare(Operands& operands) {
-    if (x != nullptr) operands.Read(x, x->channels() < kThin ? Role::kAny : Role::kImage);
-  }
-};
 
 Bordered WithBorder(Graph& graph, const Correlation& c, Value x) {
   const auto reach = [&](const Correlation::Axis& axis) {
@@ -159,24 +146,22 @@ Value PackedFilter(Graph& graph, const Correlation& c, Value w) {
   return Packed(graph, w, c.groups * GroupFloats(c), pack, std::move(form));
 }
 
-struct DirectConv {
-  static constexpr const char* kKind = "DirectConv";
-  Correlation c;
-  Bordered source;
-  Value packed = nullptr, y = nullptr;
-  WideEpilogue epilogue;
-
-  void Declare(Operands& operands) {
-    source.Declare(operands);
-    operands.Read(packed, Role::kOwn);
-    epilogue.Declare(operands);
-    operands.Write(y, Role::kImage);
-  }
-};
+// Where the rows of a window are too long for the cache, as are a video's frames, the blocks go
+// down the image before they go across it.
+std::vector<int> BlockOrder(const Grid& grid, int width, int pixels, int64_t window_floats) {
+  constexpr int64_t kCacheFloats = 256 << 10;
+  std::vector<int> order = Multiples(grid.blocks(), 1);
+  if (window_floats < kCacheFloats) return order;
+  std::ranges::stable_sort(order, {}, [&](int block) {
+    const int first = grid[block].first.first;
+    return std::pair(first / pixels, first % width / grid.rows.longest());
+  });
+  return order;
+}
 
 Kernel DirectKernel(const DirectConv& op) {
   struct Part {
-    std::vector<int> windows, taps, pixels;
+    std::vector<int> windows, taps, pixels, order;
     int64_t packed;
     Grid grid;
     int64_t end;  // Of its tasks.
@@ -191,8 +176,9 @@ Kernel DirectKernel(const DirectConv& op) {
     const Grid grid = ProductGrid(rows, c.outputs, phase.depth(c), c.in_bf16, c.groups);
     tasks += int64_t{c.groups} * grid.blocks();
     parts.push_back({phase.WindowOffsets(c, strides), phase.TapOffsets(c, op.source),
-                     phases.size() > 1 ? phase.ResultPixels(c) : std::vector<int>(), packed, grid,
-                     tasks});
+                     phases.size() > 1 ? phase.ResultPixels(c) : std::vector<int>(),
+                     BlockOrder(grid, phase.across.count, rows / c.items, strides[2] * c.y.kernel),
+                     packed, grid, tasks});
     packed += int64_t{RoundUp(c.outputs, Lanes())} * phase.depth(c);
   }
   const bool has_runs = strides[1] == 1 && (c.taps() == 1 || c.inputs % Product::kRun == 0);
@@ -202,9 +188,10 @@ Kernel DirectKernel(const DirectConv& op) {
       const Part& part = *std::ranges::upper_bound(parts, task, {}, &Part::end);
       task -= part.end - int64_t{c.groups} * part.grid.blocks();
       const int64_t group = task % c.groups;
-      const auto [rows, columns] = part.grid[task / c.groups];
+      const auto [rows, columns] = part.grid[part.order[task / c.groups]];
       const int depth = Int(std::ssize(part.taps));
       const bool scatters = !part.pixels.empty();
+      const Sink own = sink.From(scatters ? 0 : rows.first, group * c.outputs + columns.first);
       Product{.rows = rows.count,
               .columns = columns.count,
               .depth = depth,
@@ -215,79 +202,10 @@ Kernel DirectKernel(const DirectConv& op) {
               .b = op.packed->As() + group * GroupFloats(c) + part.packed +
                    int64_t{columns.first} * depth,
               .in_bf16 = c.in_bf16,
-              .sink = sink.From(scatters ? 0 : rows.first, group * c.outputs + columns.first),
+              .sink = own,
               .sink_rows = scatters ? &part.pixels[rows.first] : nullptr}
           .Run();
-    });
-  };
-  return {run, 0, op.epilogue.residual};
-}
-
-Kernel PooledDirectKernel(const Pooled<DirectConv>& op) {
-  const DirectConv& conv = op.first;
-  const Correlation& c = conv.c;
-  const Phase phase = PhasesOf(c)[0];
-  const auto make = [&conv, &c, windows = phase.WindowOffsets(c, conv.source.x->strides),
-                     taps = phase.TapOffsets(c, conv.source)](Range pixels, const Codes& to,
-                                                              float* /*work*/) {
-    Sink sink = SinkOf({}, conv.epilogue).From(pixels.first, 0);
-    sink.y = to.As<float>();
-    Product{.rows = pixels.count,
-            .columns = c.outputs,
-            .depth = Int(std::ssize(taps)),
-            .a = conv.source.x->As(),
-            .row_offsets = windows.data() + pixels.first,
-            .depth_offsets = taps.data(),
-            .b = conv.packed->As(),
-            .in_bf16 = c.in_bf16,
-            .sink = sink}
-        .Run();
-  };
-  return PooledKernel(op, {ProductCycles(c.pixels(), c.outputs, phase.depth(c)), 0, make});
-}
-
-// A depthwise convolution and the pointwise one after it. What lies between stays in the cache.
-struct SeparableConv {
-  static constexpr const char* kKind = "SeparableConv";
-  DepthwiseFilter depthwise;
-  Value packed = nullptr, y = nullptr;
-  WideEpilogue epilogue;
-  bool in_bf16 = false;
-
-  void Declare(Operands& operands) {
-    depthwise.Declare(operands);
-    operands.Read(packed, Role::kOwn);
-    epilogue.Declare(operands);
-    operands.Write(y, Role::kImage);
-  }
-};
-
-Kernel SeparableKernel(const SeparableConv& op) {
-  const Windows& windows = *op.depthwise.windows;
-  const int width = windows.width();
-  const int depth = Int(op.depthwise.x->channels());
-  const int pitch = OddLines(depth);
-  const Grid grid =
-      ProductGrid(windows.rows() * width, Int(op.y->channels()), depth, op.in_bf16, 1, width);
-  const auto run = [=, &op, &windows, offsets = Multiples(grid.rows.longest(), pitch)](
-                       const KernelContext& /*context*/) {
-    const Sink sink = SinkOf(MatrixOf(op.y), op.epilogue);
-    ParallelTasks(grid.blocks(), [&](int64_t task, int /*thread*/) {
-      const auto [rows, columns] = grid[task];
-      const auto [between] = ThreadScratch(int64_t{rows.count} * pitch);
-      const Range lines{rows.first / width, rows.count / width};
-      windows.Apply(op.depthwise.To({{reinterpret_cast<uint8_t*>(between), 4 * pitch}}), lines,
-                    lines.first);
-      Product{.rows = rows.count,
-              .columns = columns.count,
-              .depth = depth,
-              .a = between,
-              .row_offsets = offsets.data(),
-              .skips_zeros = true,
-              .b = op.packed->As() + int64_t{columns.first} * depth,
-              .in_bf16 = op.in_bf16,
-              .sink = sink.From(rows.first, columns.first)}
-          .Run();
+      op.epilogue.Finish(own.y, rows.count, columns.count);
     });
   };
   return {run, 0, op.epilogue.residual};
@@ -398,21 +316,37 @@ class WeightGradKernel {
 
 }  // namespace
 
+Bands DirectBands(const DirectConv& conv) {
+  const Correlation& c = conv.c;
+  const Phase phase = PhasesOf(c)[0];
+  const auto make = [&conv, &c, windows = phase.WindowOffsets(c, conv.source.x->strides),
+                     taps = phase.TapOffsets(c, conv.source)](Range pixels, const Codes& to,
+                                                              float* /*work*/) {
+    Sink sink = SinkOf({}, conv.epilogue).From(pixels.first, 0);
+    sink.y = to.As<float>();
+    Product{.rows = pixels.count,
+            .columns = c.outputs,
+            .depth = Int(std::ssize(taps)),
+            .a = conv.source.x->As(),
+            .row_offsets = windows.data() + pixels.first,
+            .depth_offsets = taps.data(),
+            .b = conv.packed->As(),
+            .in_bf16 = c.in_bf16,
+            .sink = sink}
+        .Run();
+    conv.epilogue.Finish(sink.y, pixels.count, Int(sink.y.pitch));
+  };
+  return {ProductCycles(c.pixels(), c.outputs, phase.depth(c)), 0, make};
+}
+
 void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass) {
   const auto& [c, x, w, y, epilogue] = pass;
   Value packed = PackedFilter(graph, c, w);
-  if (const DepthwiseFilter* depthwise = FusibleDepthwise(op, c, x)) {
-    graph.Replace(op, SeparableConv{*depthwise, packed, y, epilogue, c.in_bf16}, {x->producer});
-  } else {
-    graph.Replace(op, DirectConv{c, WithBorder(graph, c, x), packed, y, epilogue});
-  }
+  graph.Replace(op, DirectConv{c, WithBorder(graph, c, x), packed, y, epilogue});
 }
 
 void PoolWithinDirectConvs(Graph& graph) {
-  FusePools<DirectConv>(graph, [](const DirectConv& conv) {
-    const Correlation& c = conv.c;
-    return !c.backward && c.groups == 1 && c.inputs * c.taps() <= kLightDepth;
-  });
+  FusePools<DirectConv>(graph, std::mem_fn(&DirectConv::IsLight));
 }
 
 void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c) {
@@ -425,9 +359,11 @@ Implementations DirectImplementations() {
     const WeightGradKernel kernel(op, PhasesOf(op.c)[0]);
     return Kernel{kernel, kernel.scratch_bytes()};
   };
+  const auto pooled = [](const Pooled<DirectConv>& op) {
+    return PooledKernel(op, DirectBands(op.first));
+  };
   return {Implement<DirectConv>("direct", DirectKernel),
-          Implement<Pooled<DirectConv>>("direct and pool", PooledDirectKernel),
-          Implement<SeparableConv>("separable", SeparableKernel),
+          Implement<Pooled<DirectConv>>("direct and pool", pooled),
           Implement<DirectWeightGrad>("direct weight gradient", weight_grad)};
 }
 

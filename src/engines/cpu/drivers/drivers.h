@@ -34,6 +34,9 @@ void ConvolveDirectly(Graph& graph, Op& op, const ConvPass& pass);
 bool FindWeightGradByWinograd(Graph& graph, Op& op, const Correlation& c);
 void FindWeightGradDirectly(Graph& graph, Op& op, const Correlation& c);
 
+// Joins depthwise convolutions to the direct ones before and after them.
+void JoinSeparables(Graph& graph);
+
 // Each has such an op do the Pool after it too.
 void PoolWithinDirectConvs(Graph& graph);
 void PoolWithinNarrowConvs(Graph& graph);
@@ -51,6 +54,7 @@ Implementations MatMulImplementations(bool in_bf16);
 Implementations NarrowImplementations(bool in_bf16);
 Implementations NormalizationImplementations();
 Implementations RecurrenceImplementations();
+Implementations SeparableImplementations();
 Implementations SoftmaxImplementations();
 Implementations WindowImplementations();
 Implementations WinogradImplementations();

@@ -2,6 +2,7 @@
 
 #include "core/buffer.h"
 #include "engines/cpu/simd/product.h"
+#include "engines/cpu/simd/runs.h"
 
 namespace doppio::cpu {
 
@@ -55,10 +56,14 @@ Grid ProductGrid(int rows, int columns, int depth, bool is_narrow, int groups, i
   const int tallest = Max(static_cast<int>(128 * gain), (48 << 10) / Max(depth, 48));
   // Computing a row of a, as a depthwise filter does, costs more beside faster products.
   const int row_weight = row_unit > 1 ? static_cast<int>(6 * gain * gain) : Grid::kRowWeight;
-  return Grid::For(
+  Grid grid = Grid::For(
       CeilDiv(Min(tasks, TasksPerThread() * ThreadCount()), groups), {rows, row_unit, tallest},
       {columns, HasFewThreads() ? WideColumns() : PanelWidth(), RoundUp(columns, WideColumns())},
       row_weight);
+  // Parts of whole wide units can be uneven: 400 columns would be 256 and 144.
+  if (columns % (grid.columns.parts() * WideColumns()) != 0)
+    grid.columns = Partition(columns, grid.columns.parts(), PanelWidth());
+  return grid;
 }
 
 void* ThreadMemory(size_t bytes) {
@@ -84,6 +89,12 @@ bool AreImages(std::initializer_list<Value> values, const Epilogue& epilogue) {
            (value->type == DType::kFloat && value->count() > 0 && value->IsChannelsLast());
   };
   return std::ranges::all_of(values, fits) && fits(epilogue.residual) && fits(epilogue.gate);
+}
+
+void WideEpilogue::Finish(const Matrix<float>& y, int rows, int columns) const {
+  if (!then) return;
+  if (columns == y.pitch) columns *= std::exchange(rows, 1);
+  MapRun{*then, columns, {y.data}, y.data, rows, {y.pitch}, y.pitch}.Run();
 }
 
 Value Packed(Graph& graph, Value w, int64_t floats, std::function<void(const float*, float*)> pack,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <functional>
 #include <initializer_list>
+#include <optional>
 #include <vector>
 
 #include "core/threads.h"
@@ -130,7 +131,11 @@ inline Sink SinkOf(const Matrix<float>& y, const Epilogue& epilogue) {
 struct WideEpilogue : Epilogue {
   Value slopes = nullptr;
   Curve curve = Curve::kNone;
+  // Any other activation, which only direct and depthwise convolutions in floats take.
+  std::optional<Function> then;
 
+  // Applies that to results that have just been stored.
+  void Finish(const Matrix<float>& y, int rows, int columns) const;
   void Declare(Operands& operands) {
     Epilogue::Declare(operands);
     operands.Read(slopes, Role::kPlain);

@@ -143,9 +143,9 @@ void Windows::ApplyToAll(const Stencil& stencil) const {
 Stencil DepthwiseFilter::To(const Codes& y) const {
   return {.kind = Stencil::kFilter,
           .x = ConstMatrixOf(x),
-          .filter = {packed->As(), OddLines(x->channels())},
+          .filter = {packed->As(), OddLines(windows->correlation().groups)},
           .sink = SinkOf(y.As<float>(), epilogue),
-          .narrow_x = x->levels ? CodesOf(x) : Codes{},
+          .narrow_x = x != nullptr && x->levels ? CodesOf(x) : Codes{},
           .narrow_y = y.levels ? y : Codes{}};
 }
 
@@ -182,7 +182,16 @@ namespace {
 
 Kernel DepthwiseKernel(const DepthwiseConv& op) {
   return {[&op](const KernelContext& /*context*/) {
-    op.filter.windows->ApplyToAll(op.filter.To(CodesOf(op.y)));
+    const Windows& windows = *op.filter.windows;
+    const Stencil stencil = op.filter.To(CodesOf(op.y));
+    const int width = windows.width();
+    ParallelRanges(windows.rows(), windows.cycles_per_row(), [&](Range rows) {
+      for (int row = rows.first; row < rows.end(); ++row) {
+        windows.Apply(stencil, {row, 1});
+        op.filter.epilogue.Finish(stencil.sink.y.From(int64_t{row} * width, 0), width,
+                                  Int(op.y->channels()));
+      }
+    });
   }};
 }
 
@@ -258,7 +267,8 @@ std::optional<Kernel> GlobalAverageKernel(const Pool& op) {
   }
   const int channels = Int(op.x->channels()), pixels = Int(op.x->pixels());
   const int tasks = Min(ThreadCount(), TaskCount(0.5 * static_cast<double>(op.x->count())));
-  const Partition cut(pixels, CeilDiv(tasks, op.x->items()));
+  const Partition cut(pixels, Max<int64_t>(CeilDiv(tasks, op.x->items()),
+                                           CeilDiv(pixels, ChannelRows::kMaxSummed)));
   if (op.y->pixels() != 1) return std::nullopt;
   std::vector<PixelRun::Tap> taps(cut.parts());
   for (int i = 0; i < cut.parts(); ++i) taps[i] = {i, 0, 1 / static_cast<float>(pixels)};

@@ -18,6 +18,7 @@ class Windows {
   static std::shared_ptr<const Windows> Of(const Correlation& c);
 
   int rows() const { return c_.items * c_.y.out; }  // Of all the items.
+  const Correlation& correlation() const { return c_; }
   int width() const { return c_.x.out; }
   double cycles_per_row() const { return cycles_per_row_; }
 

@@ -200,7 +200,7 @@ HWY_NOINLINE void FilterRow(const Stencil& s, int phase) {
         DOPPIO_UNROLL for (int p = 0; p < kInputs; ++p, from = Opaque(from + step)) {
           if ((p < kWidth / 2 && p < begin) || (p >= kInputs - kWidth / 2 - 1 && p >= end))
             continue;
-          const Vector input = coder.Steps(from, part);
+          const Vector input = InRegister(coder.Steps(from, part));
           DOPPIO_UNROLL for (int j = 0; j < kWidth; ++j) {
             const int result = (p - j) / kStride;
             if (p < j || (p - j) % kStride != 0 || result >= kResults) continue;

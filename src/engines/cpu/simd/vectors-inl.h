@@ -53,6 +53,14 @@ HWY_INLINE T* Opaque(T* pointer) {
   return pointer;
 }
 
+// Keeps GCC from loading a vector anew for each instruction that uses it.
+HWY_INLINE Vector InRegister(Vector v) {
+#if HWY_TARGET <= HWY_AVX2 && HWY_ARCH_X86 && !HWY_COMPILER_MSVC
+  asm("" : "+v"(v.raw));
+#endif
+  return v;
+}
+
 // To the second-level cache. Any address will do.
 HWY_INLINE void Prefetch(const void* address) {
 #if HWY_COMPILER_MSVC
