@@ -119,6 +119,7 @@ GRAPHS = [
     graph("s = HardSigmoid(x) y = Mul(x, s)", "Power Clip Eltwise"),
     graph("a = Add(x, k) c = Clip<min=0.0, max=6.0>(a) m = Mul(x, c) y = Div(m, s)", "HardSwish", opset=9, k=3.0, s=6.0),
     graph("d = Div(x, r) e = Erf(d) a = Add(e, k) m = Mul(x, a) y = Mul(m, h)", "GELU", r=2**0.5, k=1.0, h=0.5),
+    graph("a = Relu(x) b = Concat<axis=1>(x, a) c = Tanh(b) y = Concat<axis=1>(x, a, c)", "ReLU Concat TanH Concat"),
     graph("s = Softplus(x) t = Tanh(s) y = Mul(x, t)", "Mish"),
     graph("y = Clip(x, a, b)", "ReLU6", a=0.0, b=6.0),
     graph("p = GlobalAveragePool(x) y = Mul(p, x)", "Pooling Flatten Scale"),

@@ -82,6 +82,7 @@ class Builder:
     taken: set[str] = field(default_factory=set)
     known: dict[bytes, list[str]] = field(default_factory=dict)  # The tops of layers without blobs.
     unexpanded: dict[Value, Value] = field(default_factory=dict)  # What each Expand was given.
+    concats: dict[tuple[Any, ...], Value] = field(default_factory=dict)  # By axis and parts.
 
     def unique(self, wanted: str) -> str:
         name, count = wanted, 1
@@ -194,9 +195,14 @@ class Builder:
         if len(values) == 1:
             return values[0]
         place = first.order[axis]
+        # DenseNet joins all its features anew for each layer. Extending the last Concat copies none.
+        key = axis, *values
+        if shorter := self.concats.get(key[:-1]):
+            values = [shorter, values[-1]]
         shape = resized(first.blob_shape, place, sum(x.shape[axis] for x in values))
         y = self.layer("Concat", *values, shape=shape, concat_param={"axis": place})
-        return y.transpose(first.order)
+        self.concats[key] = y.transpose(first.order)
+        return self.concats[key]
 
     def tile(self, x: Value, repeats: Sequence[int]) -> Value:
         for axis, count in zip(x.order, repeats):
