@@ -71,7 +71,8 @@ int ResultsLayer(const Net& net, const std::string& blob) {
   return best.second;
 }
 
-// With its number of classes. A map of one or three channels may as well be a picture.
+// With its number of classes. A map of one or three channels may as well be a picture, and one of
+// several sizes of map is a detector's head, as in YOLO.
 std::pair<Predictor::Task, int64_t> TaskOf(const Net& net, int index, const Blob& results) {
   const LayerParameter& layer = net.layers()[index]->layer_param();
   const LayerRole role = caffe::RoleOf(layer.type());
@@ -84,7 +85,13 @@ std::pair<Predictor::Task, int64_t> TaskOf(const Net& net, int index, const Blob
   if (shape.rank() != 4 || shape.Count(1) != each) return {Predictor::kArrays, 0};
   if (layer.argmax_param().has_axis() && shape[1] == 1 && !layer.argmax_param().out_max_val())
     return {Predictor::kSegment, net.bottom_vecs()[index][0]->channels()};
-  if (role != LayerRole::kSoftmax && layer.top(0) != "prob" && (shape[1] == 1 || shape[1] == 3))
+  const auto is_other_level = [&](const Blob* output) {
+    return output->num_axes() == 4 && output->channels() == shape[1] && ShapeOf(*output) != shape;
+  };
+  const bool is_head = std::ranges::count(net.output_blobs(), &results) > 0 &&
+                       std::ranges::any_of(net.output_blobs(), is_other_level);
+  if (role != LayerRole::kSoftmax && layer.top(0) != "prob" &&
+      (shape[1] == 1 || shape[1] == 3 || is_head))
     return {Predictor::kArrays, 0};
   return {Predictor::kSegment, std::max<int64_t>(shape[1], 2)};
 }

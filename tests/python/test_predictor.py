@@ -153,6 +153,17 @@ def test_a_segmenter_that_was_trained_on_crops_keeps_their_scale():
         assert_array_equal(prediction.mask, planes(rgb).argmax(axis=0))
 
 
+def test_like_maps_of_several_sizes_are_arrays_and_no_mask():
+    heads = "".join(
+        f'layer {{ name: "{name}" type: "Convolution" bottom: "data" top: "{name}" '
+        f"convolution_param {{ num_output: 18 kernel_size: 1 stride: {stride} }} }}\n"
+        for name, stride in (("fine", 2), ("coarse", 4))
+    )
+    predictor = open_predictor(input_layer([1, 3, 8, 8], "transform_param {}") + heads)
+    assert predictor.task == "arrays"
+    assert set(predictor.predict(noise(8, 8, 3)).arrays) == {"fine", "coarse"}
+
+
 def conv_predictor():
     """With pictures, and the scores that a Net gives them."""
     transform = "transform_param { scale: 0.01 }"
