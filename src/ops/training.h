@@ -2,10 +2,11 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "ops/clock.h"
-#include "ops/graph.h"
+#include "ops/matmul.h"
 #include "ops/update_rule.h"
 
 namespace doppio {
@@ -46,6 +47,31 @@ struct Update {
       for (Value& history : entry.history) operands.Update(history);
       operands.Update(entry.step);
     }
+  }
+};
+
+// A weight gradient a^T * b, and the Update of one entry that is its only reader. So the gradient
+// is never stored.
+struct UpdatingMatMul {
+  static constexpr const char* kKind = "UpdatingMatMul";
+  static constexpr int kMostDepth = 512;
+  MatMul gradient;  // Its y is not an operand.
+  Update update;
+  Value bias_gradient = nullptr;  // The sum of a's rows. Only a GPU's rewrites ask for it.
+
+  // Without its update, if `op` is such a product.
+  static std::optional<UpdatingMatMul> Of(const Op& op) {
+    const auto* product = op.As<MatMul>();
+    const bool suits = product != nullptr && product->transpose_a && !product->transpose_b &&
+                       product->epilogue.empty() && product->depth() <= kMostDepth;
+    return suits ? std::optional(UpdatingMatMul{*product}) : std::nullopt;
+  }
+
+  void Declare(Operands& operands) {
+    operands.Read(gradient.a, Role::kImage);
+    operands.Read(gradient.b, Role::kImage);
+    operands.Write(bias_gradient, Role::kPlain);
+    update.Declare(operands);
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include "ops/engine.h"
 #include "ops/gradients.h"
+#include "ops/training.h"
 
 namespace doppio {
 
@@ -50,6 +51,11 @@ void HoistConstants(Graph& graph);
 // Turns the ops on shapes into copies between views. With `share`, a tensor lives in
 // such a view wherever its ops allow, and the copy goes.
 void PlaceViews(Graph& graph, bool share);
+
+// Joins each Update and the op that makes its gradient, if `restate` takes that op. It is for the
+// engines' rewrites.
+void JoinUpdates(Graph& graph,
+                 const std::function<std::optional<UpdatingMatMul>(const Op&)>& restate);
 
 // Updates each large parameter as soon as it can be, which frees its gradient while that is still
 // in cache, and all the small ones in one op.

@@ -4,7 +4,6 @@
 #include "engines/cpu/simd/product.h"
 #include "engines/cpu/simd/runs.h"
 #include "ops/matmul.h"
-#include "ops/shapes.h"
 
 namespace doppio::cpu {
 namespace {
@@ -37,7 +36,7 @@ std::optional<Kernel> DotsKernel(const MatMul& op) {
 // A block of b, packed.
 Pack BlockOfB(const MatMul& op, const float* b, Range depth, Range columns, float* to,
               bool in_bf16) {
-  const ConstMatrix whole{b, op.b->shape[1]};
+  const ConstMatrix whole{b, op.b->pitch()};
   return {.depth = depth.count,
           .columns = columns.count,
           .from = op.transpose_b ? whole.From(columns.first, depth.first)
@@ -116,7 +115,7 @@ Kernel PackedKernel(const PackedMatMul& op) {
 // Any MatMul. A task packs each block of b just before its use, shaped to read b in long rows.
 class BlockedProduct {
  public:
-  static constexpr int kSlice = 512, kRowsWorthRounding = 16;
+  static constexpr int kSlice = UpdatingMatMul::kMostDepth, kRowsWorthRounding = 16;
 
   BlockedProduct(const MatMul& op, bool in_bf16)
       : op_(op),
@@ -174,7 +173,7 @@ class BlockedProduct {
 
   Product Prepare(Range rows, Range columns, Range depth, float* a, float* b) const {
     BlockOfB(op_, op_.b->As(), depth, columns, b, in_bf16_).Run();
-    const ConstMatrix whole{op_.a->As(), op_.a->shape[1]};
+    const ConstMatrix whole = ConstMatrixOf(op_.a);
     if (op_.transpose_a) {
       Transpose{.rows = depth.count,
                 .columns = rows.count,
@@ -201,44 +200,10 @@ class BlockedProduct {
   std::vector<int> offsets_;
 };
 
-// A weight gradient and the Update that is its only reader.
-struct UpdatingMatMul {
-  static constexpr const char* kKind = "UpdatingMatMul";
-  MatMul gradient;  // Without its y.
-  Update update;
-
-  void Declare(Operands& operands) {
-    gradient.Declare(operands);
-    update.Declare(operands);
-  }
-};
-
-// Whether an update may have changed it by the time that another one runs.
-bool MayBeWeights(Value value) {
-  if (const auto* reshape = ProducerAs<Reshape>(value)) return MayBeWeights(reshape->x);
-  if (const auto* extract = ProducerAs<Extract>(value)) return MayBeWeights(extract->x);
-  return std::ranges::any_of(value->readers, [](const Op* reader) {
-    return reader->As<Update>() != nullptr || reader->As<UpdatingMatMul>() != nullptr;
-  });
-}
-
-void JoinUpdate(Graph& graph, Op& op, Update update) {
-  if (update.entries.size() != 1) return;
-  Value gradient = std::exchange(update.entries[0].gradient, nullptr);
-  const auto* product = ProducerAs<MatMul>(gradient);
-  if (product == nullptr || !IsPrivate(gradient)) return;
-  if (!HasWork(*product) || !product->transpose_a || product->depth() > BlockedProduct::kSlice)
-    return;
-  if (!product->epilogue.empty() || MayBeWeights(product->a) || MayBeWeights(product->b)) return;
-  UpdatingMatMul joined{*product, std::move(update)};
-  joined.gradient.y = nullptr;
-  graph.Replace(op, std::move(joined), {gradient->producer});
-}
-
 }  // namespace
 
 void RewriteMatMuls(Graph& graph, bool in_bf16) {
-  graph.ForEach(JoinUpdate);
+  JoinUpdates(graph, UpdatingMatMul::Of);
   graph.ForEach<MatMul>([&](Op& op, const MatMul& product) {
     if (HasWork(product) && !product.transpose_a && IsConstant(product.b) && !IsFewDots(product))
       PackAhead(graph, op, product, in_bf16);

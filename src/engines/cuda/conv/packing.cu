@@ -18,6 +18,7 @@ struct PackTable {
     Divisor tap_blocks, columns;
     int start, depth;  // In the packed tensor.
     bool rounds_to_tf32;
+    bool is_matrix;  // Whether it is only converted, four values at a time.
     const float* w;
     Elements packed;
   };
@@ -25,6 +26,38 @@ struct PackTable {
   Entry entries[kCapacity];
 };
 static_assert(sizeof(PackTable) <= 4096);
+
+// Past the end of a row of w, the packed row has zeros.
+__device__ void PackMatrix(const PackTable::Entry& entry, int first_row, int first_channel) {
+  constexpr int V = kLanes<float>, kAcross = kPackChannels / V, kDown = kPackThreads / kAcross;
+  const Packing& packing = entry.packing;
+  const int channel = first_channel + threadIdx.x % kAcross * V;
+  const auto each_row = [&](const auto& visit) {
+    Each<kPackLines / kDown, 1>([&](int i, int) {
+      const int64_t row = first_row + i * kDown + threadIdx.x / kAcross;
+      if (row < packing.rows && channel < packing.depth) visit(i, row);
+    });
+  };
+  Packet<float> packets[kPackLines / kDown] = {};
+  each_row([&](int i, int64_t row) {
+    if (channel < packing.group_inputs)
+      packets[i] = Packet<float>::Load(entry.w + row * packing.group_inputs + channel);
+  });
+  each_row([&](int i, int64_t row) {
+    float v[V];
+    Each<V, 1>([&](int k, int) {
+      v[k] =
+          entry.rounds_to_tf32 ? __uint_as_float(RoundToTf32(packets[i].word[k])) : packets[i][k];
+    });
+    const auto store = [&]<class T>(T) {
+      Packet<T, V>::Of(v).Store(static_cast<T*>(entry.packed.data) + entry.start +
+                                row * entry.depth + channel);
+    };
+    if (entry.packed.type == DType::kFloat) store(float{});
+    if (entry.packed.type == DType::kHalf) store(__half{});
+    if (entry.packed.type == DType::kBfloat16) store(__nv_bfloat16{});
+  });
+}
 
 __global__ void __launch_bounds__(kPackThreads)
     PackKernel(const __grid_constant__ PackTable table) {
@@ -42,6 +75,7 @@ __global__ void __launch_bounds__(kPackThreads)
            channel < Min(kPackChannels, packing.depth - first_channel);
   };
   AwaitEarlierKernels();
+  if (entry.is_matrix) return PackMatrix(entry, first_row, first_channel);
   float values[kOwn];
   float* places[kOwn];
   Each<kOwn, 1>([&](int i, int) {
@@ -92,6 +126,11 @@ Kernel MakePack(const PackFilters& op, Precision precision) {
             .start = first_row * packing.taps * depth + first_channel,
             .depth = depth,
             .rounds_to_tf32 = precision == Precision::kTf32 && packed->rank() > 1,
+            .is_matrix =
+                packing.taps == 1 && !packing.transposed && packing.rows == packing.group_outputs &&
+                (packing.group_inputs | packing.depth | depth | first_channel | w->RootOffset()) %
+                        kLanes<float> ==
+                    0,
             .w = DataOf(w),
             .packed = Elements(packed)};
         blocks += columns.value * CeilDiv(packing.rows, rows.value) * tap_blocks.value;

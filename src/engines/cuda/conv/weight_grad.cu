@@ -3,10 +3,14 @@
 // The result is small and the depth is long, so the depth is split (split-K): the blocks along y
 // share the pixels of one tile, and each writes a partial sum. UnpackGradient adds those in a fixed
 // order, so there are no atomics and runs repeat exactly.
+//
+// A large InnerProduct is the other way round: its result is large and its depth is short. So one
+// block makes a whole tile, and updates those weights by it.
 #include <algorithm>
 
 #include "engines/cuda/conv/weight_product.cuh"
 #include "engines/cuda/primitives/staging.h"
+#include "engines/cuda/primitives/update.cuh"
 
 namespace doppio::cuda {
 namespace {
@@ -131,8 +135,44 @@ class ColumnSums {
   float sums_[V] = {};
 };
 
-template <class T, class Product, int kColumns>
-__device__ __forceinline__ void MultiplyTile(const WeightGradProblem& p) {
+struct UpdatingProblem : WeightGradProblem {
+  Updater updater;
+  UpdateEntry entry;
+  float* bias_gradient;
+};
+
+// In shared memory a tile has a row for each output, with a pitch that spreads a warp over all the
+// banks.
+constexpr int kTilePitch = kTileRows + 4;
+
+template <int kColumns, int kThreads>
+__device__ void UpdateTile(const UpdatingProblem& p, const float* tile, int first_row,
+                           int first_column) {
+  constexpr int V = kLanes<float>, kAcross = kTileRows / V, kDown = kThreads / kAcross, kAtOnce = 4;
+  const int row = threadIdx.x % kAcross * V;
+  const int columns = Min(kColumns, p.outputs - first_column);
+  const auto place = [&](int column) {
+    return int64_t{first_column + column} * p.group_inputs + first_row + row;
+  };
+  if (first_row + row >= p.group_inputs) return;
+#pragma unroll 1
+  for (int first = threadIdx.x / kAcross; first < columns; first += kAtOnce * kDown) {
+    WeightState<V> states[kAtOnce];
+    Each<kAtOnce, 1>([&](int i, int) {
+      if (const int column = first + i * kDown; column < columns)
+        states[i] = WeightState<V>::Of(p.entry, place(column));
+    });
+    Each<kAtOnce, 1>([&](int i, int) {
+      if (const int column = first + i * kDown; column < columns) {
+        p.updater.Step(p.entry, place(column), states[i],
+                       Packet<float>::Load(tile + column * kTilePitch + row));
+      }
+    });
+  }
+}
+
+template <class T, class Product, int kColumns, class Problem>
+__device__ __forceinline__ void MultiplyTile(const Problem& p) {
   using P = Panels<T, kColumns>;
   constexpr int kThreads = Product::kThreads, kParts = Product::kParts;
   constexpr int kCount = kTileRows * kColumns / kThreads / kParts, kDy = P::kOfX * P::kBytes;
@@ -172,41 +212,57 @@ __device__ __forceinline__ void MultiplyTile(const WeightGradProblem& p) {
   }
   AwaitCopies<0>(false);
 
-  float* part = p.parts + (int64_t{blockIdx.y} * p.outputs + group * p.group_outputs) * p.pitch;
-#pragma unroll
-  for (int i = 0; i < kParts * kCount; ++i) {
-    const int row = first_row + Product::Row(threadIdx.x / kWarp, threadIdx.x % kWarp / 4, i);
-    const int column = first_column + Product::Column(threadIdx.x % 4, i);
-    if (row < length && column < p.group_outputs)
-      part[int64_t{column} * p.pitch + row] = d[i / kCount][i % kCount];
+  const auto each_result = [&](const auto& visit) {
+    Each<kParts * kCount, 1>([&](int i, int) {
+      visit(Product::Row(threadIdx.x / kWarp, threadIdx.x % kWarp / 4, i),
+            Product::Column(threadIdx.x % 4, i), d[i / kCount][i % kCount]);
+    });
+  };
+  auto* const floats = reinterpret_cast<float*>(shared);
+  const float total = sums_columns ? sums.Total(floats) : 0;
+  const int own_column = first_column + threadIdx.x;
+  const bool has_total = sums_columns && threadIdx.x < kColumns && own_column < p.group_outputs;
+  if constexpr (std::is_same_v<Problem, UpdatingProblem>) {
+    static_assert(kColumns * kTilePitch * sizeof(float) <=
+                  (kWgmma ? P::kStages : 2) * P::kStageBytes);
+    if (has_total) p.bias_gradient[own_column] = total;
+    __syncthreads();
+    each_result([&](int row, int column, float sum) { floats[column * kTilePitch + row] = sum; });
+    __syncthreads();
+    UpdateTile<kColumns, kThreads>(p, floats, first_row, first_column);
+  } else {
+    float* part = p.parts + (int64_t{blockIdx.y} * p.outputs + group * p.group_outputs) * p.pitch;
+    if (has_total) part[int64_t{own_column} * p.pitch + length] = total;
+    each_result([&](int row, int column, float sum) {
+      if (first_row + row < length && first_column + column < p.group_outputs)
+        part[int64_t{first_column + column} * p.pitch + first_row + row] = sum;
+    });
   }
-  if (!sums_columns) return;
-  const float total = sums.Total(reinterpret_cast<float*>(shared));
-  const int column = first_column + threadIdx.x;
-  if (threadIdx.x < kColumns && column < p.group_outputs)
-    part[int64_t{column} * p.pitch + length] = total;
 }
 
-template <class T, class Product, int kColumns>
+template <class T, class Product, int kColumns, class Problem>
 __global__ void __launch_bounds__(Product::kThreads, kColumns > 128 ? 1 : 2)
-    WeightGradKernel(const __grid_constant__ WeightGradProblem p) {
+    WeightGradKernel(const __grid_constant__ Problem p) {
   if constexpr (IsCompiled<T>(Product::kInstruction)) MultiplyTile<T, Product, kColumns>(p);
 }
 
-struct Tile {
-  void (*kernel)(WeightGradProblem);
+template <class Problem>
+struct TileFor {
+  void (*kernel)(Problem);
   int columns, threads, stages, shared_bytes;
 };
 
-template <class T, class Product, int kColumns>
-Tile TileOf() {
+using Tile = TileFor<WeightGradProblem>;
+
+template <class T, class Product, int kColumns, class Problem = WeightGradProblem>
+TileFor<Problem> TileOf() {
   using P = Panels<T, kColumns>;
   // After the stages, Tf32Product has room for dy transposed.
   const int spare = std::is_same_v<Product, Tf32Product> ? P::kOfDy * P::kBytes : 0;
   const int stages = Product::kInstruction == Instruction::kWgmma
                          ? P::kStages
                          : std::clamp(TargetDevice().block_shared_bytes / P::kStageBytes, 2, 3);
-  return {WeightGradKernel<T, Product, kColumns>, kColumns, Product::kThreads, stages,
+  return {WeightGradKernel<T, Product, kColumns, Problem>, kColumns, Product::kThreads, stages,
           stages * P::kStageBytes + spare};
 }
 
@@ -216,9 +272,11 @@ std::vector<Tile> TilesOf() {
 }
 
 template <class T>
+using WgmmaProduct = std::conditional_t<sizeof(T) == 2, NarrowProduct, Tf32Product>;
+
+template <class T>
 std::vector<Tile> TensorCoreTiles() {
-  using Hoppers = std::conditional_t<sizeof(T) == 2, NarrowProduct, Tf32Product>;
-  if (TargetDevice().wgmma) return TilesOf<T, Hoppers, 64, 128, 192, 256>();
+  if (TargetDevice().wgmma) return TilesOf<T, WgmmaProduct<T>, 64, 128, 192, 256>();
   return {TileOf<T, MmaProduct<T, 32, 64, 1, 1>, 64>(),
           TileOf<T, MmaProduct<T, 64, 64, 2, 3>, 128>()};
 }
@@ -268,6 +326,40 @@ std::optional<Kernel> MakeWeightGrad(const PackedWeightGrad& op, const std::vect
   return Kernel{run, sizeof(float) * splits * p.outputs * p.pitch};
 }
 
+std::optional<Kernel> MakeUpdating(const UpdatingMatMul& op) {
+  Value x = op.gradient.b, dy = op.gradient.a;
+  const auto tile = WithType(x->type, [&]<class T>(T) {
+    if (!TargetDevice().wgmma) return TileOf<T, MmaProduct<T, 32, 64, 1, 1>, 64, UpdatingProblem>();
+    const bool fills_gpu =
+        x->channels() * dy->channels() / kTileRows / 128 >= TargetDevice().processors;
+    return fills_gpu ? TileOf<T, WgmmaProduct<T>, 128, UpdatingProblem>()
+                     : TileOf<T, WgmmaProduct<T>, 64, UpdatingProblem>();
+  });
+  if (ResidentBlocks(tile.kernel, tile.threads, tile.shared_bytes) == 0) return std::nullopt;
+  const auto inputs = static_cast<int>(x->channels()), outputs = static_cast<int>(dy->channels());
+  const int chunks = CeilDiv(inputs, VectorLanes(x->type));
+  const WeightGradProblem p{
+      .pixels = RowsOf(x),
+      .group_inputs = inputs,
+      .group_outputs = outputs,
+      .outputs = outputs,
+      .tap_chunks = Divisor(chunks),
+      .row_tiles = Divisor(CeilDiv(inputs, kTileRows)),
+      .column_tiles = Divisor(CeilDiv(outputs, tile.columns)),
+      .chunks = chunks,
+      .pitch = op.bias_gradient != nullptr ? (chunks + 1) * VectorLanes(x->type) : 0,
+      .stages = tile.stages};
+  const Grid grid{dim3(p.row_tiles.value * p.column_tiles.value), dim3(tile.threads),
+                  tile.shared_bytes};
+  return Kernel{[=, &op](const KernelContext& context) {
+    UpdatingProblem placed{p, Updater(op.update), UpdateEntry(op.update.entries[0]),
+                           DataOf(op.bias_gradient)};
+    placed.x = Rows(x);
+    placed.dy = Rows(dy);
+    Launch(tile.kernel, grid, context, placed);
+  }};
+}
+
 std::vector<Tile> TilesFor(Precision precision) {
   if (precision == Precision::kFp32) return TilesOf<float, ExactProduct, 64, 128>();
   return WithType(NarrowType(precision), []<class T>(T) { return TensorCoreTiles<T>(); });
@@ -281,7 +373,8 @@ Implementations WeightGradKernels(Precision precision) {
     return MakeWeightGrad(op, tiles, variant);
   };
   return {ImplementStaged<PackedWeightGrad>("cuda weight gradient", make,
-                                            1 + kFillings * static_cast<int>(tiles.size()))};
+                                            1 + kFillings * static_cast<int>(tiles.size())),
+          ImplementStaged<UpdatingMatMul>("cuda updating product", MakeUpdating)};
 }
 
 }  // namespace doppio::cuda

@@ -288,7 +288,11 @@ void MergePacks(Graph& graph) {
   const bool is_step =
       std::ranges::any_of(graph.ops(), [](const Op* op) { return op->As<Update>() != nullptr; });
   std::map<Stage, PackFilters> merged;
-  graph.ForEach<PackFilters>([&](Op& op, const PackFilters& pack) {
+  graph.ForEach<PackFilters>([&](Op& op, PackFilters pack) {
+    for (PackFilters::Entry& entry : pack.entries) {  // Their shapes do not matter.
+      const auto* view = ProducerAs<Reshape>(entry.w);
+      if (view != nullptr && changes(view->x)) entry.w = view->x;
+    }
     const auto is_made = [](Value w) { return w->producer != nullptr; };
     if (std::ranges::any_of(pack.entries, is_made, &PackFilters::Entry::w) ||
         std::ranges::none_of(pack.entries, changes, &PackFilters::Entry::w))
@@ -378,6 +382,22 @@ void DetachLossGradients(Graph& graph) {
   });
 }
 
+// An InnerProduct's gradient is made within its update if it has the tiles to fill the GPU. So is
+// a perceptron's, whose launches take longer than its products.
+std::optional<UpdatingMatMul> AsUpdating(const Op& maker, bool eager) {
+  constexpr int64_t kLeastWeights = 1 << 21, kMostRows = 1024;
+  std::optional<UpdatingMatMul> joined = UpdatingMatMul::Of(maker);
+  if (joined && !eager && joined->gradient.y->count() < kLeastWeights) return std::nullopt;
+  const auto* grad = maker.As<PackedWeightGrad>();
+  if (grad != nullptr && grad->x->pixels() == 1 && grad->x->items() <= kMostRows &&
+      IsPointwise(grad->window) &&
+      grad->dw->count() == grad->x->channels() * grad->dy->channels() && !grad->NeedsPatches())
+    joined = {.gradient = {.a = grad->dy, .b = grad->x}, .bias_gradient = grad->bias_gradient};
+  const bool has_vectors =
+      joined && joined->gradient.b->channels() % VectorLanes(DType::kFloat) == 0;
+  return has_vectors ? joined : std::nullopt;
+}
+
 }  // namespace
 
 bool IsDepthwise(const Window& window, int groups, Value w) {
@@ -433,6 +453,8 @@ void RewriteForGpu(Graph& graph, Engine::Moment moment, const RewriteTarget& tar
     FuseChains(graph, [](const MapChain& chain) { return CompileChain(chain).has_value(); });
     FuseSlopes(graph);
     DetachLossGradients(graph);
+    if (has_tensor_cores && target.device.version >= 80)
+      JoinUpdates(graph, [&](const Op& maker) { return AsUpdating(maker, eager); });
   }
 }
 
