@@ -1,6 +1,8 @@
 // The ops that the GPU engines put in place of 3-D windows, upsampling and the scores of classes.
 #pragma once
 
+#include <algorithm>
+
 #include "ops/classes.h"
 #include "ops/conv.h"
 #include "ops/matmul.h"
@@ -89,6 +91,16 @@ struct ProductSoftmax {
   MatMul product;
 
   void Declare(Operands& operands) { product.Declare(operands); }
+};
+
+// The rest of a SoftmaxLoss with a row for each item, whose p a Softmax has made. It has no x.
+struct LossOfProbabilities : SoftmaxLoss {
+  static constexpr const char* kKind = "LossOfProbabilities";
+
+  void Declare(Operands& operands) {
+    SoftmaxLoss::Declare(operands);
+    std::ranges::find(operands, &p, &Operand::slot)->access = Access::kRead;
+  }
 };
 
 // An op of ops/classes.h that takes its scores as the layer before it leaves them, with any number

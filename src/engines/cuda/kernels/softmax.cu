@@ -1,11 +1,10 @@
 // Softmax and its loss, where each item has one row of scores, as in a classifier. The threads
 // along x share a row, and pass over it three times: for its maximum, for the sum of its
-// exponentials, and for the results. Such ops are so small that launches bound them, so where one
-// block can hold all the rows it also takes the loss. Scores at each pixel are in pixel_scores.cu.
+// exponentials, and for the results. Scores at each pixel are in pixel_scores.cu.
 #include <cfloat>
 
+#include "engines/cuda/image_ops.h"
 #include "engines/cuda/primitives/launch.cuh"
-#include "ops/classes.h"
 
 namespace doppio::cuda {
 namespace {
@@ -30,17 +29,21 @@ __device__ float CombineAlongRow(float value, const Combine& combine) {
 }
 
 struct SoftmaxProblem {
-  const float* x;  // Absent in a launch that only takes the loss from p.
+  const float* x;
   float* p;
   int rows, classes;
-  const float* labels;  // Absent unless there is one block, which then takes the loss.
+};
+
+struct LossProblem : SoftmaxProblem {
+  const float* labels;
   IndexRule rule;
   Clock* clock;
   float fixed_divisor;
   float *loss, *divisor;
 };
 
-__device__ void TakeSoftmax(const SoftmaxProblem& s) {
+__global__ void __launch_bounds__(kMostThreads) SoftmaxKernel(const SoftmaxProblem s) {
+  AwaitEarlierKernels();
   const int row = blockIdx.x * blockDim.y + threadIdx.y;
   const int64_t start = int64_t{row} * s.classes;
   const int classes = row < s.rows ? s.classes : 0;
@@ -56,9 +59,11 @@ __device__ void TakeSoftmax(const SoftmaxProblem& s) {
   }
 }
 
-__device__ void TakeLoss(const SoftmaxProblem& s) {
+// It has one block.
+__global__ void __launch_bounds__(kMostThreads) LossKernel(const LossProblem s) {
   __shared__ float shared[2][kMostThreads / kWarp];
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  const int thread = threadIdx.x, threads = blockDim.x;
+  AwaitEarlierKernels();
   float loss = 0, count = 0;
   for (int row = thread; row < s.rows; row += threads) {
     const int label = s.rule.Read(s.labels[row], s.classes, *s.clock);
@@ -82,14 +87,6 @@ __device__ void TakeLoss(const SoftmaxProblem& s) {
   *s.loss = loss / divisor;
 }
 
-__global__ void __launch_bounds__(kMostThreads)
-    SoftmaxKernel(const __grid_constant__ SoftmaxProblem s) {
-  AwaitEarlierKernels();
-  if (s.x != nullptr) TakeSoftmax(s);
-  __syncthreads();
-  if (s.labels != nullptr) TakeLoss(s);
-}
-
 // A thread has about four scores of its row.
 Grid GridOf(Value x) {
   const unsigned lanes =
@@ -101,30 +98,21 @@ Grid GridOf(Value x) {
 }
 
 SoftmaxProblem ProblemOf(Value x, Value p) {
-  return {DataOf(x), DataOf(p), static_cast<int>(x->items()), static_cast<int>(x->channels())};
+  return {DataOf(x), DataOf(p), static_cast<int>(p->items()), static_cast<int>(p->channels())};
 }
 
-bool HasRows(Value x) { return x->pixels() == 1 && x->count() > 0; }
-
 std::optional<Kernel> MakeSoftmax(const Softmax& op) {
-  if (!HasRows(op.x)) return std::nullopt;
+  if (op.x->pixels() != 1) return std::nullopt;
   return Kernel{[&op](const KernelContext& context) {
     Launch(SoftmaxKernel, GridOf(op.x), context, ProblemOf(op.x, op.y));
   }};
 }
 
-std::optional<Kernel> MakeSoftmaxLoss(const SoftmaxLoss& op) {
-  if (!HasRows(op.x)) return std::nullopt;
-  return Kernel{[&op](const KernelContext& context) {
-    SoftmaxProblem s = ProblemOf(op.x, op.p);
-    Grid grid = GridOf(op.x);
-    if (grid.blocks.x > 1) {
-      Launch(SoftmaxKernel, grid, context, s);
-      s.x = nullptr;
-      grid = {1, kMostThreads};
-    }
-    Launch(SoftmaxKernel, grid, context,
-           {s.x, s.p, s.rows, s.classes, DataOf(op.labels), op.rule, op.clock->As<Clock>(),
+Kernel MakeLoss(const LossOfProbabilities& op) {
+  const dim3 threads(Min<int64_t>(RoundUp(op.p->items(), kWarp), kMostThreads));
+  return {[=, &op](const KernelContext& context) {
+    Launch(LossKernel, {1, threads}, context,
+           {ProblemOf(nullptr, op.p), DataOf(op.labels), op.rule, op.clock->As<Clock>(),
             op.fixed_divisor, DataOf(op.loss), DataOf(op.divisor)});
   }};
 }
@@ -133,7 +121,7 @@ std::optional<Kernel> MakeSoftmaxLoss(const SoftmaxLoss& op) {
 
 Implementations SoftmaxKernels() {
   return {Implement<Softmax>("cuda softmax", MakeSoftmax),
-          Implement<SoftmaxLoss>("cuda softmax loss", MakeSoftmaxLoss)};
+          Implement<LossOfProbabilities>("cuda softmax loss", MakeLoss)};
 }
 
 }  // namespace doppio::cuda

@@ -3,6 +3,7 @@
 
 #include "engines/cuda/image_ops.h"
 #include "engines/cuda/rewrites/rewrite.h"
+#include "ops/build.h"
 #include "ops/shapes.h"
 
 namespace doppio::cuda {
@@ -73,6 +74,16 @@ void DifferentiateAtEachPixel(Graph& graph, Op& op, SoftmaxLossGrad grad) {
   graph.Replace(op, AtEachPixel<SoftmaxLossGrad>{grad, RoleOf(grad.p)}, absorbed);
 }
 
+// The softmax may then join the product before it. With a fixed divisor, the gradient need not wait
+// for the loss.
+void SplitRowLoss(Graph& graph, Op& op, SoftmaxLoss loss) {
+  if (loss.x->count() == 0) return;
+  graph.InsertBefore(op);
+  if (loss.fixed_divisor > 0) Graph::Redirect(loss.divisor, Scalar(graph, loss.fixed_divisor, 0));
+  graph.Replace(op, Softmax{std::exchange(loss.x, nullptr), loss.p});
+  graph.Add(LossOfProbabilities{loss});
+}
+
 }  // namespace
 
 void RewriteDensePrediction(Graph& graph) {
@@ -81,6 +92,7 @@ void RewriteDensePrediction(Graph& graph) {
   graph.ForEach(ScoreAtEachPixel<Softmax>);
   graph.ForEach(ScoreAtEachPixel<SoftmaxLoss>);
   graph.ForEach(ScoreAtEachPixel<Rank>);
+  graph.ForEach(SplitRowLoss);
 }
 
 }  // namespace doppio::cuda
