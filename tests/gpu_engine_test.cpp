@@ -93,6 +93,14 @@ std::string Upsampling(const std::string& x, const std::string& y, int channels,
   return DeconvText(x, y, channels, Str("group: ", channels, " ", rest));
 }
 
+// Boxes of all sizes in three items. Half are inside out, and so have all their bins on one row.
+std::string Regions(const std::string& type, const std::string& rest) {
+  return LayerText("DummyData", "", "boxes",
+                   "dummy_data_param { " + ShapeText({70, 5}) +
+                       " data_filler { type: 'uniform' max: 2.99 } }") +
+         ConvText("x", "a", 45, k1x1) + LayerText(type, "a boxes", "y", rest);
+}
+
 const Case kCases[] = {
     {"ManyTilesForEachBlock", {5, 16, 119, 121}, Only(16, k3x3), "cuda tma conv"},
     {"ManyTilesOfOneStep", {5, 16, 119, 121}, Only(16, k1x1), "cuda tma conv"},
@@ -422,6 +430,15 @@ const Case kCases[] = {
      Dense("x", "a", 520) + Relu("a") + Dense("a", "b", 1000) + Relu("b") + Dense("b", "y", 8),
      "cuda tma conv",
      true},
+    {"PairsOfBlocks",
+     {3, 700, 9, 11},
+     ConvText("x", "a", 270, k1x1) + Relu("a") + ConvText("a", "y", 72, k1x1),
+     "cuda paired conv"},
+    {"PairsWithStatistics",
+     {5, 288, 7, 9},
+     Block(288, k1x1, k1x1, true) + kSum,
+     "cuda paired conv",
+     true},
     {"OddProducts", {701, 301}, Dense("x", "a", 925) + Relu("a") + Dense("a", "y", 219), "cublas"},
     {"Products", {70, 300}, Dense("x", "a", 50) + Relu("a") + Dense("a", "y", 10), "cublas"},
     {"FewClasses",
@@ -432,6 +449,15 @@ const Case kCases[] = {
      {19, 301},
      Dense("x", "a", 61) + LayerText("Softmax", "a", "y"),
      "cuda product and softmax"},
+    {"RegionMaxima",
+     {3, 8, 45, 50},
+     Regions("ROIPooling", "roi_pooling_param { pooled_h: 7 pooled_w: 6 spatial_scale: 18 }"),
+     "cuda region pool gradient"},
+    {"RegionMeansByPosition",
+     {3, 8, 45, 50},
+     Regions("PSROIPooling",
+             "psroi_pooling_param { group_size: 3 output_dim: 5 spatial_scale: 14 }"),
+     "cuda region pool"},
     {"OneRow",
      {1, 2056},
      Dense("x", "a", 72) + Relu("a") + Dense("a", "y", 10),
@@ -457,6 +483,7 @@ void FillWithIntegers(float* values, int count, std::mt19937& random) {
 }
 
 std::unique_ptr<Net> NetOf(const Case& test) {
+  caffe::Caffe::set_random_seed(1);
   return MakeNet("force_backward: true " + InputText("x", test.input) + test.layers);
 }
 
@@ -683,6 +710,49 @@ TEST(Tuning, WaitsForAShapeToComeTwiceRunning) {
   };
   EXPECT_EQ(selections_after({9, 12, 9, 12, 9, 12}), 2);
   EXPECT_EQ(selections_after({12, 12, 12}), 3);
+}
+
+// The shapes leave ragged tiles, and operands whose rows are not whole vectors.
+TEST(Training, UpdatesWithinTheGradientsProduct) {
+  if (GpuEngineNames().empty() || !WhyUnusable("cuda").empty()) GTEST_SKIP() << "no GPU";
+  const std::tuple<int, int, int, bool, const char*> cases[] = {
+      {70, 300, 141, false, "momentum: 0.9 weight_decay: 0.1"},
+      {33, 1604, 1410, false, "type: 'Nesterov' momentum: 0.5"},
+      {1, 128, 256, false, ""},
+      {1000, 600, 72, true, "type: 'Adam' momentum: 0.9 delta: 30"}};
+  for (const auto& [batch, inputs, outputs, is_hidden, rule] : cases) {
+    const auto change = [&] {
+      const auto solver = MakeSolver(
+          InputText("x", {batch, inputs}) + InputText("labels", {batch}) +
+              Dense("x", "y", outputs) +
+              (is_hidden ? LayerText("Power", "y", "y", "name: 'twice' power_param { scale: 2 }")
+                         : "") +
+              LayerText("SoftmaxWithLoss", "y labels", "loss"),
+          Str("base_lr: 0.01 ", rule));
+      const auto& blobs = solver->net()->input_blobs();
+      std::mt19937 random(1);
+      FillWithIntegers(blobs[0]->mutable_cpu_data(), blobs[0]->count(), random);
+      for (float& label : std::span(blobs[1]->mutable_cpu_data(), batch))
+        label = static_cast<float>(random() % outputs);
+      solver->Step(3);
+      const auto& params = solver->net()->learnable_params();
+      return std::array{Data(*params[0]), Data(*params[1])};
+    };
+    const auto wanted = [&] {
+      const UseEngine oracle("blas", "fp32", PlanOptions::Oracle());
+      return change();
+    }();
+    for (const char* precision : {"tf32", "bf16"}) {
+      bool ran = false;
+      PlanOptions options{.eager = true, .poison = true};
+      options.on_select = [&](const Task& task) { ran |= task.name == "cuda updating product"; };
+      const UseEngine use("cuda", precision, options);
+      const auto got = change();
+      for (const int i : {0, 1})
+        EXPECT_LE(RelativeError(got[i], wanted[i], 1e-9), kBounds.at(precision)) << rule;
+      EXPECT_TRUE(ran) << rule;
+    }
+  }
 }
 
 // y = w * x with a loss of `weight` * y, so the gradient of w is weight * x.

@@ -36,10 +36,13 @@ struct Bins {
         rows(static_cast<int>(y->shape[2])),
         columns(static_cast<int>(y->shape[3])) {}
 
+  DOPPIO_INLINE int ItemOf(int region) const {
+    return rule.image.Read(regions[int64_t{5} * region], items, *clock);
+  }
+
   DOPPIO_INLINE Bin At(int region, int bin) const {
     const float* box = regions + int64_t{5} * region;
-    return {rule.image.Read(box[0], items, *clock),
-            Cut(box[2], box[4], bin / columns, rows, height),
+    return {ItemOf(region), Cut(box[2], box[4], bin / columns, rows, height),
             Cut(box[1], box[3], bin % columns, columns, width)};
   }
 
@@ -49,6 +52,32 @@ struct Bins {
       for (int column = bin.columns.begin; column < bin.columns.end; ++column)
         visit(row * width + column);
     }
+  }
+
+  struct Pooled {
+    float value;
+    int pixel;  // Of a maximum, or -1.
+
+    DOPPIO_INLINE void Store(const ImageView& y, const ImageView& argmax, Position at) const {
+      if (argmax.present()) argmax.elements.SetInt(argmax.Offset(at), pixel);
+      y.Set(at, value);
+    }
+  };
+
+  // The result at this place in y.
+  DOPPIO_INLINE Pooled Pool(const ImageView& x, const Bin& bin, Position at) const {
+    Pooled result{0, -1};
+    if (rule.is_positional) {
+      const int channel = at.channel * rows * columns + at.pixel;
+      ForEachPixel(bin, [&](int pixel) { result.value += x.Get({bin.item, channel, pixel}); });
+      return {result.value / static_cast<float>(Max(bin.area(), 1)), -1};
+    }
+    ForEachPixel(bin, [&](int pixel) {
+      const float value = x.Get({bin.item, at.channel, pixel});
+      const bool wins = result.pixel < 0 || value > result.value;
+      result = {wins ? value : result.value, wins ? pixel : result.pixel};
+    });
+    return result;
   }
 
  private:
@@ -81,22 +110,7 @@ void Run(const Backend& backend, const KernelContext& context, const RegionPool&
         const Bins::Bin bin = bins.At(at.item, at.pixel);
         for (const int end = Min(at.channel + kShared, y.channels); at.channel < end;
              ++at.channel) {
-          float result = 0;
-          if (bins.rule.is_positional) {
-            const int channel = at.channel * y.pixels + at.pixel;
-            bins.ForEachPixel(bin, [&](int pixel) { result += x.Get({bin.item, channel, pixel}); });
-            result /= static_cast<float>(Max(bin.area(), 1));
-          } else {
-            int best = -1;
-            bins.ForEachPixel(bin, [&](int pixel) {
-              const float value = x.Get({bin.item, at.channel, pixel});
-              const bool wins = best < 0 || value > result;
-              best = wins ? pixel : best;
-              result = wins ? value : result;
-            });
-            if (argmax.present()) argmax.elements.SetInt(argmax.Offset(at), best);
-          }
-          y.Set(at, result);
+          bins.Pool(x, bin, at).Store(y, argmax, at);
         }
       });
 }

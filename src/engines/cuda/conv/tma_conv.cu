@@ -99,18 +99,6 @@ bool ArrangeRings(TmaProblem& p, int columns, int room) {
   return p.keeps_filters || filters >= 3;
 }
 
-// The rows of each band are read in the order of ColumnOf().
-CUtensorMap FilterMap(const PackedConv& op, int columns) {
-  const int size = SizeOf(op.w->type), lanes = VectorLanes(op.w->type);
-  const int64_t length = op.w->shape.Count(1), row = length * size;
-  return BoxMap(op.w, {{length, size, kRowBytes / size},
-                       {op.w->shape[0], row, 2},
-                       {4, lanes * row, 4},
-                       {lanes / 2, 2 * row, lanes / 2},
-                       {CeilDiv(op.y->channels() / op.groups, 4 * lanes), 4 * lanes * row,
-                        columns / (4 * lanes)}});
-}
-
 CUtensorMap StripMap(Value x, const TmaProblem& p) {
   const int size = SizeOf(x->type);
   const int64_t pitch = RoundUp(x->pitch() * size, kVectorBytes), item = pitch * x->pixels();
@@ -170,7 +158,7 @@ std::optional<Kernel> MakeTmaConv(const PackedConv& op, const TmaTile& tile, Pat
   const auto run = [=, &op](const KernelContext& context) {
     TmaProblem placed = p;
     placed.x = p.has_strips ? StripMap(op.x, p) : PixelMap(op.x, *axes, pixels, p.row_bytes);
-    placed.w = FilterMap(op, tile.columns);
+    placed.w = FilterMap(op.w, p.conv.group_outputs, tile.columns);
     EpilogueParams view(op.y, op.epilogue, op.stats, context.scratch);
     if (op.pool) {
       view = {op.pool->y, {.bias = op.epilogue.bias, .activation = op.pool->epilogue.activation}};
@@ -216,6 +204,16 @@ std::optional<Kernel> Make(const PackedConv& op, Precision precision, int varian
 }
 
 }  // namespace
+
+CUtensorMap FilterMap(Value w, int group_outputs, int columns) {
+  const int size = SizeOf(w->type), lanes = VectorLanes(w->type);
+  const int64_t length = w->shape.Count(1), row = length * size;
+  return BoxMap(w, {{length, size, kRowBytes / size},
+                    {w->shape[0], row, 2},
+                    {4, lanes * row, 4},
+                    {lanes / 2, 2 * row, lanes / 2},
+                    {CeilDiv(group_outputs, 4 * lanes), 4 * lanes * row, columns / (4 * lanes)}});
+}
 
 bool TmaConvFusesPooling(const PackedConv& op, Precision precision) {
   constexpr int kPoolingCost = 700;  // Of a value on its own, in multiplications on an H100.

@@ -40,6 +40,9 @@ struct TmaProblem {
   uint16_t offsets[kMostSlices];  // Of each slice in its patch, in units of 16 bytes.
 };
 
+// Of a packed filter, in boxes of so many outputs. Each band's rows arrive in ColumnOf()'s order.
+CUtensorMap FilterMap(Value w, int group_outputs, int columns);
+
 struct TmaTile {
   void (*kernel)(TmaProblem, EpilogueParams);
   int rows, columns, epilogue_bytes;

@@ -65,6 +65,16 @@ class Ring {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
   }
 
+  // The same in both blocks of a cluster.
+  __device__ static void FreeInPair(uint32_t barrier) {
+    if (barrier == 0 || threadIdx.x % kWarp >= 2) return;
+    asm volatile(
+        "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(barrier),
+        "r"(threadIdx.x % kWarp)
+        : "memory");
+  }
+
   // Waits until the slot is free. It is full again once copies have brought this many bytes.
   __device__ void Claim(int bytes) const {
     Await(free_barrier(), lap_ ^ 1);
@@ -89,6 +99,14 @@ class Ring {
         "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(buffer()),
         "l"(&map), "r"(full_barrier()), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]),
         "r"(corner[3]), "r"(corner[4])
+        : "memory");
+  }
+  // From a BoxMap of two axes, to the same place in both blocks of a cluster.
+  __device__ void CopyToPair(uint32_t to, const CUtensorMap& map, int column, int row) const {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
+        "l"(&map), "r"(full_barrier()), "r"(column), "r"(row), "h"(uint16_t{0b11})
         : "memory");
   }
 

@@ -72,11 +72,13 @@ Implementations TunedKernels(const RewriteTarget& target, const Implementations&
                   PixelScoresKernels(),
                   FramesKernels(),
                   UpsampleKernels(),
+                  RegionKernels(),
                   UpdateKernels(),
                   InputKernels(),
                   RecurrenceKernels(precision),
                   MatMulKernels(precision),
-                  target.device.is_present ? CublasKernels(precision) : Implementations{}});
+                  target.device.is_present ? CublasKernels(precision) : Implementations{},
+                  PairedConvKernels(precision)});
 }
 
 RewriteTarget TargetOf(const DeviceInfo& device, Precision precision, bool with_cudnn) {
