@@ -161,19 +161,23 @@ std::optional<Tuner::Choice> Tuner::Time(const Op& op) const {
   std::optional<Bench> bench;
   std::optional<Choice> fastest;
   double best = std::numeric_limits<double>::infinity();
+  const auto offer = [&](Choice choice) {
+    const std::optional<Kernel> kernel = candidates_[choice.candidate].make(op, choice.variant);
+    if (!kernel) return;
+    if (!bench) bench.emplace(op);
+    const int64_t calls = LibraryCalls();
+    double time = bench->Milliseconds(*kernel, best);
+    if (LibraryCalls() > calls) time += kGraphCut;
+    if (time >= best) return;
+    best = fastest ? time : kGuessCounts * time;
+    fastest = choice;
+  };
+  size_t guesser = 0;
+  while (!fastest && guesser < candidates_.size()) offer({guesser++, 0});
   for (size_t index = 0; index < candidates_.size(); ++index) {
     if (best < kUnbeatable && !candidates_[index].name.starts_with("cuda ")) continue;
-    for (int variant = 0; variant < candidates_[index].variants; ++variant) {
-      const std::optional<Kernel> kernel = candidates_[index].make(op, variant);
-      if (!kernel) continue;
-      if (!bench) bench.emplace(op);
-      const int64_t calls = LibraryCalls();
-      double time = bench->Milliseconds(*kernel, best);
-      if (LibraryCalls() > calls) time += kGraphCut;
-      if (time >= best) continue;
-      best = fastest ? time : kGuessCounts * time;
-      fastest = {index, variant};
-    }
+    for (int variant = index < guesser ? 1 : 0; variant < candidates_[index].variants; ++variant)
+      offer({index, variant});
   }
   return fastest;
 }
